@@ -1,0 +1,1 @@
+"""What a researcher rarely edits. The loop itself is in train.py."""

@@ -1,0 +1,54 @@
+"""How zeroloop speaks: once for all ranks, and with a cure for every mistake."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A mistake in a setting, file or row. The message names the cause and the cure."""
+
+
+def say(text: str) -> None:
+    """Print on the first rank alone, above any progress bar."""
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def notice(text: str) -> None:
+    """Report something that the user did not ask for, or may not expect."""
+    say(f"note: {text}")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the known word closest to `word`, or nothing if none is close."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs {module} ({error}). In zeroloop's checkout, run: pip install \".[{extra}]\""
+        ) from None
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End the process with status 2 and one message, without a traceback, on a user's mistake."""
+    try:
+        yield
+    except UserError as error:
+        if os.environ.get("RANK", "0") == "0":
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2) from None
