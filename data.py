@@ -1,57 +1,83 @@
-"""Conversation -> chat template -> tokens and labels; and the rows of step N."""
+"""Conversation -> chat template -> tokens and labels; and the rows of step N.
 
-import json
+See what it makes of your data with `python train.py recipe.yaml --preview 3`.
+
+To change what is trained, edit `encode`. Any per-token array that it adds to a sequence reaches the loss as
+`batch.columns[name]`, and the sequences of one row always share a micro-batch. Editing this file renews the cache.
+"""
+
 import math
+import sys
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from zeroloop.compute import Batch
-from zeroloop.config import Settings, UserError, say
-from zeroloop.rows import Rows, ahead, deal, shuffled
+from zeroloop.config import Settings, UserError
+from zeroloop.rows import (
+    UNTRAINED,
+    Conversation,
+    Encoder,
+    Record,
+    Rows,
+    ahead,
+    deal,
+    prepare,
+    preview_rows,
+    recognise,
+    report,
+    shuffled,
+)
+
+Sequence = dict[str, np.ndarray]  # input_ids, labels (unshifted) and your own columns, all equally long
 
 
 def load(settings: Settings, tokenizer: Any) -> tuple[Rows, Rows | None]:
-    rows, held_out = read(settings.dataset, settings, tokenizer), read(settings.eval_dataset, settings, tokenizer)
-    order = shuffled(len(rows), f"sample {settings.seed}")[: settings.max_samples]
-    held = int(settings.val_size) if settings.val_size >= 1 else math.ceil(settings.val_size * len(order))
-    held_out = held_out or [rows[index] for index in sorted(order[:held])]
-    stop_ids = {tokenizer.eos_token_id}
-    training = Rows([rows[index] for index in sorted(order[held:])], stop_ids)
-    return training, Rows(held_out, stop_ids) if held_out else None
+    """The training rows and the held-out ones. This also gives the tokenizer the chat template that is used."""
+    encoder = Encoder(tokenizer, settings)
+    rows, held_out = split(prepare(encode, encoder, settings), settings)
+    if settings.eval_dataset:
+        held_out = prepare(encode, encoder, settings, held_out=True)
+    report(rows, held_out)
+    return rows, held_out
 
 
-def read(names: tuple[str, ...], settings: Settings, tokenizer: Any) -> list[Any]:
-    rows = []
-    for name in names:
-        if not Path(name).is_file():
-            raise UserError(f"There is no file {name}. Check the path.")
-        text = Path(name).read_text()
-        for record in json.loads(text) if text.startswith("[") else map(json.loads, text.splitlines()):
-            messages = record.get("messages") or [
-                {"role": "user", "content": "\n".join(filter(None, [record["instruction"], record.get("input")]))},
-                {"role": "assistant", "content": record["output"]},
-            ]
-            ids = np.array(tokenizer.apply_chat_template(messages)["input_ids"])
-            labels = np.full_like(ids, -100)
-            for index, message in enumerate(messages):
-                if message["role"] == "assistant":
-                    prompt = tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True)
-                    start = len(prompt["input_ids"])
-                    end = start + ids[start:].tolist().index(tokenizer.eos_token_id) + 1
-                    labels[start:end] = ids[start:end]
-            if (labels[1 : settings.cutoff_len] != -100).any():
-                rows.append([{"input_ids": ids[: settings.cutoff_len], "labels": labels[: settings.cutoff_len]}])
-    return rows
+def encode(record: Record, encoder: Encoder, settings: Settings) -> list[Sequence]:
+    """The sequences of one row of the source, whose columns are in `record`. It runs once, in worker processes."""
+    content = recognise(record, settings)
+    if is_empty(content):
+        return record.drop("the text or answer is empty")
+    if isinstance(content, str):
+        input_ids = encoder.tokenize_text(content)
+        sequence = {"input_ids": input_ids, "labels": input_ids.copy()}
+    else:
+        sequence = label(content, encoder, settings)
+
+    if len(sequence["input_ids"]) > cutoff(settings):
+        if settings.mask_history and isinstance(content, Conversation):
+            sequence = label(latest_turns(content, encoder, settings), encoder, settings)
+        sequence = {name: values[: cutoff(settings)] for name, values in sequence.items()}
+        if (sequence["labels"][1:] == UNTRAINED).all():
+            return record.drop(f"no trained token is within cutoff_len {settings.cutoff_len}; raise it to keep them")
+        record.note(f"cut to cutoff_len {settings.cutoff_len}")
+    return [sequence]
 
 
-def preview(settings: Settings, tokenizer: Any) -> None:
-    rows, _ = load(settings, tokenizer)
-    for index in range(min(settings.preview, len(rows))):
-        say(tokenizer.decode(rows[index][0]["input_ids"]))
+def label(conversation: Conversation, encoder: Encoder, settings: Settings) -> Sequence:
+    """Train each answer, from after the generation prompt through its end-of-turn token."""
+    rendered = encoder.render(conversation)  # the chat template's text, and where the answers stand in it
+    input_ids, answers = encoder.tokenize(rendered)
+    # Masks go by position, never by id: the end-of-turn token is often the padding token too.
+    trained = np.full(len(input_ids), settings.train_on_prompt)
+    for answer in answers[-1:] if settings.mask_history else answers:
+        trained[answer.start : answer.end] = answer.weight > 0
+        if answer.weight not in (0, 1):
+            conversation.note("have a weight other than 0 or 1, which counts as 1")
+    return {"input_ids": input_ids, "labels": np.where(trained, input_ids, UNTRAINED)}
 
 
 def rows_of_step(step: int, row_count: int, batch_size: int, seed: int) -> np.ndarray:
@@ -86,3 +112,48 @@ def micro_batches(rows: Rows, chosen: np.ndarray, run: Any) -> Iterator[Batch]:
             yield Batch.of([sequence for index in chosen[part] for sequence in rows[index]])
         else:
             yield Batch.of(rows[chosen[lengths.argmin()]], filler=True)
+
+
+def preview(settings: Settings, tokenizer: Any) -> None:
+    """Show or write the training rows, as `--preview N` and `--preview_file F` ask."""
+    rows, _ = load(settings, tokenizer)
+    preview_rows(rows, tokenizer, settings)
+
+
+def split(rows: Rows, settings: Settings) -> tuple[Rows, Rows | None]:
+    """Draw `max_samples` rows by the seed, and hold `val_size` of those out."""
+    if not settings.max_samples and not settings.val_size:
+        return rows, None
+    drawn = shuffled(len(rows), f"sample seed {settings.seed}")[: settings.max_samples]
+    share = round(settings.val_size * len(drawn), 6)  # 0.07 * 100 is a hair above 7
+    held = int(settings.val_size) if settings.val_size >= 1 else math.ceil(share)
+    if held >= len(drawn):
+        raise UserError(f"val_size holds out {held} of {len(drawn)} rows, which leaves none to train on. Lower it.")
+    return rows.select(drawn[held:]), rows.select(drawn[:held]) if held else None
+
+
+def latest_turns(conversation: Conversation, encoder: Encoder, settings: Settings) -> Conversation:
+    """Forget as few early exchanges as let the last answer, the only one that `mask_history` trains, fit."""
+    messages = conversation.messages
+    last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+    system = [message for message in messages if message["role"] == "system"]
+    starts = [index for index in range(last) if messages[index]["role"] == "user"] or [len(system)]
+
+    def since(start: int) -> Conversation:
+        return replace(conversation, messages=system + messages[start : last + 1])
+
+    def fits(start: int) -> bool:
+        return len(label(since(start), encoder, settings)["input_ids"]) <= cutoff(settings)
+
+    return since(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+
+def is_empty(content: Conversation | str) -> bool:
+    if isinstance(content, str):
+        return not content.strip()
+    answers = [message for message in content.messages if message["role"] == "assistant"]
+    return not any(answer["content"].strip() or "tool_calls" in answer for answer in answers)
+
+
+def cutoff(settings: Settings) -> int:
+    return settings.cutoff_len or sys.maxsize

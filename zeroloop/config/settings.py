@@ -53,6 +53,15 @@ class Settings:
     )
     eval_dataset: tuple[str, ...] = setting((), "Held-out rows, named like `dataset`.", path=True)
     dataset_dir: str | None = defining(None, "The folder of dataset_info.json and of relative names.", path=True)
+    dataset_config: str | None = defining(None, "A Hugging Face dataset's config. Or name it as name:config:split.")
+    dataset_split: str | None = defining(None, "Its split, such as train[:200]. Default: train.")
+    eval_dataset_split: str | None = setting(None, "That of `eval_dataset`. Default: validation, test or else train.")
+    messages_column: str | None = defining(None, "The column that holds a list of messages, if not a usual one.")
+    prompt_column: str | None = defining(None, "The column that holds the question, if not a usual one.")
+    query_column: str | None = defining(None, "A column to append to the question, like Alpaca's input.")
+    response_column: str | None = defining(None, "The column that holds the answer, if not a usual one.")
+    system_column: str | None = defining(None, "The column that holds the system message, if not a usual one.")
+    text_column: str | None = defining(None, "A column of plain text, of which every token is trained.")
     val_size: float = defining(0.0, "Hold out this share (below 1) or count of the training rows.", least=0)
     max_samples: int | None = defining(None, "Use only this many rows, drawn by the seed.", least=1)
     cutoff_len: int | None = defining(None, "Cut rows at this many tokens. Default: the model's context.", least=2)
@@ -60,8 +69,12 @@ class Settings:
     template_date: str = defining("2026-01-01", "The date shown to templates that ask for today's.")
     train_on_prompt: bool = defining(False, "Train every token, not only the answers.")
     mask_history: bool = defining(False, "Train only the last answer of each conversation.")
+    drop_reasoning: bool = defining(False, "Remove the answers' reasoning, as for a template that leaves it out.")
     skip_bad_rows: bool = setting(False, "Count and skip malformed rows instead of stopping.")
     preprocessing_num_workers: int | None = setting(None, "Processes that tokenise. Default: all cores.", least=1)
+    token_cache_dir: str | None = setting(
+        None, "Where prepared tokens are kept. Default: $ZEROLOOP_CACHE, or else ~/.cache/zeroloop."
+    )
 
     # Steps
     global_batch_size: int | None = defining(None, "Rows a step, over all ranks. Default: 16.", least=1)
@@ -137,6 +150,8 @@ class Settings:
             raise UserError("Both val_size and eval_dataset name held-out rows. Keep one of them.")
         if self.val_size > 1 and self.val_size % 1:
             raise UserError(f"val_size is {self.val_size}. Give a share below 1, or a whole number of rows.")
+        if self.text_column and (self.messages_column or self.prompt_column or self.response_column):
+            raise UserError("text_column makes rows plain text, and the other columns a conversation. Keep one kind.")
         if self.train_on_prompt and self.mask_history:
             raise UserError("train_on_prompt trains everything and mask_history only the last answer. Keep one.")
         if not self.num_train_epochs and not self.max_steps:

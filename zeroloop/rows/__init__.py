@@ -1,6 +1,25 @@
 """From files to rows of tokens: readers, row shapes, masks, the token cache, and dealing rows to ranks."""
 
+from zeroloop.rows.cache import prepare
 from zeroloop.rows.deal import ahead, deal, shuffled
-from zeroloop.rows.store import Rows
+from zeroloop.rows.encoder import Encoder
+from zeroloop.rows.record import BadRow, Record
+from zeroloop.rows.report import preview_rows, report
+from zeroloop.rows.shapes import Conversation, recognise
+from zeroloop.rows.store import UNTRAINED, Rows
 
-__all__ = ["Rows", "ahead", "deal", "shuffled"]
+__all__ = [
+    "UNTRAINED",
+    "BadRow",
+    "Conversation",
+    "Encoder",
+    "Record",
+    "Rows",
+    "ahead",
+    "deal",
+    "prepare",
+    "preview_rows",
+    "recognise",
+    "report",
+    "shuffled",
+]

@@ -1,0 +1,81 @@
+"""Prepared rows are kept under a key of all that made them, so that an edit is never served stale tokens."""
+
+import hashlib
+import inspect
+import json
+import os
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from zeroloop.config import Settings, UserError
+from zeroloop.rows.encoder import Encoder
+from zeroloop.rows.sources import find_sources, hash_file
+from zeroloop.rows.store import Rows, read_facts
+from zeroloop.rows.workers import Encode, Job, write_rows
+
+
+def prepare(encode: Encode, encoder: Encoder, settings: Settings, held_out: bool = False) -> Rows:
+    """The rows of `dataset`, or of `eval_dataset`, through `encode(record, encoder, settings)` or from the cache."""
+    names = settings.eval_dataset if held_out else settings.dataset
+    sources = [source for name in names for source in find_sources(name, settings, held_out)]
+    libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
+    key = digest([[source.identity() for source in sources], encoder.identity, code_of(encode), libraries])
+    root = cache_root(settings) / key
+    try:
+        found = look_up(root, settings)
+        if not found:
+            root.mkdir(parents=True, exist_ok=True)
+            with FileLock(root / "lock"):  # nodes may share this disk
+                found = look_up(root, settings) or fill(root, Job(sources, encode, encoder, settings))
+    except OSError as error:
+        raise UserError(
+            f"Cannot keep the tokens in {root.parent}: {error}. Make room, or set token_cache_dir."
+        ) from None
+    folder, facts = found
+    return Rows(folder, facts | {"sources": [source.label for source in sources]})
+
+
+def cache_root(settings: Settings) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return (
+        Path(settings.token_cache_dir or os.environ.get("ZEROLOOP_CACHE") or home / "zeroloop").expanduser() / "tokens"
+    )
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def code_of(encode: Encode) -> list[str]:
+    """The digests of this folder, of the file that defines `encode`, and of the neighbours that it imports."""
+    home = Path(inspect.getfile(encode)).resolve()
+    imported = (getattr(inspect.getmodule(value), "__file__", None) for value in encode.__globals__.values())
+    neighbours = {path for name in imported if name and (path := Path(name).resolve()).parent == home.parent}
+    return [encode.__qualname__, *sorted(map(hash_file, {home, *neighbours, *Path(__file__).parent.glob("*.py")}))]
+
+
+def look_up(root: Path, settings: Settings) -> tuple[Path, dict[str, Any]] | None:
+    """The entry that was made with the same values of every setting that its making read."""
+    for folder in sorted(root.glob("rows-*")):
+        facts = read_facts(folder)
+        if facts and all(repr(getattr(settings, name, None)) == value for name, value in facts["settings"].items()):
+            return folder, facts
+    return None
+
+
+def fill(root: Path, job: Job) -> tuple[Path, dict[str, Any]]:
+    """Write under a name that no reader looks for, so that a killed preparation leaves nothing half-valid."""
+    partial = root / "partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        facts = write_rows(job, partial)
+        folder = root / f"rows-{digest(facts['settings'])}"
+        shutil.rmtree(folder, ignore_errors=True)  # a damaged entry
+        return partial.rename(folder), facts
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
