@@ -55,7 +55,6 @@ def train(run: Run, settings: Settings) -> None:
     if run.finished:
         return
 
-    run.ds_config = model_setup.choose_ds_config(run, rows)
     model = run.together(model_setup.build_model, run, rows, held_out)
     optimizer = model_setup.build_optimizer(model, settings)
     model = compute.Model(model, optimizer, run)  # called with a batch, it returns log-probabilities
@@ -84,7 +83,7 @@ def train(run: Run, settings: Settings) -> None:
             return
 
     checkpoint.save_final(engine, run, tokenizer)
-    compute.show_answers(engine, run, tokenizer, held_out)
+    compute.show_answers(run, tokenizer, held_out)
 
 
 def summed_loss(output: Output, batch: Batch) -> Tensor:
@@ -124,7 +123,10 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: Run) -> 
 
 def reseed(*key: int) -> None:
     """Make dropout depend on the key alone, so a resume has no random state to restore."""
-    torch.manual_seed(random.Random(str(key)).getrandbits(63))
+    seed = random.Random(str(key)).getrandbits(63)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would visit every kind of device, slowly
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
 
 
 if __name__ == "__main__":

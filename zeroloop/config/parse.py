@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 import yaml
 
+from zeroloop.config.engine import adopt_ds_config
 from zeroloop.config.messages import UserError, nearest, say
 from zeroloop.config.settings import Settings
 from zeroloop.config.text import read_text
@@ -46,6 +47,7 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
             defaults.pop("global_batch_size", None)
     settings = kind(**(defaults | values))
     settings.given = set(values)
+    adopt_ds_config(settings)
     settings.check()
     settings.output_dir = settings.output_dir or default_output_dir(settings)
     return settings

@@ -1,0 +1,156 @@
+"""From a name to a model that is ready to train: load, quantise, add adapters, and make the optimizer.
+
+What you freeze here with `requires_grad_(False)` stays frozen, and the optimizer's groups are chosen by the
+parameters' own names, whichever fast paths are on.
+"""
+
+from typing import Any
+
+import deepspeed
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+from zeroloop import compute
+from zeroloop.config import Settings, UserError, notice, require
+from zeroloop.rows import Rows
+from zeroloop.run import Run
+
+
+def build_model(run: Run, rows: Rows, held_out: Rows | None) -> Any:
+    """The Transformers model, or PEFT's wrapper of it, with `requires_grad` set on what is to be trained."""
+    settings = run.settings
+    model_config = load_config(settings)
+    check_vocabulary(model_config, max(rows.largest_id, held_out.largest_id if held_out else 0))
+    run.ds_config = compute.choose_ds_config(run, model_config, rows)
+
+    torch.manual_seed(settings.seed)
+    model = load_model(model_config, run)
+    if settings.finetuning_type == "lora":
+        torch.manual_seed(settings.seed)  # again, since loading draws more or fewer numbers by ZeRO stage
+        model = add_adapters(model, settings)
+        warn_if_it_cannot_learn_to_stop(model, rows.stop_ids)
+    return model
+
+
+def build_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
+    """Any torch optimizer that treats each element alike will do, since ZeRO hands it flat shards.
+
+    The loop sets the rate. A group may carry an `lr_scale` to multiply it by.
+    """
+    decayed, others = [], []
+    for _name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            shape = getattr(parameter, "ds_shape", parameter.shape)  # a sharded parameter's own shape is empty
+            (decayed if len(shape) > 1 else others).append(parameter)
+    groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": others, "weight_decay": 0.0}]
+    return torch.optim.AdamW([group for group in groups if group["params"]], betas=(0.9, 0.999), eps=1e-8, fused=True)
+
+
+def load_config(settings: Settings) -> Any:
+    with compute.explain_failure(settings.model_name_or_path, "config"):
+        return AutoConfig.from_pretrained(settings.model_name_or_path, trust_remote_code=settings.trust_remote_code)
+
+
+def load_tokenizer(settings: Settings) -> Any:
+    """The model's tokenizer. Also settles `cutoff_len`, which depends on the model's context."""
+    name = settings.model_name_or_path
+    text_config = load_config(settings).get_text_config()
+    with compute.explain_failure(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # Transformers makes an empty one when the files are missing
+        raise UserError(f"The model {name} has no tokenizer. Add its tokenizer.json and tokenizer_config.json.")
+
+    context = getattr(text_config, "max_position_embeddings", None) or min(tokenizer.model_max_length, 2**20)
+    settings.cutoff_len = settings.cutoff_len or context
+    if settings.cutoff_len > context:
+        if not getattr(text_config, "rope_parameters", None):
+            raise UserError(f"cutoff_len is {settings.cutoff_len}, but {name} has only {context} positions. Lower it.")
+        notice(f"cutoff_len is {settings.cutoff_len}, beyond the {context} tokens that the model was made for.")
+    return tokenizer
+
+
+def load_model(model_config: Any, run: Run) -> Any:
+    settings = run.settings
+    sharded = run.ds_config["zero_optimization"]["stage"] == 3
+    options = {"dtype": compute.DTYPES[settings.precision], "trust_remote_code": settings.trust_remote_code}
+    quantization = None
+    if settings.quantization_bit:
+        require("bitsandbytes", "4bit", "quantization_bit")
+        quantization = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=options["dtype"],
+        )
+
+    # Transformers shards a model as it builds it, but only while this object is alive.
+    sharding = HfDeepSpeedConfig(run.ds_config) if sharded else None
+    with compute.explain_failure(settings.model_name_or_path, "weights"):
+        if settings.random_weights:
+            model = compute.random_model(model_config, run.device, sharded, quantization, **options)
+        else:
+            options |= {} if sharded else {"device_map": {"": run.device}}
+            options |= {"quantization_config": quantization} if quantization else {}
+            model = AutoModelForCausalLM.from_pretrained(settings.model_name_or_path, **options)
+    del sharding
+    if sharded:
+        compute.gather_experts_together(model)
+    return model
+
+
+def add_adapters(model: Any, settings: Settings) -> Any:
+    modules = [name for name, _ in model.named_modules()]
+    for target in {*settings.lora_target, *settings.additional_target} - {"all", "all-linear"}:
+        if not any(name == target or name.endswith(f".{target}") for name in modules):
+            leaves = sorted({name.rsplit(".", 2)[-2] for name, _ in model.named_parameters() if "." in name})
+            raise UserError(f"The model has no module {target} to train. Choose among: {', '.join(leaves)}.")
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        lora_dropout=settings.lora_dropout,
+        target_modules="all-linear" if {"all", "all-linear"} & {*settings.lora_target} else list(settings.lora_target),
+        modules_to_save=list(settings.additional_target) or None,
+    )
+    try:
+        model = get_peft_model(model, lora, autocast_adapter_dtype=False)
+    except ValueError as error:
+        raise UserError(f"PEFT cannot add these adapters: {error} Name linear layers in lora_target.") from None
+    # DeepSpeed keeps the fp32 masters, and wants every trained weight in the working precision.
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(compute.DTYPES[settings.precision])
+    return model
+
+
+def check_vocabulary(model_config: Any, largest_id: int) -> None:
+    size = model_config.get_text_config().vocab_size
+    if largest_id >= size:
+        raise UserError(
+            f"The rows hold token {largest_id}, but the model has embeddings for only {size}. "
+            "Use the model's own tokenizer, or call resize_token_embeddings and save the model again."
+        )
+
+
+@torch.no_grad()
+def warn_if_it_cannot_learn_to_stop(model: Any, stop_ids: set[int]) -> None:
+    """A base model's chat tokens were never trained, so their rows in the head are all but alike.
+
+    Adapters cannot tell them apart, and the model then never ends its turn.
+    """
+    head = model.get_output_embeddings()
+    if any(parameter.requires_grad for parameter in head.parameters()):
+        return
+    with deepspeed.zero.GatheredParameters([head.weight]):
+        for token in sorted(stop_ids):
+            row = head.weight[token]
+            likeness = torch.cat([torch.cosine_similarity(part, row[None]) for part in head.weight.split(4096)])
+            if (likeness > 0.99).sum() > 1 or not row.any():
+                name = next(name for name, module in model.named_modules() if module is head).rsplit(".", 1)[-1]
+                notice(
+                    f"The end-of-turn token ({token}) looks untrained in this model, and LoRA leaves it frozen, so "
+                    f"the result may never stop. Train it with --additional_target {name}, or use an instruct model."
+                )
+                return

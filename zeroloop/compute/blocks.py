@@ -1,0 +1,190 @@
+"""The pieces of a fused layer that hold weights: norms, and linear layers with their adapters.
+
+Each is called with its input, and returns its output and a function that takes the output's gradient back to the
+input's, adding the weights' gradients on the way.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+
+from zeroloop.compute.attention import Packing
+from zeroloop.compute.flat import Gradients, Joined
+from zeroloop.compute.operations import Operations
+
+Back = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Pass:
+    """What the layers share during one micro-batch."""
+
+    operations: Operations
+    packing: Packing
+    rotary: dict[str, tuple[Tensor, Tensor]]  # cos and sin, for each type of layer
+    row_keys: Tensor | None  # decide the adapters' dropout; None turns it off
+    adapters: bool
+    lean: bool
+    gradients: Gradients = field(default_factory=dict)
+
+    def tile(self, tokens: slice) -> "Pass":
+        return replace(self, row_keys=None if self.row_keys is None else self.row_keys[tokens], lean=False)
+
+
+def random_keys(shape: Sequence[int], device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """Odd, so that products of two are evenly spread."""
+    return torch.randint(-(2**31), 2**31, tuple(shape), dtype=torch.int32, device=device, generator=generator) | 1
+
+
+class Norm:
+    def __init__(self, module: Any, offset: float) -> None:
+        self.weight, self.offset = Joined([module.weight]), offset
+        self.eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+
+    def pieces(self) -> Iterator[Joined]:
+        yield self.weight
+
+    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Back]:
+        x, weight = x.contiguous(), self.weight.value
+        y, scale = now.operations.norm(x, weight, self.eps, self.offset)
+
+        def back(dy: Tensor) -> Tensor:
+            total = self.weight.gradient(now.gradients)
+            dx, part = now.operations.norm_backward(dy.contiguous(), x, weight, scale, self.offset, total is not None)
+            if total is not None and part is not None:
+                total += part
+            return dx
+
+        return y, back
+
+
+def base_of(module: Any) -> Any:
+    return module.get_base_layer() if isinstance(module, LoraLayer) else module
+
+
+def adapter_of(module: Any) -> tuple[Any, Any, float, float] | None:
+    """A LoRA layer's two weights, scale and dropout."""
+    if not isinstance(module, LoraLayer):
+        return None
+    (name,) = module.active_adapters
+    dropout = getattr(module.lora_dropout[name], "p", 0.0)
+    return module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name], dropout
+
+
+class Projection:
+    """Linear layers that read the same input and are alike, as one product: x @ W.T + scale * drop(x) @ A.T @ B.T."""
+
+    def __init__(self, modules: Sequence[Any], generator: torch.Generator) -> None:
+        bases = [base_of(module) for module in modules]
+        self.widths = [base.out_features for base in bases]
+        self.packed = [base.weight for base in bases if hasattr(base.weight, "quant_state")]
+        self.weight = None if self.packed else Joined([base.weight for base in bases])
+        self.bias = None if bases[0].bias is None else Joined([base.bias for base in bases])
+        self.down = self.up = None
+        if adapters := [adapter for module in modules if (adapter := adapter_of(module))]:
+            downs, ups, (self.scale, *_), (self.dropout, *_) = zip(*adapters, strict=True)
+            self.down, self.up, device = Joined(downs), Joined(ups), downs[0].device
+            keys = random_keys((len(modules), bases[0].in_features), generator.device, generator)
+            self.column_keys = keys.to(device)
+            owner = torch.arange(len(modules)).repeat_interleave(torch.tensor(self.widths))
+            self.owners = F.one_hot(owner).unsqueeze(-1).to(device, downs[0].dtype)
+
+    def pieces(self) -> Iterator[Joined]:
+        return (piece for piece in (self.weight, self.bias, self.down, self.up) if piece)
+
+    def matrix(self, x: Tensor) -> Tensor:
+        if self.weight:
+            return self.weight.value
+        from bitsandbytes.functional import dequantize_4bit
+
+        parts = [dequantize_4bit(each.data, each.quant_state).to(x.dtype) for each in self.packed]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def __call__(
+        self, x: Tensor, now: Pass, again: Callable[[], Tensor] | None = None, wanted: bool = True
+    ) -> tuple[Tensor, Back]:
+        """A lean pass drops x and calls `again` for it. If only the way back is `wanted`, the output is empty."""
+        recall = again if again and now.lean else lambda kept=x: kept
+        bias = self.bias.value if self.bias else None
+        adapted = self.adapt(x, now) if self.down and now.adapters else None
+        if not wanted:
+            y = x.new_empty(0)
+        elif adapted:
+            # The thin product writes and the thick one adds, which hides the addition behind its arithmetic.
+            y = F.linear(adapted[0], adapted[1], bias).addmm_(x, self.matrix(x).T)
+        else:
+            y = F.linear(x, self.matrix(x), bias)
+
+        def back(dy: Tensor) -> Tensor:
+            if self.weight and (total := self.weight.gradient(now.gradients)) is not None:
+                total.addmm_(dy.T, recall())
+            if self.bias and (total := self.bias.gradient(now.gradients)) is not None:
+                total += dy.sum(0)
+            if adapted:
+                return self.adapt_back(dy, recall(), *adapted, now).addmm_(dy, self.matrix(dy))
+            return dy @ self.matrix(dy)
+
+        return y, back
+
+    def adapt(self, x: Tensor, now: Pass) -> tuple[Tensor, Tensor]:
+        """The adapters' low-rank outputs side by side, and their B matrices along the diagonal of one."""
+        assert self.down and self.up
+        down, up = self.down.value, self.up.value
+        if self.dropout and now.row_keys is not None:
+            scale = self.scale / (1 - self.dropout)
+            low = now.operations.down(x, down, now.row_keys, self.column_keys, self.dropout, scale)
+        else:
+            low = x.new_empty(len(x), len(down)).addmm_(x, down.T, beta=0, alpha=self.scale)
+        return low, up if len(self.widths) == 1 else (up.unsqueeze(1) * self.owners).flatten(1)
+
+    def adapt_back(self, dy: Tensor, x: Tensor, low: Tensor, up: Tensor, now: Pass) -> Tensor:
+        assert self.down and self.up
+        if (totals := self.up.gradient(now.gradients)) is not None:
+            parts = totals.split(self.widths), dy.split(self.widths, 1), low.chunk(len(self.widths), 1)
+            for total, own_dy, own_low in zip(*parts, strict=True):
+                total.addmm_(own_dy.T, own_low)
+        d_low, down, d_down = dy @ up, self.down.value, self.down.gradient(now.gradients)
+        if self.dropout and now.row_keys is not None:
+            scale = self.scale / (1 - self.dropout)
+            dx, part = now.operations.down_backward(d_low, x, down, now.row_keys, self.column_keys, self.dropout, scale)
+            if d_down is not None:
+                d_down += part
+            return dx
+        if d_down is not None:
+            d_down.addmm_(d_low.T, x, alpha=self.scale)
+        return torch.empty_like(x).addmm_(d_low, down, beta=0, alpha=self.scale)
+
+
+class SideBySide:
+    """Linear layers that read the same input but cannot be joined, as when only some have adapters."""
+
+    def __init__(self, modules: Sequence[Any], generator: torch.Generator) -> None:
+        self.parts = [Projection([module], generator) for module in modules]
+
+    def pieces(self) -> Iterator[Joined]:
+        return (piece for part in self.parts for piece in part.pieces())
+
+    def __call__(self, x: Tensor, now: Pass, again: Callable[[], Tensor] | None = None) -> tuple[Tensor, Back]:
+        outputs, backs = zip(*(part(x, now, again) for part in self.parts), strict=True)
+        widths = [output.shape[1] for output in outputs]
+
+        def back(dy: Tensor) -> Tensor:
+            return torch.stack([each(own) for each, own in zip(backs, dy.split(widths, 1), strict=True)]).sum(0)
+
+        return torch.cat(outputs, 1), back
+
+
+def project(modules: Sequence[Any], groups: dict[Tensor, int], generator: torch.Generator) -> Projection | SideBySide:
+    """`groups` gives each trained parameter's place in the optimizer: only those that share one can be joined."""
+
+    def kind(module: Any) -> Hashable:
+        base, adapter = base_of(module), adapter_of(module)
+        lora = adapter and (groups.get(adapter[0]), groups.get(adapter[1]), len(adapter[0]), *adapter[2:])
+        return type(base), groups.get(base.weight), base.bias is None, groups.get(base.bias), lora
+
+    return (Projection if len(set(map(kind, modules))) == 1 else SideBySide)(modules, generator)

@@ -1,0 +1,150 @@
+"""Fit the run to the machine: the ZeRO config before the model loads, and the micro-batch once the engine stands."""
+
+import math
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from zeroloop.compute.attention import has_varlen
+from zeroloop.compute.batch import Batch
+from zeroloop.compute.device import DTYPES, Job, choose_precision
+from zeroloop.compute.fused import unfusable_config
+from zeroloop.compute.model import Model
+from zeroloop.compute.shape import planned_shape
+from zeroloop.compute.summary import summarise
+from zeroloop.config import memory
+from zeroloop.config.engine import complete_ds_config, read_ds_config
+from zeroloop.config.memory import Layout, Plan
+from zeroloop.config.messages import notice
+
+
+def budget_of(run: Job) -> float:
+    return min(run.memory, (run.settings.max_memory_gib or math.inf) * memory.GIB)
+
+
+def choose_ds_config(run: Job, model_config: Any, rows: Any) -> dict[str, Any]:
+    """The user's DeepSpeed config or the fastest that fits, completed for the loop. Resolves the precision."""
+    settings = run.settings
+    settings.precision = choose_precision(settings.precision, run.device)
+    if run.device.type == "cuda":
+        limit_allocator(run)
+    if settings.deepspeed:
+        return complete_ds_config(read_ds_config(settings.deepspeed), settings)
+    fused = settings.fast_paths and not unfusable_config(model_config)
+    budget = budget_of(run) if run.device.type == "cuda" else math.inf  # a CPU has nowhere to offload to
+    shape, longest = planned_shape(model_config, settings), int(rows.lengths.max())
+    return complete_ds_config(memory.recommend(shape, settings, run.ranks, fused, budget, longest), settings)
+
+
+def limit_allocator(run: Job) -> None:
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Micro-batches differ in size, which would leave fixed segments full of holes.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if run.settings.max_memory_gib:
+        total = torch.cuda.get_device_properties(run.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, budget_of(run) / total), run.device)
+
+
+def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
+    """Resolve `micro_batch_tokens` and the recomputation, print the summary, and try the heaviest micro-batch."""
+    model: Model = engine.module
+    settings = run.settings
+    drop_copies_for_one_rank(engine, run)
+    model.start()
+
+    layout = Layout.of(run.ds_config, settings, run.ranks, bool(model.fused))
+    layout = replace(layout, whole_logits=bool(model.no_packing))
+    per_rank = math.ceil(settings.global_batch_size / run.ranks)
+    longest, wanted = int(rows.lengths.max()), int(np.sort(rows.lengths)[-per_rank:].sum())
+    if model.no_packing:
+        wanted = longest * per_rank
+    if run.device.type == "cpu" and settings.micro_batch_tokens == "auto":
+        wanted = min(wanted, memory.EFFICIENT_TOKENS)
+    share = float((rows.trained / rows.lengths).max())
+
+    def fit(layout: Layout) -> Plan:
+        return memory.fit(model.shape, layout, settings, budget_of(run), longest, wanted, share)
+
+    plan, no_graphs = fit(layout), why_no_graphs(model, run)
+    if not no_graphs:
+        graphed = fit(replace(layout, graphs=True))
+        if plan.tokens > memory.AMPLE_TOKENS:
+            no_graphs = "rows this long keep the GPU busy without"
+        elif graphed.recomputed > plan.recomputed or graphed.offload:
+            no_graphs = "memory is too tight"
+        else:
+            plan, layout = graphed, replace(layout, graphs=True)
+
+    if settings.micro_batch_tokens == "auto":
+        padded_rows = plan.tokens // longest  # padding can make every row as long as the longest
+        few = model.no_packing and padded_rows < per_rank
+        settings.micro_batch_tokens = padded_rows * int(rows.lengths.min()) if few else plan.tokens
+    if positions_depend_on_length(model, max(rows.longest, held_out.longest if held_out else 0)):
+        notice("This model rescales its positions by the longest row in a batch, so each row goes alone.")
+        settings.micro_batch_tokens = 1
+    apply(plan, model, None if no_graphs else rows.longest)
+    summarise(model, run, rows, held_out, layout, plan, no_graphs, memory.peak_bytes(model.shape, layout, plan, share))
+    if run.device.type == "cuda":
+        try_heaviest(engine, rows, plan.tokens, memory.moment_bytes(model.shape, layout), run.device)
+
+
+def why_no_graphs(model: Model, run: Job) -> str | None:
+    if not model.fused:
+        return model.no_fusing
+    if run.device.type != "cuda":
+        return "there is no GPU"
+    if not has_varlen(run.device, DTYPES[run.settings.precision], model.fused.layers[0].head_size):
+        return "they need variable-length attention, in 16 bits on Ampere or later"
+    return "they would hold a second copy of a large gradient" if len(model.fused.segments) > 1 else None
+
+
+def positions_depend_on_length(model: Model, longest: int) -> bool:
+    config = model.base.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return longest > rope["original_max_position_embeddings"]
+    return rope.get("rope_type") == "dynamic" and longest > config.max_position_embeddings
+
+
+def apply(plan: Plan, model: Model, graph_rows_up_to: int | None) -> None:
+    model.head.chunk_logits = plan.chunk_logits
+    if model.fused:
+        model.fused.plan = plan
+        if graph_rows_up_to:
+            model.fused.capture(graph_rows_up_to)
+    elif plan.recomputed and not model.base.supports_gradient_checkpointing:
+        notice(f"{type(model.base).__name__} cannot recompute its activations, and keeps them all.")
+    elif plan.recomputed:
+        model.base.gradient_checkpointing_enable({"use_reentrant": False})  # the reentrant kind crashes ZeRO-2
+        layers = [module for module in model.base.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for layer in layers[len(layers) - model.shape.layers + plan.recomputed :]:
+            layer.gradient_checkpointing = False
+
+
+def try_heaviest(engine: Any, rows: Any, tokens: int, reserved: int, device: torch.device) -> None:
+    """Run out of memory now, if ever. The loss is zero, so the first step's gradient is what it would have been."""
+    order = np.argsort(rows.lengths)[::-1]
+    chosen = order[: max(1, int(np.searchsorted(np.cumsum(rows.lengths[order]), tokens, side="right")))]
+    batch = Batch.of([sequence for index in chosen for sequence in rows[index]], filler=True).to(device)
+    room_for_the_optimizer = torch.empty(reserved, dtype=torch.uint8, device=device)
+    output = engine(batch)
+    engine.backward(output.log_probs.sum() + output.router_loss, scale_wrt_gas=False)
+    del room_for_the_optimizer
+
+
+def drop_copies_for_one_rank(engine: Any, run: Job) -> None:
+    """DeepSpeed treats one rank like many. It averages the gradient with itself, in four passes over it, and keeps
+    bf16 master weights beside the bf16 weights that they equal."""
+    if run.ranks > 1 or not run.settings.fast_paths:
+        return
+    zero = engine.optimizer
+    if hasattr(zero, "bf16_groups"):
+        engine.enable_backward_allreduce = False
+    elif run.settings.optimizer_precision == "bf16" and hasattr(zero, "bit16_groups_flat"):
+        for master, weights in zip(zero.single_partition_of_fp32_groups, zero.bit16_groups_flat, strict=True):
+            master.data = weights.data
+        zero._link_all_hp_params()  # its views would keep the old masters alive

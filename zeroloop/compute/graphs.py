@@ -1,0 +1,124 @@
+"""The layers' forward and backward passes as CUDA graphs, one pair for each rounded size of micro-batch.
+
+Only the layers are captured. The embeddings, the head and the loss run as ordinary Python at every step.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from zeroloop.compute.attention import Packing
+from zeroloop.compute.blocks import Back, Pass
+from zeroloop.config.messages import notice
+
+Layers = Callable[[Tensor, Pass], tuple[Tensor, Back]]
+
+
+def rounded(tokens: int) -> int:
+    """Up to one of sixteen sizes for each doubling, which wastes 2% on average."""
+    unit = max(64, 1 << max(0, tokens.bit_length() - 5))
+    return -(-tokens // unit) * unit
+
+
+class Graphs:
+    """All pairs share their buffers and one pool of memory, since only one is ever between its two passes."""
+
+    def __init__(self, layers: Layers, flats: Sequence[Tensor], most_tokens: int, longest: int) -> None:
+        self.layers, self.flats, self.most = layers, flats, rounded(most_tokens)
+        self.longest = max(longest, self.most // 16, 64)  # the rounding forms a sequence too
+        self.pairs: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]] = {}
+        self.waiting: Callable[[], object] = lambda: None  # the way back that a caller still holds
+        self.failed = False
+
+    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Back]:
+        tokens, sequences = len(x), len(now.packing.boundaries) - 1
+        if self.failed or self.waiting() or tokens > self.most or now.packing.longest > self.longest:
+            return self.layers(x, now)
+        if not self.pairs:
+            self.allocate(x, now)
+        # The largest goes first, so that the others fit into the blocks it leaves in the pool.
+        size, slots = rounded(tokens) if self.pairs else self.most, 1 << (sequences - 1).bit_length()
+        fixed = self.fill(x, now, size, slots)
+        key = size, slots, now.adapters, now.row_keys is None  # a replay sees no Python state but this
+        if key not in self.pairs:
+            try:
+                self.pairs[key] = self.capture(size, fixed)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                notice(f"The layers cannot be captured in a CUDA graph, and run without: {str(error).splitlines()[0]}")
+                self.failed = True
+                return self.layers(x, now)
+        forward, backward = self.pairs[key]
+        forward.replay()
+
+        def back(dy: Tensor) -> Tensor:
+            self.result[:tokens] = dy
+            self.result[tokens:size] = 0
+            backward.replay()
+            # Copies, because autograd may adopt a gradient as `.grad`, where the next replay would overwrite it.
+            now.gradients.update({flat: gradient.clone() for flat, gradient in self.gradients.items()})
+            return self.result[:tokens].clone()
+
+        self.waiting = weakref.ref(back)
+        return self.result[:tokens].clone(), back
+
+    def allocate(self, x: Tensor, now: Pass) -> None:
+        def room(like: Tensor) -> Tensor:
+            return like.new_zeros(self.most, *like.shape[1:])
+
+        self.input, self.result = room(x), room(x)  # `result` carries the output, its gradient, and the input's
+        self.rotary = {kind: (room(cos), room(sin)) for kind, (cos, sin) in now.rotary.items()}
+        self.row_keys = room(now.packing.boundaries)
+        self.boundaries = now.packing.boundaries.new_zeros(2 * self.most + 2)
+        self.gradients = {flat: torch.empty_like(flat) for flat in self.flats}
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(x.device)
+
+    def fill(self, x: Tensor, now: Pass, size: int, slots: int) -> Pass:
+        """Copy the micro-batch into the fixed buffers. Zeros fill the rest, as one more sequence and empty ones."""
+        tokens, edges = len(x), len(now.packing.boundaries)
+        self.input[:tokens] = x
+        self.input[tokens:size] = 0
+        for kind, (cos, sin) in self.rotary.items():
+            cos[:tokens], sin[:tokens] = now.rotary[kind]
+        if now.row_keys is not None:
+            self.row_keys[:tokens] = now.row_keys
+        self.boundaries[:edges] = now.packing.boundaries
+        self.boundaries[edges : slots + 2] = size
+        return replace(
+            now,
+            packing=Packing(self.boundaries[: slots + 2], size if size == self.most else min(size, self.longest), None),
+            rotary={kind: (cos[:size], sin[:size]) for kind, (cos, sin) in self.rotary.items()},
+            row_keys=None if now.row_keys is None else self.row_keys[:size],
+            gradients=self.gradients,
+        )
+
+    def capture(self, size: int, fixed: Pass) -> tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]:
+        backs: list[Back] = []
+
+        def forward() -> None:
+            self.result[:size], back = self.layers(self.input[:size], fixed)
+            backs.append(back)
+
+        def backward() -> None:
+            self.result[:size] = backs.pop()(self.result[:size])
+
+        pair = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            if not self.pairs:  # kernels are compiled and workspaces made at first use, which cannot be captured
+                forward()
+                backward()
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+            for graph, work in zip(pair, (forward, backward), strict=True):
+                graph.capture_begin(self.pool, capture_error_mode="thread_local")  # NCCL's watchdog runs meanwhile
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self.stream)
+        return pair

@@ -1,0 +1,167 @@
+"""The module that the engine wraps: a micro-batch in, the trained tokens' log-probabilities out."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from zeroloop.compute import probe
+from zeroloop.compute.attention import Packing, packed, use_packed_attention
+from zeroloop.compute.batch import Batch
+from zeroloop.compute.device import Job, choose_operations, measure_flops
+from zeroloop.compute.flat import split_large_groups
+from zeroloop.compute.fused import FusedDecoder, unfusable_config, unfusable_layers
+from zeroloop.compute.head import Head
+from zeroloop.compute.shape import count_flops, shape_of
+from zeroloop.config.messages import UserError
+
+
+class Output(NamedTuple):
+    log_probs: Tensor  # [N] in fp32, one for each of the batch's targets
+    router_loss: Tensor  # a mixture of experts' balancing loss, summed over the trained tokens; else 0
+
+
+class Model(nn.Module):
+    """Takes the fastest of three paths that gives what the model's own forward pass gives on each row alone:
+
+    fused    our own layers and flat parameters, which replace their members in `optimizer`
+    packed   the model's layers, on rows end to end
+    padded   the model's whole forward pass
+    """
+
+    def __init__(self, model: Any, optimizer: torch.optim.Optimizer, run: Job) -> None:
+        super().__init__()
+        self.model, self.device = model, run.device
+        self.shape = shape_of(self.base)
+        self.operations, self.no_kernels = choose_operations(run)
+        self.peak_flops = measure_flops(run.device, self.base.dtype)
+        text = self.base.config.get_text_config()
+        self.head = Head(self.base.get_output_embeddings(), text, self.operations)
+        self.routed = bool(getattr(text, "output_router_logits", False))
+        self.flats = nn.ParameterList()
+        self.fused: FusedDecoder | None = None
+        self.sharded = run.ds_config["zero_optimization"]["stage"] == 3
+
+        # Each `no_...` is None where the path applies, and otherwise the reason why it does not.
+        self.no_packing = probe.unpackable_structure(self.base)
+        if not self.no_packing:
+            use_packed_attention(text)
+        self.no_fusing = (
+            (None if run.settings.fast_paths else "fast_paths is off")
+            or ("ZeRO-3 gathers weights module by module" if self.sharded else None)
+            or self.no_packing
+            or unfusable_config(self.base.config)
+            or unfusable_layers(self.base.base_model)
+        )
+        if not self.no_fusing:
+            self.fused = FusedDecoder(self.base.base_model, optimizer, self.operations)
+            self.no_fusing = self.mismatch()
+            if self.no_fusing:
+                self.fused = None
+            else:
+                self.flats.extend(self.fused.flatten(optimizer))
+        if not self.sharded:
+            split_large_groups(optimizer)
+        self.train()
+
+    @property
+    def base(self) -> Any:
+        """The Transformers model, inside PEFT's wrapper if there is one."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    def start(self) -> None:
+        """What must wait for `deepspeed.initialize`, which moves the weights and lets a sharded model run."""
+        if self.fused:
+            for piece in self.fused.pieces:
+                piece.follow()
+        elif not self.no_packing:
+            self.no_packing = self.mismatch()
+
+    def mismatch(self) -> str | None:
+        self.eval()
+        try:
+            return probe.mismatch(self.base, self.head, lambda *both: self.decode(*both)[0], self.device)
+        except (TypeError, AttributeError, IndexError) as error:  # such as arithmetic on our stand-in for a mask
+            return f"its forward pass fails on rows end to end ({error})"
+        finally:
+            self.train()
+
+    def forward(self, batch: Batch) -> Output:
+        if self.no_packing:
+            log_probs, router_logits = self.padded(batch)
+            starts: Sequence[int] = range(0, max(batch.lengths) * len(batch.lengths), max(batch.lengths))
+        else:
+            hidden, router_logits = self.decode(batch, Packing(batch.boundaries, max(batch.lengths), batch.lengths))
+            log_probs = self.head(hidden, batch.targets)
+            starts = [sum(batch.lengths[:count]) for count in range(len(batch.lengths))] if self.routed else []
+        router_loss = self.router_loss(router_logits, starts, batch) if self.routed else log_probs.new_zeros(())
+        return Output(0 * log_probs, 0 * router_loss) if batch.filler else Output(log_probs, router_loss)
+
+    def decode(self, batch: Batch, packing: Packing) -> tuple[Tensor, Any]:
+        """The hidden states at the trained positions, and the routers' logits."""
+        input_ids, position_ids = batch.input_ids[None], batch.position_ids[None]
+        if self.fused:
+            embeddings = self.fused.decoder.embed_tokens(batch.input_ids)
+            return self.fused(embeddings, position_ids, packing, batch.trained), None
+        with packed(packing):  # without a mask, Transformers would wait for the device to look for packed rows
+            result = self.base.base_model(
+                input_ids=input_ids,
+                position_ids=position_ids,
+                attention_mask=torch.ones_like(input_ids),
+                use_cache=False,
+                **self.router_options(),
+            )
+        return result[0][0].index_select(0, batch.trained), getattr(result, "router_logits", None)
+
+    def padded(self, batch: Batch) -> tuple[Tensor, Any]:
+        def pad(values: Tensor) -> Tensor:
+            return pad_sequence(list(values.split(batch.lengths)), batch_first=True)
+
+        mask = pad(torch.ones_like(batch.input_ids))
+        result = self.base(
+            input_ids=pad(batch.input_ids), attention_mask=mask, use_cache=False, **self.router_options()
+        )
+        logits = result.logits[batch.sequence, batch.position_ids[batch.trained]]
+        return -F.cross_entropy(logits.float(), batch.targets, reduction="none"), getattr(result, "router_logits", None)
+
+    def router_options(self) -> dict[str, bool]:
+        return {"output_router_logits": True} if self.routed else {}
+
+    def router_loss(self, router_logits: Sequence[Tensor], starts: Sequence[int], batch: Batch) -> Tensor:
+        """The model's own balancing loss, taken on each sequence alone so that no split can change it."""
+        base = self.base
+        balance = getattr(sys.modules[type(base).__module__], "load_balancing_loss_func", None)
+        if balance is None or not hasattr(base, "num_experts_per_tok"):
+            raise UserError(
+                f"The router loss of {type(base).__name__} cannot be taken for each row alone. "
+                "Set output_router_logits to false in the model's config.json."
+            )
+        losses = [
+            balance(
+                tuple(layer[start : start + length] for layer in router_logits),
+                base.num_experts,
+                base.num_experts_per_tok,
+            )
+            for start, length in zip(starts, batch.lengths, strict=True)
+        ]
+        return base.router_aux_loss_coef * torch.stack(losses).float()[batch.sequence].sum()
+
+    def members(self, parameter: nn.Parameter) -> list[tuple[str, int, tuple[int, ...]]]:
+        """The name, offset and shape of each of `self.model`'s parameters within one that the optimizer holds."""
+        names, found = {each: name for name, each in self.model.named_parameters()}, []
+        if parameter in names:
+            return [(names[parameter], 0, tuple(getattr(parameter, "ds_shape", parameter.shape)))]
+        for piece in self.fused.pieces if self.fused else ():
+            offset = piece.offset
+            for each in piece.parameters if piece.flat is parameter else ():
+                found.append((names[each], offset, tuple(each.shape)))
+                offset += each.numel()
+        return found
+
+    def flops(self, batch: Batch) -> float:
+        """The arithmetic that the micro-batch needs, counting no recomputation."""
+        return count_flops(self.shape, batch.lengths, len(batch.targets))

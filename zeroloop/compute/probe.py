@@ -1,0 +1,69 @@
+"""Whether a model's rows can lie end to end. It is asked of the model itself, not looked up in a list."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from zeroloop.compute.attention import Packing
+from zeroloop.compute.batch import Batch
+from zeroloop.compute.head import Head
+
+Decode = Callable[[Batch, Packing], Tensor]  # the hidden states at the trained positions
+LENGTH = 16
+
+
+def unpackable_structure(model: Any) -> str | None:
+    """What rules packing out before anything is run."""
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds or model._is_stateful or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+        return "some of its layers are not plain attention, and would mix the rows"
+    if config._attn_implementation != "sdpa" or not model._supports_attention_backend:
+        return "its attention cannot be replaced"
+    if getattr(head, "modules_to_save", None):  # PEFT's trained copy of the head
+        (head,) = head.modules_to_save.values()
+    return None if type(head) is nn.Linear else "its head is not a plain linear layer"
+
+
+def differs(result: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return not (result.float() - expected.float()).norm() <= tolerance * expected.float().norm()
+
+
+@torch.no_grad()
+def mismatch(model: Any, head: Head, decode: Decode, device: torch.device) -> str | None:
+    """How `decode` and `head` differ from the model's own forward pass on a row alone, if they do."""
+    vocabulary = model.config.get_text_config().vocab_size
+    row, first, other = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2, (3, LENGTH))
+    seen: list[Tensor] = []
+
+    def stand_in(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+        # A ramp shows any scale or cap that the model applies afterwards, however small its real logits are.
+        seen.extend((inputs[0], torch.linspace(-64, 64, logits.shape[-1], device=device).to(logits.dtype)))
+        return seen[1].expand_as(logits).clone()
+
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN is slow to start
+    with model.get_output_embeddings().register_forward_hook(stand_in), sdpa_kernel(kernels):
+        logits = model(input_ids=torch.from_numpy(row)[None].to(device), use_cache=False).logits[0, 0]
+    exact = logits.dtype == torch.float32 and model.dtype == torch.float32
+    expected = seen and seen[1].float() * head.scale
+    if not seen or differs(head.cap * torch.tanh(expected / head.cap) if head.cap else expected, logits, 0.01):
+        return "it changes its logits in a way of its own"
+
+    results = []
+    for before in (first, other):
+        sequences = [{"input_ids": before, "labels": np.full(LENGTH, -100)}, {"input_ids": row, "labels": row}]
+        batch = Batch.of(sequences).to(device)
+        packing = Packing(batch.boundaries, LENGTH, batch.lengths)
+        results.append(decode(batch, packing))
+        if packing.unsupported:
+            return f"its attention needs {' and '.join(sorted(packing.unsupported))}"
+    # Another neighbour changes no shape, so it shows a leak far below the rounding that the second check allows.
+    if differs(results[0], results[1], 1e-5 if exact else 0.02):
+        return "one row would see another"
+    if differs(results[0], seen[0].reshape(LENGTH, -1)[:-1], 1e-3 if exact else 0.1):
+        return "its layers give another result on rows end to end"
+    return None
