@@ -4,7 +4,7 @@ import difflib
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -43,12 +43,24 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         ) from None
 
 
+def complain(text: str) -> None:
+    tqdm.write(f"error: {text}", file=sys.stderr)
+    sys.stderr.flush()
+
+
+def refuse_alone(text: str) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        complain(text)
+
+
+refuse: Callable[[str], None] = refuse_alone  # zeroloop.run puts one here that tells the other ranks too
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End the process with status 2 and one message, without a traceback, on a user's mistake."""
     try:
         yield
     except UserError as error:
-        if os.environ.get("RANK", "0") == "0":
-            print(f"error: {error}", file=sys.stderr, flush=True)
+        refuse(str(error))
         raise SystemExit(2) from None

@@ -1,0 +1,133 @@
+"""What a run folder holds, and its lock. Nothing here imports torch."""
+
+import errno
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from zeroloop.config import UserError, notice
+from zeroloop.run.files import digest, read_json, sync, unused, write_text
+from zeroloop.run.status import STATUS
+
+FORMAT = 1  # of run.json and of a checkpoint's manifest
+RECORD, RECIPE, LOG, CODE, FINAL = "run.json", "recipe.yaml", "trainer_log.jsonl", "code", "final"
+MANIFEST, LOCK = "manifest.json", ".lock"
+PARTIAL = ".partial"  # what is being written or deleted, and so never counts
+LATEST = Path("runs", "latest")
+
+
+def lock(folder: Path) -> IO[str]:
+    """Hold the folder until the returned file is closed. A POSIX lock dies with its process, and no child keeps it."""
+    file = (folder / LOCK).open("a")
+    try:
+        os.lockf(file.fileno(), os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            file.close()
+            raise UserError(
+                f"Another run is using {folder}. Stop it (bash launch.sh stop {folder}), or choose another output_dir."
+            ) from None
+        notice(f"{folder} cannot be locked ({error.strerror}), so take care to start only one run in it.")
+    return file
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a run in another process holds the folder. Asking never takes the lock."""
+    try:
+        with (folder / LOCK).open() as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
+
+
+def latest() -> Path | None:
+    """The folder of the run that was last started from the working folder."""
+    return Path(LATEST.read_text().removesuffix("\n")) if LATEST.is_file() else None
+
+
+def remember_as_latest(folder: Path) -> None:
+    with suppress(OSError):  # the working folder may be read-only
+        write_text(LATEST, f"{folder}\n")
+
+
+def resume_arguments(folder: Path) -> list[str]:
+    """The arguments with which train.py starts this run again, wherever its folder now lies.
+
+    Relative paths among its settings start from `working_folder` in run.json.
+    """
+    if not (folder / RECIPE).is_file():
+        raise UserError(f"{folder} holds no run: it has no {RECIPE}. Name the output_dir of one.")
+    return [str((folder / RECIPE).absolute()), f"--output_dir={folder.absolute()}"]
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    names = (re.fullmatch(r"checkpoint-([1-9]\d*)", path.name) for path in folder.glob("checkpoint-*/"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def check_format(content: dict[str, Any], path: Path) -> None:
+    if content["format"] > FORMAT:
+        raise UserError(f"{path} has format {content['format']}, which a later zeroloop wrote. Upgrade zeroloop.")
+
+
+def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
+    """A checkpoint's manifest, or None if it is missing or fails its own checksum."""
+    manifest = read_json(checkpoint / MANIFEST) or {}
+    if manifest.get("checksum") != digest({key: value for key, value in manifest.items() if key != "checksum"}):
+        return None
+    check_format(manifest, checkpoint / MANIFEST)
+    return manifest
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """run.json. If that is lost, the newest manifest still says which run this is."""
+    record = read_json(folder / RECORD)
+    if record and record.keys() >= {"format", "identity"}:
+        check_format(record, folder / RECORD)
+        return record
+    manifests = (read_manifest(folder / f"checkpoint-{step}") for step in reversed(checkpoint_steps(folder)))
+    return next(({"identity": manifest["identity"]} for manifest in manifests if manifest), None)
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    write_text(folder / RECIPE, yaml.safe_dump(record["given"], allow_unicode=True))
+    write_text(folder / RECORD, json.dumps(record, indent=1) + "\n")
+
+
+def keep_code(folder: Path, code: dict[str, bytes], keep_earlier: bool) -> None:
+    copies = {path.name: path.read_bytes() for path in (folder / CODE).glob("*.py")}
+    if keep_earlier and copies and copies != code:
+        (folder / CODE).rename(unused(folder / CODE))
+    for name, content in code.items():
+        write_text(folder / CODE / name, content.decode(errors="replace"))
+
+
+def move_aside(folder: Path, after: int = 0) -> Path:
+    """Move the run, or what it did after a step, to a folder inside its own, which may be a mount point."""
+    aside = unused(folder / "previous")
+    aside.mkdir()
+    for name in (RECORD, RECIPE, LOG, STATUS, CODE):
+        if (folder / name).exists():
+            (shutil.copytree if name == CODE else shutil.copy)(folder / name, aside / name)
+    # final/ goes last: a crash half-way must not leave what looks like an unfinished run.
+    for name in [*(f"checkpoint-{step}" for step in checkpoint_steps(folder) if step > after), FINAL]:
+        if (folder / name).exists():
+            (folder / name).rename(aside / name)
+    sync(aside)
+    sync(folder)
+    return aside
+
+
+def commit(folder: Path, name: str) -> None:
+    """Make a finished folder under .partial count, by one rename."""
+    if (folder / name).exists():
+        (folder / name).rename(unused(folder / f"replaced-{name}"))
+    (folder / PARTIAL / name).rename(folder / name)
+    sync(folder)
