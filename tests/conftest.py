@@ -1,19 +1,26 @@
 import os
-
-# Ranks are forked from the test process, which is safe only while it has started no threads of its own.
-os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_DEACTIVATE_ASYNC_LOAD="1")
-# Asks NVML instead of starting CUDA, which a forked rank could not start again.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+# Ranks are forked from the test process, which is safe only while it has started no threads and no CUDA.
+# So it sees no GPU, and the GPU tests start processes of their own, with the environment as it was.
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_DEACTIVATE_ASYNC_LOAD="1")
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
-def pytest_collection_modifyitems(items):
-    import torch
 
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+@pytest.fixture(scope="session")
+def gpu_environment():
+    """For a subprocess that should see the GPU. Skips the test if there is none."""
+    ask = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
+    if not shutil.which("nvidia-smi") or subprocess.run(ask, env=ORIGINAL_ENVIRONMENT).returncode:
+        pytest.skip("needs a CUDA GPU")
+    paths = [str(Path(__file__).parents[1]), str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return ORIGINAL_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "2"}
 
 
 @pytest.fixture(scope="session")

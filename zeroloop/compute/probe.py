@@ -20,7 +20,7 @@ def unpackable_structure(model: Any) -> str | None:
     """What rules packing out before anything is run."""
     config, head = model.config.get_text_config(), model.get_output_embeddings()
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds or model._is_stateful or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+    if kinds or any(isinstance(module, nn.Conv1d) for module in model.modules()):
         return "some of its layers are not plain attention, and would mix the rows"
     if config._attn_implementation != "sdpa" or not model._supports_attention_backend:
         return "its attention cannot be replaced"
