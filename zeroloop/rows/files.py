@@ -47,11 +47,21 @@ def read_file(path: Path, known: Collection[str]) -> Iterator[tuple[str, Any]]:
                 rows = read_json(file)
             else:
                 raise UserError(f"The format of {path} is unknown. Save it as one of {', '.join(SUFFIXES)}.")
-            yield from ((f"line {line}", row) for line, row in rows)
+            yield from unwrapped(((f"line {line}", row) for line, row in rows), known)
     except BadRow as error:
         raise UserError(f"{path}, {error}") from None
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {error}. If it is damaged or cut short, copy it again.") from None
+
+
+def unwrapped(rows: Iterator[tuple[str, Any]], known: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """The rows, or those inside a file that is one object like {"version": 2, "data": [...]}."""
+    first = list(itertools.islice(rows, 2))
+    if len(first) == 1 and isinstance(whole := first[0][1], dict) and not any(plain(name) in known for name in whole):
+        lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+        if len(lists) == 1:
+            return ((f"row {number}", row) for number, row in enumerate(lists[0], 1))
+    return itertools.chain(first, rows)
 
 
 def open_bytes(path: Path) -> Any:
@@ -163,7 +173,8 @@ def find_header(file: TextIO, known: Collection[str]) -> tuple[int, dict[str, An
         above, delimiter = max(choices[:4], key=merit)
     if delimiter not in top[above]:  # with one column, a comma is text
         delimiter = "\x1f"
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in top[above].strip()}
+    spaced = 0 < top[above].count(delimiter) == top[above].count(f"{delimiter} ")  # typed as: a, b
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
     if delimiter == "\t" and unquoted(file, above):
         dialect["quoting"] = csv.QUOTE_NONE
     return above, dialect

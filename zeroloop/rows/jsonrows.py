@@ -11,7 +11,6 @@ BLOCK = 2**20
 # Between rows: commas, comment lines, and the byte-order marks and end-of-file characters that joining files leaves.
 GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n)*")
 MESSAGES = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|human)"')
-WRAPPER = re.compile(r'\{\s*"(?:data|rows|train|examples|instances|items|records)"\s*:\s*\[(?=\s*\{)')
 
 
 class Decimal(float):
@@ -99,7 +98,6 @@ class Stream:
         """Move to the next line that is indented like this broken row. False if rows do not start their lines."""
         if self.indent is None:
             return False
-        # An unindented row that ends its line gives the next line its own verdict, whatever that holds.
         start = re.compile(rf"\n{re.escape(self.indent)}(?=[^\s\]}}])")
         while not (found := start.search(self.text, self.at)):
             self.move(max(self.at, len(self.text) - 1024))
@@ -112,26 +110,20 @@ class Stream:
 
 def read_json(file: TextIO) -> Iterator[tuple[int, Any]]:
     """Each row with its first line. A broken row comes as its BadRow; one past which nothing can be read is raised."""
-    stream, closers = Stream(file), ""
+    stream, in_array = Stream(file), False
     while character := stream.peek():
+        if character == ("]" if in_array else "[") and not stream.match(MESSAGES):
+            in_array = not in_array
+            stream.move(stream.at + 1)
+            continue
         line = stream.line
-        if closers.startswith(character):
-            closers = closers[1:]
-            stream.move(stream.at + 1)
-        elif not closers and character == "[" and not stream.match(MESSAGES):
-            closers = "]"
-            stream.move(stream.at + 1)
-        elif not closers and (wrapper := stream.match(WRAPPER)):
-            closers = "]}"
-            stream.move(wrapper.end())
-        else:
-            try:
-                value = stream.value()
-            except BadRow as error:
-                if not stream.skip_row():
-                    raise BadRow(f"line {line}: {error}") from None
-                value = error
-                closers = closers if stream.peek() else ""  # the cut is reported once
-            yield line, value
-    if closers:
+        try:
+            value = stream.value()
+        except BadRow as error:
+            if not stream.skip_row():
+                raise BadRow(f"line {line}: {error}") from None
+            value = error
+            in_array = in_array and bool(stream.peek())  # a cut is reported once
+        yield line, value
+    if in_array:
         yield stream.line, BadRow("the file ends before its array does, so it was cut short. Save it again.")
