@@ -50,6 +50,8 @@ SAVED = {
     "mixed.jsonl": "\n".join(json.dumps(row | {"id": id}) for row, id in zip(ROWS, [1, "x", {}], strict=True)),
     "number.jsonl": JSONL.replace('"1.50"', "1.50"),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "fenced.json": f"```json\n{ARRAY}\n```",
+    "fenced.csv": f"```csv\n{table()}```",
     "no-suffix": JSONL,
     "clean.csv": table(),
     "excel.csv": table(delimiter=";").replace("\n", "\r\n").encode("cp1252"),
@@ -89,7 +91,7 @@ def test_arrow_files_give_the_rows_without_the_null_keys_that_arrow_adds(tmp_pat
 
 
 def test_a_text_file_has_a_row_a_line(tmp_path):
-    rows, _ = load(tmp_path, save(tmp_path, "a.txt", "One, two.\r\n\r\n  Three\r\n"))
+    rows, _ = load(tmp_path, save(tmp_path, "a.txt", "One, two. \r\n\r\n  Three\r\n"))
     assert texts(rows) == ["⟦One, two.<|im_end|>⟧", "⟦  Three<|im_end|>⟧"]
 
 
@@ -158,6 +160,7 @@ BAD = {
         r"line 2: the row's columns \(frage, antwort\).*prompt_column",
     ),
     "columns.csv": ("frage;antwort\na;b\n", r"line 2: the row's columns \(frage, antwort\)"),
+    "unasked.jsonl": ('{"instruction": null, "input": "", "output": "a"}', "line 1: the row has no instruction"),
     "scalar.jsonl": (GOOD + "17\n", "line 2: a row must be an object.* 17"),
     "twice.jsonl": ('{"question": "q", "answer": "a", "answer": "b"}', "line 1: 'answer' stands twice"),
     "twice.csv": ("question,answer,Answer\nq,a,b\n", "line 2: 'answer' stands twice"),

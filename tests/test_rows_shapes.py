@@ -74,6 +74,10 @@ def test_two_columns_that_could_be_the_answer_are_reported():
     assert notes == ["have both answer and solution; answer is used, unless response_column is set"]
 
 
+def test_an_empty_question_is_reported():
+    assert encode({"question": " ", "answer": "a"}, TOKENIZER)[1] == ["have an empty question"]
+
+
 def test_sharegpt_calls_become_openai_calls():
     call = {"name": "add", "arguments": {"x": None}}
     turns = sharegpt(

@@ -115,7 +115,7 @@ def read_lines(file: TextIO, known: Collection[str]) -> Iterator[tuple[int, Any]
     # A spreadsheet's "Unicode text" is a table in a .txt file.
     if sum(plain(cell) in known for cell in next(lines_of(file), "").split("\t")) > 1:
         return read_table(file, known)
-    return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(lines_of(file), 1) if line.strip())
+    return ((number, {"text": line.rstrip()}) for number, line in enumerate(lines_of(file), 1) if line.strip())
 
 
 def read_table(file: TextIO, known: Collection[str]) -> Iterator[tuple[int, Any]]:
@@ -135,7 +135,7 @@ def read_table(file: TextIO, known: Collection[str]) -> Iterator[tuple[int, Any]
             continue
         if cells is None:
             return
-        if not any(map(str.strip, cells)):
+        if not any(map(str.strip, cells)) or cells == ["```"]:
             continue
         if not header:
             header = [plain(cell) for cell in cells]

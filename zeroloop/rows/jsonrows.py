@@ -8,8 +8,8 @@ from typing import Any, TextIO
 from zeroloop.rows.record import MAX_ROW_CHARACTERS, BadRow, check_limits, shown, too_deep, too_large, unique
 
 BLOCK = 2**20
-# Between rows: commas, comment lines, and the byte-order marks and end-of-file characters that joining files leaves.
-GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n)*")
+# Between rows: commas, comments, a chatbot's code fence, and the marks that joining files leaves.
+GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n|```\w*)*")
 MESSAGES = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|human)"')
 
 

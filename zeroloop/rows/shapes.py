@@ -1,6 +1,7 @@
 """From a row of any known shape to a conversation in OpenAI's form, or to plain text."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,6 +91,8 @@ def recognise(record: Record, settings: Settings, answer: str | None = None) -> 
     if system.strip() and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system, "weight": 1.0})
     check_order(messages)
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+        record.note("have an empty question")
     return Conversation(messages, read_tools(value.get("tools")), record.note)
 
 
@@ -121,6 +124,8 @@ def asked(value: Mapping[str, Any], column: Mapping[str, str], named: Mapping[st
     """The messages before the answer, in a row that has a column for each part."""
     if isinstance(value["prompt"], list):  # only the completion of such a row is to be learnt
         return [message | {"weight": 0.0} for message in read_messages(value["prompt"], column["prompt"], named)]
+    if column["prompt"] == "input" and value["prompt"] == "":
+        raise BadRow("the row has no instruction, and its input is empty. Add the question.")
     history = embedded(value.get("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(f"history must be a list of [question, answer] pairs, but it is {shown(history)}.")
@@ -215,7 +220,7 @@ def read_weight(written: Any, what: str) -> float:
         weight = 1.0 if written in (None, "") else float(written)
     except (TypeError, ValueError, OverflowError):
         weight = -1.0
-    if not weight >= 0:
+    if not 0 <= weight < math.inf:
         raise BadRow(f"the weight of {what} is {shown(written)}. Give 0 to leave it untrained, or 1.")
     return weight
 
