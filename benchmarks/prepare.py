@@ -67,9 +67,8 @@ def measure(case: str, path: Path, name: str) -> None:
     wall, cpu = time.perf_counter() - started, sum(os.times()[:4]) - used
     peaks = [resource.getrusage(who).ru_maxrss / 2**20 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     rows, tokens = count()
-    print(
-        f"{case:10}{rows:>10,}{tokens:>14,}{wall:8.1f}{cpu:8.1f}{1e6 * cpu / tokens:14.2f}  {peaks[0]:.2f}, {peaks[1]:.2f}"
-    )
+    times = f"{wall:8.1f}{cpu:8.1f}{1e6 * cpu / tokens:14.2f}"
+    print(f"{case:10}{rows:>10,}{tokens:>14,}{times}  {peaks[0]:.2f}, {peaks[1]:.2f}")
 
 
 # Does what is timed, and returns a way to count the rows and tokens afterwards.

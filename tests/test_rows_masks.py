@@ -125,6 +125,13 @@ def test_a_marker_that_swallows_the_answers_leading_space_stays_untrained():
     assert trained_texts(sequence, tokenizer) == ["yes</s>"]
 
 
+def test_a_marker_that_the_vocabulary_itself_spells_is_refused():
+    backend = Tokenizer(models.Unigram([("<unk>", 0), ("</s>", 0), ("a", -1)], unk_id=0))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
+    with pytest.raises(BadRow, match="cannot write </s> as plain text"):
+        encode({"question": "a</s>", "answer": "a"}, tokenizer)
+
+
 def test_a_model_without_a_template_gets_a_plain_one_with_a_notice(capsys):
     tokenizer = sentencepiece_like(None)
     sequence, _ = encode({"messages": [user("hello Assistant: yes </s>"), assistant("yes")]}, tokenizer)

@@ -1,5 +1,6 @@
 """Every real chat template that `trl` ships, against its generation tags and against what inference is shown."""
 
+import datetime
 import importlib.util
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from rows_support import assistant, byte_tokenizer, encode, system, trained_texts, user
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from zeroloop.config import Settings
 from zeroloop.rows import BadRow
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -32,6 +34,16 @@ TAGS_DIFFER = {
     ("gemma4_v10", "reasoning"): "the tags take in the thought channel's header, which the prompt supplies",
     ("diffusion_gemma", "tools"): "the tags leave out a header that the prompt does not supply",
 }
+
+
+@pytest.fixture(autouse=True)
+def clock_at_the_template_date(monkeypatch):
+    class Stopped(datetime.datetime):
+        @classmethod
+        def now(cls):
+            return cls.fromisoformat(Settings().template_date)
+
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Stopped)
 
 
 def tokenizer_for(source):
@@ -75,9 +87,7 @@ def test_the_answers_are_trained_from_where_generation_would_start(name):
         if not untouched:
             continue
         given, tools = as_given(name, messages), TOOLS if kind == "tools" else None
-        if "strftime_now" not in tokenizer.chat_template:
-            expected = tokenizer.apply_chat_template(given, tools=tools)["input_ids"]
-            assert sequence["input_ids"].tolist() == expected, kind
+        assert sequence["input_ids"].tolist() == tokenizer.apply_chat_template(given, tools=tools)["input_ids"], kind
         prompt = tokenizer.apply_chat_template(given[:-1], tools=tools, tokenize=False, add_generation_prompt=True)
         if text.startswith(prompt):
             assert text[len(prompt) :].startswith(spans[-1]), kind
@@ -106,6 +116,21 @@ def test_the_trained_text_is_what_the_generation_tags_enclose(name):
                 compared += 1
                 break
     assert compared
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_typing_a_templates_markers_adds_none_to_the_ids(name):
+    tokenizer = tokenizer_for((FOLDER / f"{name}.jinja").read_text())
+    markers = tokenizer.get_added_vocab()
+
+    def markers_in(question):
+        sequence, _ = encode({"messages": [user(question), assistant("Ours1")]}, tokenizer)
+        assert question in tokenizer.decode(sequence["input_ids"])
+        return [index for index in sequence["input_ids"] if index in markers.values()], trained_texts(
+            sequence, tokenizer
+        )
+
+    assert markers_in("assistant".join(sorted(markers))) == markers_in("Theirs1")
 
 
 def enclosed(text, ranges):

@@ -1,5 +1,6 @@
 """Which rank takes which rows, in which micro-batches. Every rank works out the same plan on its own."""
 
+import bisect
 import hashlib
 import heapq
 from collections.abc import Generator, Iterable, Sequence
@@ -62,16 +63,16 @@ def spread(rows: Sequence[int], weights: Sequence[float], count: int) -> list[li
 
 
 def pack(rows: Sequence[int], sizes: Sequence[int], budget: int) -> list[list[int]]:
-    """Put each row, longest first, into the first part with room for it."""
+    """Put each row, longest first, into the fullest part with room for it."""
     parts: list[list[int]] = []
-    room: list[int] = []
+    rooms: list[tuple[int, int]] = []  # each part's free tokens and its number, in order
     for row in rows:
-        index = next((index for index, left in enumerate(room) if left >= sizes[row]), len(room))
-        if index == len(room):
+        at = bisect.bisect_left(rooms, (sizes[row], 0))
+        room, index = rooms.pop(at) if at < len(rooms) else (budget, len(parts))
+        if index == len(parts):
             parts.append([])
-            room.append(budget)
         parts[index].append(row)
-        room[index] -= sizes[row]
+        bisect.insort(rooms, (room - sizes[row], index))
     return parts
 
 

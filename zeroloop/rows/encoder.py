@@ -1,9 +1,6 @@
 """From a conversation to its text, and from that to tokens. What a user typed stays text."""
 
-import json
-import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from zeroloop.config import Settings, UserError
+from zeroloop.rows.markers import Markers
 from zeroloop.rows.masks import THOUGHT_END, Answer, find_answers
 from zeroloop.rows.record import BadRow, shown
 from zeroloop.rows.shapes import Conversation, Message
 from zeroloop.rows.template import Template, install_template
-from zeroloop.rows.turns import Turns, any_of
+from zeroloop.rows.turns import Turns
 
 
 @dataclass
@@ -23,19 +21,6 @@ class Rendered:
     text: str
     answers: list[Answer]  # in characters
     disguised: str | None = None  # if markers were typed: the text with those in disguise
-
-
-def disguise(marker: str) -> str:
-    """A string as long as the marker, which nobody types and no template acts on: it starts with a cuneiform sign."""
-    return chr(0x12000 + ord(marker[0]) % 0x300) + marker[1:]
-
-
-def on_strings(change: Callable[[str], str], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {change(key): on_strings(change, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [on_strings(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def without_reasoning(message: Message) -> Message:
@@ -65,48 +50,32 @@ class Encoder:
     @cached_property
     def identity(self) -> list[Any]:
         """All that decides the tokens."""
-        sources = [
-            self.tokenizer.chat_template,
-            "strftime_now" in str(self.tokenizer.chat_template) and self.template.date,
-        ]
+        template, tokenizer = self.tokenizer.chat_template, self.backend.to_str()
+        date = self.template.date if "strftime_now" in str(template) else None
         special = self.tokenizer.special_tokens_map, self.backend.encode_special_tokens
-        return [self.backend.to_str(), special, sources, self.drop_reasoning]
+        return [tokenizer, special, template, date, self.drop_reasoning]
 
     @cached_property
     def turns(self) -> Turns:
-        self.template.wants_parts  # noqa: B018 (this refuses a template that cannot write a plain exchange)
         return Turns(self.template, self.added, self.tokenizer.eos_token)
 
     @cached_property
-    def markers(self) -> set[str]:
-        special = {token.content for token in self.backend.get_added_tokens_decoder().values() if token.special}
-        return {marker for marker in special | self.turns.turn_markers if marker.strip()}
-
-    @cached_property
-    def typed(self) -> dict[bool, re.Pattern[str]]:
-        """The markers that are mere text, in an answer and elsewhere.
-
-        A model may be taught to write special tokens, for boxes or reasoning, but never those that make a turn.
-        """
-        ends = self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token
-        in_answers = self.markers & {*self.turns.turn_markers, *ends}
-        return {True: re.compile(any_of(in_answers)), False: re.compile(any_of(self.markers))}
+    def markers(self) -> Markers:
+        return Markers(self.tokenizer, self.turns.turn_markers)
 
     def render(self, conversation: Conversation) -> Rendered:
         """The text of `apply_chat_template`, and where the assistant's turns stand in it."""
-        turns, (messages, tools) = self.turns, self.template.fit(conversation)
+        markers = self.markers
+        messages, tools = self.template.fit(conversation)
         if self.drop_reasoning:
             messages = list(map(without_reasoning, messages))
-
-        def hide(value: Any, answer: bool = False) -> Any:
-            return on_strings(lambda text: self.typed[answer].sub(lambda found: disguise(found[0]), text), value)
-
-        safe, safe_tools = [hide(message, message["role"] == "assistant") for message in messages], hide(tools)
-        text, answers = find_answers(safe, safe_tools, self.template, turns, conversation.note)
+        safe = [markers.hide(message, answer=message["role"] == "assistant") for message in messages]
+        safe_tools = markers.hide(tools)
+        text, answers = find_answers(safe, safe_tools, self.template, self.turns, conversation.note)
         if safe == messages and safe_tools == tools:
             return Rendered(text, answers)
         conversation.note("have a special token typed in their text, which is tokenised as plain text")
-        return Rendered(self.disguises.sub(lambda found: self.swaps[found[0]], text), answers, text)
+        return Rendered(markers.reveal(text), answers, text)
 
     def tokenize(self, rendered: Rendered) -> tuple[np.ndarray, list[Answer]]:
         """The ids, and the answers counted in tokens. A token that is partly in an answer belongs to it."""
@@ -115,13 +84,7 @@ class Encoder:
             encoding = self.backend.encode(rendered.text, add_special_tokens=False)
             ids = encoding.ids
         else:
-            backend, true_ids = self.twin
-            encoding = backend.encode(
-                self.either.sub(lambda found: self.swaps[found[0]], rendered.disguised), add_special_tokens=False
-            )
-            if any(self.added[marker] in encoding.ids for marker in self.markers if self.added[marker] not in true_ids):
-                raise BadRow("the tokenizer cannot write the special token in this row as plain text. Remove it.")
-            ids = [true_ids.get(index, index) for index in encoding.ids]
+            encoding, ids = self.markers.tokenize(rendered.disguised)
         answers, positions, place = [], range(len(ids)), encoding.token_to_chars
         for answer in rendered.answers:
             start = bisect_right(positions, answer.start, key=lambda at: place(at)[1])
@@ -140,33 +103,8 @@ class Encoder:
         if last is None:
             return np.array(ids)
         self.stop_ids.add(last)
-        return np.array(ids[:-1] if ids[-2:] == [last, last] else ids if ids[-1:] == [last] else [*ids, last])
-
-    @cached_property
-    def swaps(self) -> dict[str, str]:
-        return {marker: disguise(marker) for marker in self.markers} | {
-            disguise(marker): marker for marker in self.markers
-        }
-
-    @cached_property
-    def disguises(self) -> re.Pattern[str]:
-        return re.compile(any_of(self.swaps.keys() - self.markers))
-
-    @cached_property
-    def either(self) -> re.Pattern[str]:
-        return re.compile(any_of(self.swaps))
-
-    @cached_property
-    def twin(self) -> tuple[Any, dict[int, int]]:
-        """A tokenizer that knows the markers only in disguise, and the true ids of its added tokens.
-
-        It reads a row in one piece, so the words round a typed marker get the tokens that any other text would.
-        """
-        description = json.loads(self.backend.to_str())
-        for token in description["added_tokens"]:
-            token["content"] = self.swaps.get(token["content"], token["content"])
-        twin = type(self.backend).from_str(json.dumps(description))
-        return twin, {twin.token_to_id(self.swaps.get(token, token)): index for token, index in self.added.items()}
+        ends = ids[-2:].count(last) if ids[-1:] == [last] else 0
+        return np.array([*ids[: len(ids) - ends], last])
 
 
 def check_characters(text: str) -> None:

@@ -83,9 +83,9 @@ def recognise(record: Record, settings: Settings, answer: str | None = None) -> 
         return as_text(value["text"], column["text"])
     else:
         raise BadRow(
-            f"the row's columns ({', '.join(list(record)[:20]) or 'none'}) fit no known shape. It needs messages, conversations, "
-            "instruction and output, prompt and completion, question and answer, or text. "
-            "Name other columns with prompt_column and response_column, messages_column or text_column."
+            f"the row's columns ({', '.join(list(record)[:20]) or 'none'}) fit no known shape. "
+            "It needs messages, conversations, instruction and output, prompt and completion, question and answer, "
+            "or text. Name other columns with prompt_column and response_column, messages_column or text_column."
         )
     system = as_text(value.get("system", ""), "system")
     if system.strip() and not (messages and messages[0]["role"] == "system"):

@@ -55,15 +55,15 @@ def hash_file(path: Path) -> str:
 
 def find_sources(name: str, settings: Settings, held_out: bool) -> list[Source]:
     folder = Path(settings.dataset_dir or "data")  # where LLaMA-Factory keeps it
-    entries = registry(folder / "dataset_info.json")
-    if name in entries and not Path(name).is_file():
+    entries = {} if Path(name).is_file() else registry(folder / "dataset_info.json")
+    if name in entries:
         return registered(name, entries[name], folder)
     split = settings.eval_dataset_split if held_out else settings.dataset_split
     for path in [Path(name), *([folder / name] if settings.dataset_dir else [])]:
         if (split or settings.dataset_config or (path / "dataset_dict.json").exists()) and path.is_dir():
             return [from_datasets(str(path), settings.dataset_config, split, held_out)]
         if files := files_at(path, held_out):
-            if split and all(files_at(Path(each), True) for each in settings.eval_dataset + settings.dataset):
+            if split and len(settings.eval_dataset if held_out else settings.dataset) == 1:
                 raise UserError(
                     f"A split is set, but {name} is a file and has none. To use fewer rows, set max_samples."
                 )
