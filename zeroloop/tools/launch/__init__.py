@@ -1,0 +1,1 @@
+"""What stands behind launch.sh. Nothing here imports torch."""
