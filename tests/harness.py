@@ -1,5 +1,6 @@
 """Tiny models, rows of uneven length, and the real train.py on forked ranks."""
 
+import gc
 import json
 import os
 import random
@@ -12,6 +13,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import bitsandbytes  # noqa: F401  (PEFT imports it late, which would cost each forked rank seconds)
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -130,6 +132,7 @@ def fork(work, ranks=1, timeout=180):
                 pids.append(pid)
                 continue
             status = 1
+            gc.freeze()  # a collection would copy every page of the parent
             try:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)

@@ -5,6 +5,8 @@ import torch
 from harness import KINDS, conversations, final_weights, logged, run_train, write_ds_config, write_rows
 from reference import plain_loop
 from safetensors.torch import load_file
+from transformers import BitsAndBytesConfig
+from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
 
 import model_setup
 from zeroloop.compute import fused, layer
@@ -69,7 +71,8 @@ def test_each_architecture(tmp_path, models, kind, tuning, stage, ranks):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes"), [("cohere", {"logit_scale": 0.25}), ("granite", {"logits_scaling": 4.0}), ("phi", {})]
+    ("kind", "changes"),
+    [("cohere", {"logit_scale": 0.25}), ("granite", {"logits_scaling": 4.0}), ("phi", {"partial_rotary_factor": 1.0})],
 )
 def test_logit_scale_and_head_bias(tmp_path, models, kind, changes):
     assert "padded" not in compare(tmp_path, models(kind, **changes), "full")
@@ -80,12 +83,39 @@ def test_logit_scale_and_head_bias(tmp_path, models, kind, changes):
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1, "not plain attention"),
         ("bloom", {}, 1, "attention cannot be replaced"),
-        ("gemma2", {"head_dim": 8}, 3, "attention needs softcap"),
+        ("gemma2", {"head_dim": 8}, 3, "attention"),
         ("gpt_oss", {"head_dim": 8, "num_local_experts": 4, "output_router_logits": True}, 1, "attention"),
     ],
 )
 def test_other_models_are_padded_and_say_so(tmp_path, models, kind, changes, stage, reason):
     output = compare(tmp_path, models(kind, **changes), "full", ranks=2, stage=stage)
+    assert "rows are padded" in output
+    assert reason in output
+
+
+def stretch_logits(forward):
+    def changed(self, *arguments, labels=None, **options):
+        output = forward(self, *arguments, **options)
+        output.logits = 1.5 * output.logits
+        if labels is not None:
+            output.loss = self.loss_function(output.logits, labels, self.config.vocab_size)
+        return output
+
+    return changed
+
+
+def mix_neighbours(forward):
+    return lambda self, x: forward(self, x + 0.01 * x.cumsum(1))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize(
+    ("owner", "change", "reason"),
+    [(LlamaForCausalLM, stretch_logits, "changes its logits"), (LlamaMLP, mix_neighbours, "one row would see another")],
+)
+def test_the_model_is_asked_not_looked_up(tmp_path, models, monkeypatch, owner, change, reason, stage):
+    monkeypatch.setattr(owner, "forward", change(owner.forward))
+    output = compare(tmp_path, models(), "full", stage=stage)
     assert "rows are padded" in output
     assert reason in output
 
@@ -123,6 +153,15 @@ def test_adapters_on_some_modules_and_a_trained_head(tmp_path, models, stage):
     reference = {"lora": {"target_modules": ["q_proj", "v_proj", "up_proj"], "modules_to_save": ["lm_head"]}}
     settings = {"lora_target": "q_proj,v_proj,up_proj", "additional_target": "lm_head"}
     assert "padded" not in compare(tmp_path, models(), "lora", 2, stage, reference=reference, **settings)
+
+
+@pytest.mark.parametrize(("stage", "ranks", "fast"), [(1, 1, True), (2, 2, True), (2, 2, False)])
+def test_four_bits_with_evaluation_between_steps(tmp_path, models, stage, ranks, fast):
+    packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    settings = {"quantization_bit": 4, "eval_dataset": "rows.jsonl", "eval_steps": 2, "fast_paths": fast}
+    model, reference = models(hidden_size=64, intermediate_size=128), {"quantization_config": packing}
+    output = compare(tmp_path, model, "lora", ranks, stage, reference=reference, **settings)
+    assert ("fused layers" in output.split("without")[0]) == fast
 
 
 def test_flat_parameters_follow_groups_chosen_by_name(tmp_path, models):

@@ -1,9 +1,11 @@
 """Each operation, in plain torch and as a GPU kernel, against autograd in float64."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import fork
 
 from zeroloop.compute.blocks import random_keys
 from zeroloop.compute.operations import Operations
@@ -84,15 +86,8 @@ def test_plain_torch(check):
     check(Operations(), torch.randn)
 
 
-@pytest.mark.gpu
-def test_kernels():
-    def work(_):
-        from zeroloop.compute.kernels import Kernels
-
-        for check in CHECKS:
-            check(Kernels(), lambda *shape: torch.randn(shape, device="cuda", dtype=torch.bfloat16))
-
-    fork(work).succeeded()
+def test_kernels(gpu_environment):
+    subprocess.run([sys.executable, __file__], env=gpu_environment, check=True)
 
 
 def test_dropout_masks_are_independent():
@@ -104,3 +99,10 @@ def test_dropout_masks_are_independent():
     for masks in (kept.T, kept[:1024]):  # between columns, the two adapters' included, and between tokens
         correlations = torch.corrcoef(masks).fill_diagonal_(0)
         assert correlations.std().item() == pytest.approx(masks.shape[1] ** -0.5, rel=0.05)
+
+
+if __name__ == "__main__":
+    from zeroloop.compute.kernels import Kernels
+
+    for each in CHECKS:
+        each(Kernels(), lambda *shape: torch.randn(shape, device="cuda", dtype=torch.bfloat16))

@@ -14,6 +14,7 @@ from zeroloop.compute.batch import Batch
 from zeroloop.compute.device import DTYPES, Job, choose_precision
 from zeroloop.compute.fused import unfusable_config
 from zeroloop.compute.model import Model
+from zeroloop.compute.overheads import drop_copies_for_one_rank, silence_memory_reports
 from zeroloop.compute.shape import planned_shape
 from zeroloop.compute.summary import summarise
 from zeroloop.config import memory
@@ -29,6 +30,7 @@ def budget_of(run: Job) -> float:
 def choose_ds_config(run: Job, model_config: Any, rows: Any) -> dict[str, Any]:
     """The user's DeepSpeed config or the fastest that fits, completed for the loop. Resolves the precision."""
     settings = run.settings
+    silence_memory_reports()
     settings.precision = choose_precision(settings.precision, run.device)
     if run.device.type == "cuda":
         limit_allocator(run)
@@ -43,7 +45,8 @@ def choose_ds_config(run: Job, model_config: Any, rows: Any) -> dict[str, Any]:
 def limit_allocator(run: Job) -> None:
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # Micro-batches differ in size, which would leave fixed segments full of holes.
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        set_options = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
+        set_options("expandable_segments:True")
     if run.settings.max_memory_gib:
         total = torch.cuda.get_device_properties(run.device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget_of(run) / total), run.device)
@@ -119,7 +122,10 @@ def apply(plan: Plan, model: Model, graph_rows_up_to: int | None) -> None:
     elif plan.recomputed and not model.base.supports_gradient_checkpointing:
         notice(f"{type(model.base).__name__} cannot recompute its activations, and keeps them all.")
     elif plan.recomputed:
-        model.base.gradient_checkpointing_enable({"use_reentrant": False})  # the reentrant kind crashes ZeRO-2
+        renamed = getattr(model.base, "activation_checkpointing_enable", None)  # in later releases of Transformers
+        (renamed or model.base.gradient_checkpointing_enable)(
+            {"use_reentrant": False}
+        )  # the reentrant kind crashes ZeRO-2
         layers = [module for module in model.base.modules() if isinstance(module, GradientCheckpointingLayer)]
         for layer in layers[len(layers) - model.shape.layers + plan.recomputed :]:
             layer.gradient_checkpointing = False
@@ -134,17 +140,3 @@ def try_heaviest(engine: Any, rows: Any, tokens: int, reserved: int, device: tor
     output = engine(batch)
     engine.backward(output.log_probs.sum() + output.router_loss, scale_wrt_gas=False)
     del room_for_the_optimizer
-
-
-def drop_copies_for_one_rank(engine: Any, run: Job) -> None:
-    """DeepSpeed treats one rank like many. It averages the gradient with itself, in four passes over it, and keeps
-    bf16 master weights beside the bf16 weights that they equal."""
-    if run.ranks > 1 or not run.settings.fast_paths:
-        return
-    zero = engine.optimizer
-    if hasattr(zero, "bf16_groups"):
-        engine.enable_backward_allreduce = False
-    elif run.settings.optimizer_precision == "bf16" and hasattr(zero, "bit16_groups_flat"):
-        for master, weights in zip(zero.single_partition_of_fp32_groups, zero.bit16_groups_flat, strict=True):
-            master.data = weights.data
-        zero._link_all_hp_params()  # its views would keep the old masters alive

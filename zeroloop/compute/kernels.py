@@ -65,7 +65,14 @@ class Kernels(Operations):
         dx, partial = torch.empty_like(x), x.new_empty((splits, *down.shape), dtype=torch.float32)
         down_backward_kernel[strips, splits](
             *(dy, x, down, rows, columns, dx, partial, tokens, drop_below(dropout), scale),
-            *(width, count, len(down) // count, 64, 64, max(16, triton.next_power_of_2(len(down)))),
+            *(
+                width,
+                count,
+                len(down) // count,
+                64 if count == 1 else 32,
+                64,
+                max(16, triton.next_power_of_2(len(down))),
+            ),
         )
         return dx, partial.sum(0)
 

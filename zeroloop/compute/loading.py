@@ -39,6 +39,13 @@ def gather_experts_together(model: nn.Module) -> None:
         set_z3_leaf_modules(model, list(blocks))
 
 
+def keep_4bit_weights_trainable(model: nn.Module) -> None:
+    """On a CPU with AVX-512, bitsandbytes repacks its weights for inference at the first evaluation, for good."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
 def random_model(config: Any, device: torch.device, sharded: bool, quantization: Any, **options: Any) -> Any:
     """A model built on the device from its config alone. In 4 bits, its 16-bit weights never exist all at once."""
     if sharded:

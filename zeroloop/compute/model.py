@@ -16,6 +16,7 @@ from zeroloop.compute.device import Job, choose_operations, measure_flops
 from zeroloop.compute.flat import split_large_groups
 from zeroloop.compute.fused import FusedDecoder, unfusable_config, unfusable_layers
 from zeroloop.compute.head import Head
+from zeroloop.compute.loading import keep_4bit_weights_trainable
 from zeroloop.compute.shape import count_flops, shape_of
 from zeroloop.config.messages import UserError
 
@@ -36,6 +37,7 @@ class Model(nn.Module):
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer, run: Job) -> None:
         super().__init__()
         self.model, self.device = model, run.device
+        keep_4bit_weights_trainable(model)
         self.shape = shape_of(self.base)
         self.operations, self.no_kernels = choose_operations(run)
         self.peak_flops = measure_flops(run.device, self.base.dtype)

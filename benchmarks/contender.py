@@ -1,0 +1,191 @@
+"""One tool on one workload, in a process of its own. speed.py starts it with a JSON file that describes the job."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from workloads import LORA, as_flags
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Stopwatch:
+    """Told of every step. It waits for the GPU only at the edges of the timed windows."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        self.job, self.losses, self.tokens = job, list[Any](), 0
+        self.result: dict[str, Any] = {"speeds": []}
+
+    def step(self, tokens: Any, loss: Any) -> None:
+        import torch
+
+        self.tokens += tokens
+        self.losses.append(loss)
+        done, warm_up, window = len(self.losses), self.job["warm_up"], self.job["window"]
+        if done == 1:
+            float(loss)
+            self.result["start_up"] = time.time() - self.job["started"]
+        if done > warm_up + 3 * window:
+            return self.profile(done)
+        if done < warm_up or (done - warm_up) % window:
+            return
+        gpu = torch.cuda.is_available()
+        if gpu:
+            torch.cuda.synchronize()
+        if done == warm_up:
+            self.wait_for_turn()
+        else:
+            self.result["speeds"].append(int(self.tokens) / (time.perf_counter() - self.opened))
+        self.result["losses"] = [float(each) for each in self.losses]
+        self.result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if gpu else 0
+        self.result["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30 if gpu else 0
+        Path(self.job["result"]).write_text(json.dumps(self.result))
+        self.tokens, self.opened = 0, time.perf_counter()
+
+    def profile(self, done: int) -> None:
+        """The steps after the last window, if there are any: each kernel's milliseconds and calls a step."""
+        import torch
+
+        first = self.job["warm_up"] + 3 * self.job["window"] + 1
+        if done == first:
+            self.profiler = torch.profiler.profile()
+            self.profiler.start()
+        elif done == self.job["steps"]:
+            self.profiler.stop()
+            steps = done - first
+            kernels = [each for each in self.profiler.key_averages() if each.device_type.name == "CUDA"]
+            rows = [(each.device_time_total / steps / 1000, each.count / steps, each.key) for each in kernels]
+            self.result["profile"] = sorted(rows, reverse=True)
+            Path(self.job["result"]).write_text(json.dumps(self.result))
+
+    def wait_for_turn(self) -> None:
+        if self.job["gate"]:
+            Path(self.job["gate"]).touch()
+            sys.stdin.readline()
+
+
+def run_zeroloop(job: dict[str, Any], watch: Stopwatch) -> None:
+    import train
+    from zeroloop.run import Run
+
+    log, work = Run.log, [0.0, 0]
+
+    def timed(run: Run, step: int, loss: Any, engine: Any, batches: Any, **metrics: Any) -> None:
+        log(run, step, loss, engine, batches, **metrics)
+        tokens = sum(sum(batch.lengths) for batch in batches)
+        work[:] = work[0] + sum(map(engine.module.flops, batches)), work[1] + tokens
+        watch.result.update(flops_a_token=work[0] / work[1], peak_flops=engine.module.peak_flops)
+        watch.step(tokens, loss)
+
+    Run.log = timed
+    train.main(as_flags(job["settings"] | job["options"] | {"max_steps": job["steps"], "output_dir": job["output"]}))
+
+
+def load_unsloth(settings: dict[str, Any], recompute: bool) -> tuple[Any, Any]:
+    import torch
+    from unsloth import FastLanguageModel
+
+    full, mode = settings["finetuning_type"] == "full", "unsloth" if recompute else False
+    model, tokenizer = FastLanguageModel.from_pretrained(
+        settings["model_name_or_path"],
+        max_seq_length=settings["cutoff_len"],
+        dtype=torch.bfloat16,
+        load_in_4bit=False,
+        full_finetuning=full,
+        use_gradient_checkpointing=mode,
+    )
+    if not full:  # without dropout, which would turn its fastest kernels off
+        adapters = {"r": LORA["lora_rank"], "lora_alpha": LORA["lora_alpha"], "target_modules": LINEAR}
+        model = FastLanguageModel.get_peft_model(model, lora_dropout=0, use_gradient_checkpointing=mode, **adapters)
+    return model, tokenizer
+
+
+def load_plain(settings: dict[str, Any]) -> tuple[Any, Any]:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    folder, device = settings["model_name_or_path"], "cuda" if torch.cuda.is_available() else "cpu"
+    if settings.get("random_weights"):
+        with torch.device(device):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
+    if settings["finetuning_type"] == "lora":
+        adapters = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=LORA["lora_rank"],
+            lora_alpha=LORA["lora_alpha"],
+            lora_dropout=LORA["lora_dropout"],
+            target_modules=LINEAR,
+        )
+        model = get_peft_model(model, adapters)
+    return model, AutoTokenizer.from_pretrained(folder)
+
+
+def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
+    """The same tokens and labels, in the same order unless the entry sorts them."""
+    settings, options = job["settings"], job["options"]
+    if job["tool"] == "unsloth":  # first, since it patches the others as it is imported
+        model, tokenizer = load_unsloth(settings, options.get("gradient_checkpointing", False))
+    else:
+        model, tokenizer = load_plain(settings)
+    import torch
+    from datasets import Dataset
+    from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
+
+    batch = options.get("per_device_train_batch_size", settings["global_batch_size"])
+    arguments = {
+        "output_dir": job["output"],
+        "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": settings["global_batch_size"] // batch,
+        "learning_rate": settings["learning_rate"],
+        "lr_scheduler_type": "constant",
+        "weight_decay": 0.0,
+        "max_steps": job["steps"],
+        "bf16": torch.cuda.is_available(),
+        "optim": "adamw_torch_fused",
+        "gradient_checkpointing": False,
+        "train_sampling_strategy": "sequential",
+        "logging_steps": 10,
+        "logging_nan_inf_filter": False,  # it waits for the GPU at every micro-batch
+        "save_strategy": "no",
+        "report_to": [],
+        **options,
+    }
+    rows = Dataset.from_list(json.loads(Path(job["rows"]).read_text()))
+    if job["tool"] == "trainer":
+        trainer = Trainer(model, TrainingArguments(**arguments), DataCollatorForSeq2Seq(tokenizer), rows)
+    else:
+        from trl import SFTConfig, SFTTrainer
+
+        liger = job["tool"] == "trl" and torch.cuda.is_available()
+        config = SFTConfig(**arguments, max_length=settings["cutoff_len"], use_liger_kernel=liger)
+        trainer = SFTTrainer(model=model, args=config, train_dataset=rows, processing_class=tokenizer)
+
+    training_step, parts = trainer.training_step, []
+
+    def timed(model: Any, inputs: Any, *rest: Any, **named: Any) -> Any:
+        mask = inputs.get("attention_mask")
+        tokens = inputs["input_ids"].numel() if mask is None else mask.sum()
+        parts.append((tokens, training_step(model, inputs, *rest, **named)))
+        return parts[-1][1]
+
+    class AtStepEnd(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            watch.step(*map(sum, zip(*parts, strict=True)))
+            parts.clear()
+
+    trainer.training_step = timed
+    trainer.add_callback(AtStepEnd())
+    trainer.train()
+    if not settings.get("save_nothing"):
+        trainer.save_model()
+
+
+if __name__ == "__main__":
+    described = json.loads(Path(sys.argv[1]).read_text())
+    (run_zeroloop if described["tool"] == "zeroloop" else run_peer)(described, Stopwatch(described))

@@ -1,0 +1,181 @@
+"""The jobs that are timed, who runs each and with which settings, and the files that they need."""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+def qwen(hidden: int, intermediate: int, layers: int, heads: int, key_heads: int, **rest: Any) -> dict[str, Any]:
+    return {
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 32768,
+        "rope_theta": 1e6,
+        **rest,
+    }
+
+
+SHAPES = {
+    "qwen2.5-0.5b": qwen(896, 4864, 24, 14, 2),
+    "qwen2.5-1.5b": qwen(1536, 8960, 28, 12, 2),
+    "qwen2.5-7b": qwen(3584, 18944, 28, 28, 4, vocab_size=152064, tie_word_embeddings=False),
+    "gemma-3-270m": {
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+        "vocab_size": 262144,
+        "max_position_embeddings": 32768,
+    },
+}
+LONG_ANSWER = 500  # trained tokens in a long row
+LORA = {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+
+
+@dataclass
+class Entry:
+    """One way to run a workload."""
+
+    tool: str  # zeroloop, trainer, trl or unsloth
+    label: str
+    gib: float  # roughly what it needs, so that --together knows who can share the GPU
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Workload:
+    title: str
+    shape: str
+    tuning: str
+    cutoff: int
+    rows_a_step: int
+    warm_up: int  # steps before the first of three timed windows
+    window: int
+    entries: list[Entry]
+    stretch: int = 1  # zeroloop's warm-up and windows have this many times the steps, so that they last as long
+
+    @property
+    def rate(self) -> float:
+        return 2e-4 if self.tuning == "lora" else 2e-5
+
+    @property
+    def long(self) -> bool:
+        return self.cutoff > 4096
+
+
+SORTED = {"train_sampling_strategy": "group_by_length"}
+RECOMPUTE = {"gradient_checkpointing": True}
+WORKLOADS = {
+    "A": Workload(
+        *("1.5B LoRA, short rows", "qwen2.5-1.5b", "lora", 512, 16, 5, 5),
+        [
+            Entry("zeroloop", "", 28),
+            Entry("trainer", "4 x 4", 18, {"per_device_train_batch_size": 4}),
+            Entry("trainer", "16 x 1, sorted by length", 58, SORTED),
+            Entry("trl", "16 x 1", 32),
+            Entry("trl", "16 x 1, sorted by length", 36, SORTED),
+            Entry("unsloth", "16 x 1", 30),
+            Entry("unsloth", "16 x 1, sorted by length", 30, SORTED | {"padding_free": False}),
+        ],
+        stretch=10,
+    ),
+    "B": Workload(
+        *("0.5B full, short rows", "qwen2.5-0.5b", "full", 256, 4, 10, 10),
+        [
+            Entry("zeroloop", "", 16),
+            Entry("trainer", "4 x 1", 10),
+            Entry("trl", "4 x 1", 8),
+            Entry("unsloth", "4 x 1", 10),
+        ],
+        stretch=10,
+    ),
+    "C": Workload(
+        *("7B LoRA, 20,000 tokens a row", "qwen2.5-7b", "lora", 20000, 1, 1, 1),
+        [
+            Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
+            Entry("zeroloop", "18.5 GiB", 20, {"max_memory_gib": 18.5}),
+            Entry("unsloth", "offloaded recomputation", 24, RECOMPUTE),
+            Entry("zeroloop", "full recomputation", 26, RECOMPUTE),
+            Entry("zeroloop", "4-bit, 14 GiB", 15, {"max_memory_gib": 14, "quantization_bit": 4}),
+        ],
+    ),
+    "D": Workload(
+        *("7B full, short rows", "qwen2.5-7b", "full", 256, 4, 4, 5),
+        [
+            Entry("zeroloop", "bf16 state, 80 GB", 68, {"max_memory_gib": 74.5, "optimizer_precision": "bf16"}),
+            Entry("trainer", "1 x 4, recomputed", 60, {"per_device_train_batch_size": 1} | RECOMPUTE),
+            Entry("trainer", "4 x 1", 62),
+        ],
+    ),
+    "E": Workload(
+        *("270M full, 18,000 tokens a row", "gemma-3-270m", "full", 18000, 1, 2, 2),
+        [
+            Entry("zeroloop", "", 22),
+            Entry("trainer", "", 100),
+            Entry("trl", "", 45),
+            Entry("unsloth", "", 45),
+        ],
+        stretch=5,
+    ),
+}
+
+
+def write_model(shape: str, tokenizer: Path, folder: Path) -> None:
+    """The config and the tokenizer. `write_weights` adds random weights for the tools that must load some."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SHAPES[shape] | {"dtype": "bfloat16"}))
+    for file in tokenizer.iterdir():
+        if file.name.startswith(("tokenizer", "chat_template")):
+            shutil.copyfile(file, folder / file.name)
+
+
+def write_weights(folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    model.save_pretrained(folder)
+
+
+def write_long_rows(alpaca: Path, tokenizer: Any, cutoff: int, path: Path) -> None:
+    """Eight rows made of the answers in the data, a little over `cutoff` tokens, so that each is cut to it."""
+    ids = tokenizer("\n".join(row["output"] for row in json.loads(alpaca.read_text()))).input_ids
+    with path.open("w") as file:
+        for start in range(0, 8000, 1000):
+            question, answer = ids[start : start + cutoff - LONG_ANSWER], ids[start + cutoff :][: 2 * LONG_ANSWER]
+            turns = ("system", ids[:0]), ("user", question), ("assistant", answer)
+            messages = [{"role": role, "content": tokenizer.decode(part) or "Go on."} for role, part in turns]
+            file.write(json.dumps({"messages": messages}) + "\n")
+
+
+def zeroloop_settings(workload: Workload, model: str, data: str) -> dict[str, Any]:
+    return {
+        "model_name_or_path": model,
+        "dataset": data,
+        "finetuning_type": workload.tuning,
+        "cutoff_len": workload.cutoff,
+        "global_batch_size": workload.rows_a_step,
+        "learning_rate": workload.rate,
+        "lr_scheduler_type": "constant",
+        **(LORA if workload.tuning == "lora" else {}),
+    }
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
