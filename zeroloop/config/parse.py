@@ -17,6 +17,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 import yaml
 
 from zeroloop.config.engine import adopt_ds_config
+from zeroloop.config.hostfile import check_launcher
 from zeroloop.config.messages import UserError, nearest, say
 from zeroloop.config.settings import Settings
 from zeroloop.config.text import read_text
@@ -33,6 +34,7 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
 
     The `quick_start` recipe lies beneath both when neither names a model or data.
     """
+    check_launcher()
     recipe, flags = split_arguments(sys.argv[1:] if arguments is None else arguments)
     if "help" in flags:
         say(help_text(kind))

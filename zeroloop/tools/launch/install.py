@@ -52,11 +52,11 @@ def main(root: Path, command: str) -> str:
         return sys.executable  # zeroloop is installed in it, and pip brought the rest
     needed, optional = requirements(root, command)
     venv = root / (".venv-prefetch" if command == "prefetch" else ".venv")
-    candidates = [sys.executable, root / ".venv/bin/python", venv / "bin/python"]
+    candidates = [Path(sys.executable), root / ".venv/bin/python", venv / "bin/python"]
     if command in ("resume", "stop", "status", "logs"):
         # At boot no environment is active, and a run must go on with the packages that it had.
-        candidates += [path.read_text() for path in (LAST_PYTHON, root / LAST_PYTHON) if path.is_file()]
-    if python := next((str(each) for each in candidates if is_ready(Path(each), needed)), None):
+        candidates += [Path(path.read_text()) for path in (LAST_PYTHON, root / LAST_PYTHON) if path.is_file()]
+    if python := next((str(each) for each in candidates if is_ready(each, needed)), None):
         return python
     if command in ("stop", "status", "logs"):
         refuse(f"{sys.executable} lacks the packages, and no run was started here. Begin with: bash launch.sh start")
