@@ -1,6 +1,8 @@
-"""One tool on one workload, in a process of its own. speed.py starts it with a JSON file that describes the job."""
+"""One tool on one workload, in a process of its own. speed.py names the tool, and later sends the job on standard input."""
 
+import importlib
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -9,6 +11,12 @@ from typing import Any
 from workloads import LORA, as_flags
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+IMPORTS = {
+    "zeroloop": ["train"],
+    "trainer": ["transformers.trainer", "peft", "datasets"],
+    "trl": ["trl.trainer.sft_trainer", "liger_kernel.transformers"],
+    "unsloth": ["unsloth"],  # first, since it patches the others
+}
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -17,6 +25,7 @@ class Stopwatch:
 
     def __init__(self, job: dict[str, Any]) -> None:
         self.job, self.losses, self.tokens = job, list[Any](), 0
+        self.started = time.time()
         self.result: dict[str, Any] = {"speeds": []}
 
     def step(self, tokens: Any, loss: Any) -> None:
@@ -27,7 +36,7 @@ class Stopwatch:
         done, warm_up, window = len(self.losses), self.job["warm_up"], self.job["window"]
         if done == 1:
             float(loss)
-            self.result["start_up"] = time.time() - self.job["started"]
+            self.result["start_up"] = time.time() - self.started
         if done > warm_up + 3 * window:
             return self.profile(done)
         if done < warm_up or (done - warm_up) % window:
@@ -44,6 +53,7 @@ class Stopwatch:
         self.result["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30 if gpu else 0
         Path(self.job["result"]).write_text(json.dumps(self.result))
         self.tokens, self.opened = 0, time.perf_counter()
+        self.leave_if_done(done)
 
     def profile(self, done: int) -> None:
         """The steps after the last window, if there are any: each kernel's milliseconds and calls a step."""
@@ -60,6 +70,12 @@ class Stopwatch:
             rows = [(each.device_time_total / steps / 1000, each.count / steps, each.key) for each in kernels]
             self.result["profile"] = sorted(rows, reverse=True)
             Path(self.job["result"]).write_text(json.dumps(self.result))
+            self.leave_if_done(done)
+
+    def leave_if_done(self, done: int) -> None:
+        if self.job["gate"] and done == self.job["steps"]:  # an orderly exit would keep the next one waiting
+            sys.stdout.flush()
+            os._exit(0)
 
     def wait_for_turn(self) -> None:
         if self.job["gate"]:
@@ -109,6 +125,7 @@ def load_plain(settings: dict[str, Any]) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     folder, device = settings["model_name_or_path"], "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(42)  # zeroloop's default, which gives the same random weights
     if settings.get("random_weights"):
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
@@ -129,7 +146,7 @@ def load_plain(settings: dict[str, Any]) -> tuple[Any, Any]:
 def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
     """The same tokens and labels, in the same order unless the entry sorts them."""
     settings, options = job["settings"], job["options"]
-    if job["tool"] == "unsloth":  # first, since it patches the others as it is imported
+    if job["tool"] == "unsloth":
         model, tokenizer = load_unsloth(settings, options.get("gradient_checkpointing", False))
     else:
         model, tokenizer = load_plain(settings)
@@ -187,5 +204,8 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
 
 
 if __name__ == "__main__":
-    described = json.loads(Path(sys.argv[1]).read_text())
+    for module in IMPORTS[sys.argv[1]]:
+        importlib.import_module(module)
+    Path("imported").touch()
+    described = json.loads(sys.stdin.readline())
     (run_zeroloop if described["tool"] == "zeroloop" else run_peer)(described, Stopwatch(described))

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from workloads import WORKLOADS
+from workloads import SHORT, WORKLOADS
 
 TOOLS = {"zeroloop": "zeroloop", "trainer": "Trainer", "trl": "TRL + Liger", "unsloth": "Unsloth"}
 Results = list[dict[str, Any]]
@@ -43,7 +43,7 @@ def table(results: Results) -> str:
             cells = [name, name_of(result), f"{round(speed, -1):,.0f}", f"{(max(speeds) - min(speeds)) / speed:.0%}"]
             cells += [f"{result['peak_gib']:.1f}", f"{speed * work / ceiling:.0%}" if work else ""]
             lines.append(f"| {' | '.join([*cells, format(result['start_up'], '.0f'), f'{loss:.2f}'])} |")
-    whole = [f"{name_of(each)}: {each['process']:.1f} s" for each in entries(results, "short") if "failure" not in each]
+    whole = [f"{name_of(each)}: {each['process']:.1f} s" for each in entries(results, SHORT) if "failure" not in each]
     lines += ["", f"A on 200 rows, whole process. {'; '.join(whole)}."] * bool(whole)
     return "\n".join([*lines, "", f"MFU is against {ceiling / 1e12:.0f} TFLOP/s, this GPU's measured rate."])
 

@@ -43,6 +43,7 @@ SHAPES = {
     },
 }
 LONG_ANSWER = 500  # trained tokens in a long row
+SHORT = "short"  # workload A on a few rows for one epoch, timed as a whole process
 LORA = {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05}
 
 

@@ -181,29 +181,33 @@ def dropout():
     agree(run("graphed", **settings), eager, eager)
 
 
-def follow_plain_loop(kind, cases):
+def follow_plain_loop(kind, precision, configs):
+    working, device = compute.DTYPES[precision], "cuda" if GPU else "cpu"
     save_tiny_model("model", kind, **SIZES)
-    device = "cuda" if GPU else "cpu"
-    expected = torch.tensor(plain_loop("model", ROWS, STEPS, 8, 2e-4, device_map=device)[0])
-    for index, settings in enumerate(cases):
-        result = run(f"case-{index}", finetuning_type="full", learning_rate=2e-4, val_size=0, **settings)
-        print(settings, f"{distance(result.losses, expected):.1e}")
-        assert distance(result.losses, expected) < (1e-4 if settings.get("precision") == "fp32" else 5e-3), settings
+    expected = torch.tensor(plain_loop("model", ROWS, STEPS, 8, 2e-4, working=working, device_map=device)[0])
+    for index, config in enumerate(configs):
+        settings = {"finetuning_type": "full", "learning_rate": 2e-4, "val_size": 0, "deepspeed": config}
+        error = distance(run(f"{precision}-{index}", precision=precision, **settings).losses, expected)
+        print(f"{precision}, {config}: {error:.1e}")
+        assert error < (1e-5 if precision == "fp32" else 2**-9), config
 
 
-def each_stage_follows_a_plain_loop():
-    layouts = [(1, False), (2, True), (3, False), (3, True)]
-    follow_plain_loop("mistral", [{"deepspeed": write_ds_config(Path(), *layout)} for layout in layouts])
+def stages_1_and_2_follow_a_plain_loop():
+    follow_plain_loop("mistral", "bf16", [write_ds_config(Path(), 1), write_ds_config(Path(), 2, offload=True)])
 
 
-def each_precision_follows_a_plain_loop():
+def stage_3_follows_a_plain_loop():
+    follow_plain_loop("mistral", "bf16", [write_ds_config(Path(), 3, offload) for offload in (False, True)])
+
+
+def fp16_and_fp32_follow_a_plain_loop():
     small_scale = {"enabled": True, "initial_scale_power": 8}  # so that no step is skipped
-    cases = [{"precision": "fp16", "deepspeed": write_ds_config(Path(), n, fp16=small_scale)} for n in (1, 3)]
-    follow_plain_loop("qwen2", [*cases, {"precision": "fp32"}])
+    follow_plain_loop("qwen2", "fp16", [write_ds_config(Path(), stage, fp16=small_scale) for stage in (1, 3)])
+    follow_plain_loop("qwen2", "fp32", [None])
 
 
 def experts_follow_a_plain_loop():
-    follow_plain_loop("mixtral", [{}])
+    follow_plain_loop("mixtral", "bf16", [None])
 
 
 CASES = [
@@ -216,8 +220,9 @@ CASES = [
     long_rows,
     edited_loss_and_disabled_adapter,
     dropout,
-    each_stage_follows_a_plain_loop,
-    each_precision_follows_a_plain_loop,
+    stages_1_and_2_follow_a_plain_loop,
+    stage_3_follows_a_plain_loop,
+    fp16_and_fp32_follow_a_plain_loop,
     experts_follow_a_plain_loop,
 ]
 

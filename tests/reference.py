@@ -1,5 +1,7 @@
 """What every run must equal: plain PyTorch, each row alone through Transformers' own forward pass."""
 
+import copy
+
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
@@ -26,9 +28,23 @@ def mean_loss(model, rows):
 
 
 def plain_loop(
-    folder, conversations, steps, batch, rate, lora=None, decay=0.0, warmup=0, seed=42, groups=None, **loading
+    folder,
+    conversations,
+    steps,
+    batch,
+    rate,
+    lora=None,
+    decay=0.0,
+    warmup=0,
+    seed=42,
+    groups=None,
+    working=None,
+    **loading,
 ):
-    """The losses, the gradient norms and the trained model. `lora` holds LoraConfig's arguments."""
+    """The losses, the gradient norms and the trained model. `lora` holds LoraConfig's arguments.
+
+    With a `working` dtype, the passes run on a copy of the weights in it, and the optimizer on the fp32 originals.
+    """
     tokenizer = AutoTokenizer.from_pretrained(folder)
     rows = [encode(tokenizer, messages) for messages in conversations]
     model = AutoModelForCausalLM.from_pretrained(folder, **loading)
@@ -44,8 +60,13 @@ def plain_loop(
     schedule = get_scheduler("cosine", optimizer, warmup, steps)
     losses, norms = [], []
     for step in range(1, steps + 1):
-        loss = mean_loss(model, [rows[index] for index in rows_of_step(step, len(rows), batch, seed)])
+        twin = copy.deepcopy(model) if working else model
+        for each in twin.parameters() if working else ():
+            each.data = each.data.to(working)
+        loss = mean_loss(twin, [rows[index] for index in rows_of_step(step, len(rows), batch, seed)])
         loss.backward()
+        for original, each in zip(model.parameters(), twin.parameters(), strict=True) if working else ():
+            original.grad = None if each.grad is None else each.grad.float()
         norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
         optimizer.step()
         schedule.step()

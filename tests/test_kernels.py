@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from zeroloop.compute.blocks import random_keys
-from zeroloop.compute.operations import Operations
+from zeroloop.compute.operations import Mask, Operations
 
 
 def close(result, expected, dtype):
@@ -58,9 +58,9 @@ def check_down(operations, draw):
         products = (x64 * (signed >= 2**30)) @ down64.view(count, rank, width).mT
         expected = 3.0 * products.transpose(0, 1).flatten(1)
         slopes = torch.autograd.grad(expected, (x64, down64), dy.double())
-        given = x, down, rows, columns, 0.25, 3.0
-        results = operations.down(*given), *operations.down_backward(dy, *given)
-        for result, wanted in zip(results, (expected, *slopes), strict=True):
+        given, total = (x, down, Mask(rows, columns, 0.25), 3.0), down.clone()
+        results = operations.down(*given), operations.down_backward(dy, *given, total), total
+        for result, wanted in zip(results, (expected, slopes[0], down + slopes[1]), strict=True):
             close(result, wanted, x.dtype)
 
 
@@ -94,7 +94,7 @@ def test_dropout_masks_are_independent():
     torch.manual_seed(0)
     width, tokens, cpu = 512, 4096, torch.device("cpu")
     rows, columns = random_keys([tokens], cpu), random_keys([2, width], cpu)
-    kept = Operations().down(torch.ones(tokens, width), torch.eye(width).repeat(2, 1), rows, columns, 0.1, 1.0)
+    kept = Operations().down(torch.ones(tokens, width), torch.eye(width).repeat(2, 1), Mask(rows, columns, 0.1), 1.0)
     assert kept.mean().item() == pytest.approx(0.9, abs=0.001)
     for masks in (kept.T, kept[:1024]):  # between columns, the two adapters' included, and between tokens
         correlations = torch.corrcoef(masks).fill_diagonal_(0)

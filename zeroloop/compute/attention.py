@@ -15,7 +15,7 @@ from transformers.masking_utils import sdpa_mask
 
 IMPLEMENTATION = "zeroloop"
 LONG = 4096  # from here on SDPA's own choice of kernel, cuDNN's on Hopper, beats the variable-length one
-LONG_ROUNDING = 512  # cuDNN builds a plan for each new length, so lengths are rounded up
+LONG_ROUNDING = 256  # cuDNN builds a plan for each new length, so lengths are rounded up
 
 
 @dataclass

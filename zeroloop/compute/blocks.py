@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zeroloop.compute.attention import Packing
 from zeroloop.compute.flat import Gradients, Joined
-from zeroloop.compute.operations import Operations
+from zeroloop.compute.operations import Mask, Operations
 
 Back = Callable[[Tensor], Tensor]
 
@@ -131,13 +131,15 @@ class Projection:
 
         return y, back
 
+    def mask(self, now: Pass) -> Mask | None:
+        return Mask(now.row_keys, self.column_keys, self.dropout) if self.dropout and now.row_keys is not None else None
+
     def adapt(self, x: Tensor, now: Pass) -> tuple[Tensor, Tensor]:
         """The adapters' low-rank outputs side by side, and their B matrices along the diagonal of one."""
         assert self.down and self.up
         down, up = self.down.value, self.up.value
-        if self.dropout and now.row_keys is not None:
-            scale = self.scale / (1 - self.dropout)
-            low = now.operations.down(x, down, now.row_keys, self.column_keys, self.dropout, scale)
+        if mask := self.mask(now):
+            low = now.operations.down(x, down, mask, self.scale / (1 - self.dropout))
         else:
             low = x.new_empty(len(x), len(down)).addmm_(x, down.T, beta=0, alpha=self.scale)
         return low, up if len(self.widths) == 1 else (up.unsqueeze(1) * self.owners).flatten(1)
@@ -149,12 +151,8 @@ class Projection:
             for total, own_dy, own_low in zip(*parts, strict=True):
                 total.addmm_(own_dy.T, own_low)
         d_low, down, d_down = dy @ up, self.down.value, self.down.gradient(now.gradients)
-        if self.dropout and now.row_keys is not None:
-            scale = self.scale / (1 - self.dropout)
-            dx, part = now.operations.down_backward(d_low, x, down, now.row_keys, self.column_keys, self.dropout, scale)
-            if d_down is not None:
-                d_down += part
-            return dx
+        if mask := self.mask(now):
+            return now.operations.down_backward(d_low, x, down, mask, self.scale / (1 - self.dropout), d_down)
         if d_down is not None:
             d_down.addmm_(d_low.T, x, alpha=self.scale)
         return torch.empty_like(x).addmm_(d_low, down, beta=0, alpha=self.scale)

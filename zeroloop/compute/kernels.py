@@ -10,7 +10,7 @@ from liger_kernel.ops import geglu, rms_norm, rope, swiglu
 from liger_kernel.ops.utils import calculate_settings
 from torch import Tensor
 
-from zeroloop.compute.operations import Operations, drop_below
+from zeroloop.compute.operations import Mask, Operations
 
 WIDEST_ADAPTERS = 128  # ranks side by side that a kernel's registers hold
 
@@ -23,6 +23,9 @@ class Kernels(Operations):
     def norm_backward(
         self, dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: float, trained: bool
     ) -> tuple[Tensor, Tensor | None]:
+        if not offset:  # torch's own is twice as fast, but knows no offset
+            rows, wanted = scale.view(*x.shape[:-1], 1), [True, trained]
+            return torch.ops.aten._fused_rms_norm_backward(dy, x, x.shape[-1:], rows, weight, wanted)
         mode, rows = rms_norm._str_to_casting_mode["gemma"], x.view(-1, x.shape[-1])
         block, warps = calculate_settings(x.shape[-1])
         return rms_norm.rms_norm_backward(dy, rows, weight, scale, offset, mode, block, warps, False, None, trained)
@@ -42,39 +45,36 @@ class Kernels(Operations):
             return swiglu.swiglu_fused_gate_up_backward(both, dy, in_place=True)
         return torch.cat(geglu.geglu_backward(*(half.contiguous() for half in both.chunk(2, -1)), dy), -1, out=both)
 
-    def down(self, x: Tensor, down: Tensor, rows: Tensor, columns: Tensor, dropout: float, scale: float) -> Tensor:
+    def down(self, x: Tensor, down: Tensor, mask: Mask, scale: float) -> Tensor:
         if len(down) > WIDEST_ADAPTERS:
-            return super().down(x, down, rows, columns, dropout, scale)
-        (tokens, width), count, rank = x.shape, len(columns), len(down) // len(columns)
+            return super().down(x, down, mask, scale)
+        (tokens, width), count, rank = x.shape, len(mask.columns), len(down) // len(mask.columns)
         y = x.new_empty(tokens, len(down))
         block = max(16, triton.next_power_of_2(rank))
         down_kernel[triton.cdiv(tokens, 16), count](
-            *(x, down, rows, columns, y, tokens, drop_below(dropout), scale),
+            *(x, down, mask.rows, mask.columns, y, tokens, mask.threshold, scale),
             *(width, count, rank, 16, 4096 // block, block),
         )
         return y
 
     def down_backward(
-        self, dy: Tensor, x: Tensor, down: Tensor, rows: Tensor, columns: Tensor, dropout: float, scale: float
-    ) -> tuple[Tensor, Tensor]:
+        self, dy: Tensor, x: Tensor, down: Tensor, mask: Mask, scale: float, total: Tensor | None
+    ) -> Tensor:
         if len(down) > WIDEST_ADAPTERS:
-            return super().down_backward(dy, x, down, rows, columns, dropout, scale)
-        (tokens, width), count = x.shape, len(columns)
-        strips = triton.cdiv(width, 64)
-        splits = max(1, min(triton.cdiv(tokens, 64), 512 // strips))  # enough programs to fill the chip
-        dx, partial = torch.empty_like(x), x.new_empty((splits, *down.shape), dtype=torch.float32)
+            return super().down_backward(dy, x, down, mask, scale, total)
+        (tokens, width), count = x.shape, len(mask.columns)
+        # Tuned on an H200, where 1,056 programs fill the chip eight times.
+        (tall, wide), programs = ((16, 128), 1056) if count == 1 else ((64, 64), 264)
+        strips = triton.cdiv(width, wide)
+        splits = max(1, min(triton.cdiv(tokens, 64), programs // strips, 32))
+        dx, partial = torch.empty_like(x), x.new_empty((splits, down.numel()), dtype=torch.float32)
         down_backward_kernel[strips, splits](
-            *(dy, x, down, rows, columns, dx, partial, tokens, drop_below(dropout), scale),
-            *(
-                width,
-                count,
-                len(down) // count,
-                64 if count == 1 else 32,
-                64,
-                max(16, triton.next_power_of_2(len(down))),
-            ),
+            *(dy, x, down, mask.rows, mask.columns, dx, partial, tokens, mask.threshold, scale),
+            *(width, count, len(down) // count, tall, wide, max(16, triton.next_power_of_2(len(down)))),
         )
-        return dx, partial.sum(0)
+        if total is not None:
+            add_rows_kernel[triton.cdiv(down.numel(), 256),](partial, total, splits, down.numel(), 32, 256)
+        return dx
 
     def score(self, logits: Tensor, targets: Tensor, scale: float, cap: float | None, slopes: bool) -> Tensor:
         result = logits.new_empty(len(logits), dtype=torch.float32)
@@ -126,6 +126,16 @@ def down_backward_kernel(
             total = tl.dot(tl.trans(tl.where(kept, tile, 0)), own, total)
         tl.store(dx + t[:, None] * WIDTH + k, result * scale, inside)
     tl.store(partial + (split * COUNT * RANK + r[:, None]) * WIDTH + k, tl.trans(total) * scale, real)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_rows_kernel(
+    rows: tl.tensor, total: tl.tensor, count: int, WIDTH: tl.constexpr, C: tl.constexpr, K: tl.constexpr
+) -> None:
+    """total += rows.sum(0), for at most C rows. Atomics would do without it, but not give the same sum twice."""
+    c, k = tl.arange(0, C)[:, None], tl.program_id(0) * K + tl.arange(0, K)
+    summed = tl.sum(tl.load(rows + c * WIDTH + k, (c < count) & (k < WIDTH), 0), 0)
+    tl.store(total + k, tl.load(total + k, k < WIDTH) + summed, k < WIDTH)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from zeroloop.compute.attention import attend
 from zeroloop.compute.blocks import Back, Norm, Pass, Projection, project
@@ -22,6 +23,14 @@ class NoNorm:
 
     def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Back]:
         return x, lambda dy: dy
+
+
+class Entrance(torch.autograd.Function):
+    """Where autograd's part begins. Leaves would do, but stay in memory even when attention keeps padded copies."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(each.detach() for each in tensors)
 
 
 def activation_of(config: Any) -> str:
@@ -90,16 +99,17 @@ class Layer:
         query, query_back = self.query_norm(query, now)
         key, key_back = self.key_norm(key, now)
         query, key = now.operations.rotate(query, key, *now.rotary[self.kind], back=False)
-        leaves = [each.detach().requires_grad_() for each in (query, key, value.contiguous())]
-        del normed, qkv, query, key, value
         with torch.enable_grad():  # torch knows the way back through each of its attention kernels
-            mixed = attend(leaves[0], leaves[1], leaves[2], now.packing, self.window, self.scale)
+            query, key, value = Entrance.apply(x.new_empty(0).requires_grad_(), query, key, value.contiguous())
+            del normed, qkv
+            edges = [get_gradient_edge(each) for each in (query, key, value)]
+            mixed = attend(query, key, value, now.packing, self.window, self.scale)
+        del query, key, value
         y, output_back = self.output(mixed.detach().flatten(1), now)
         y, after_back = self.after_attention(y, now)
 
         def back(dy: Tensor) -> Tensor:
-            dq, dk, dv = torch.autograd.grad(mixed, leaves, output_back(after_back(dy)).view_as(mixed))
-            leaves.clear()
+            dq, dk, dv = torch.autograd.grad(mixed, edges, output_back(after_back(dy)).view_as(mixed))
             dq, dk = now.operations.rotate(dq, dk, *now.rotary[self.kind], back=True)
             d_qkv = torch.cat((query_back(dq), key_back(dk), dv), 1).flatten(1)
             del dq, dk, dv

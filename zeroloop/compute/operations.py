@@ -1,7 +1,8 @@
 """The elementwise work of a layer and of the head, in plain torch. kernels.py has the same for a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,23 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def drop_below(probability: float) -> int:
-    """The int32 under which lies this share of all of them."""
-    return round(probability * 2**32) - 2**31
+class Mask(NamedTuple):
+    """The dropout masks of several adapters, which are never stored.
+
+    An adapter keeps x[t, k] where the int32 product of two odd random keys, rows[t] * columns[adapter, k], is large
+    enough. That costs one instruction an element, and comes out the same when it is computed again.
+    """
+
+    rows: Tensor
+    columns: Tensor
+    dropout: float
+
+    @property
+    def threshold(self) -> int:
+        return round(self.dropout * 2**32) - 2**31
+
+    def kept(self) -> Iterator[Tensor]:
+        return (self.rows[:, None] * keys >= self.threshold for keys in self.columns)
 
 
 class Operations:
@@ -54,24 +69,22 @@ class Operations:
             both = both.detach().requires_grad_()
             return torch.autograd.grad(Operations.gate(self, both, activation), both, dy)[0]
 
-    # An adapter's dropout mask is never stored. It keeps x[t, k] where the int32 product of two odd random keys,
-    # rows[t] * columns[adapter, k], is large enough: one instruction an element, and the same when computed again.
-
-    def down(self, x: Tensor, down: Tensor, rows: Tensor, columns: Tensor, dropout: float, scale: float) -> Tensor:
+    def down(self, x: Tensor, down: Tensor, mask: Mask, scale: float) -> Tensor:
         """scale * mask(x) @ down.T for several adapters, stacked in `down`, each with a mask of its own."""
-        parts = zip(columns, down.chunk(len(columns)), strict=True)
-        return scale * torch.cat([(x * (rows[:, None] * keys >= drop_below(dropout))) @ a.T for keys, a in parts], 1)
+        parts = zip(mask.kept(), down.chunk(len(mask.columns)), strict=True)
+        return scale * torch.cat([(x * kept) @ own.T for kept, own in parts], 1)
 
     def down_backward(
-        self, dy: Tensor, x: Tensor, down: Tensor, rows: Tensor, columns: Tensor, dropout: float, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        """The gradients of x and of `down`."""
-        dx, d_down, count = torch.zeros_like(x), [], len(columns)
-        for keys, a, part in zip(columns, down.chunk(count), (scale * dy).chunk(count, 1), strict=True):
-            kept = rows[:, None] * keys >= drop_below(dropout)
-            dx += (part @ a) * kept
-            d_down.append(part.T @ (x * kept))
-        return dx, torch.cat(d_down)
+        self, dy: Tensor, x: Tensor, down: Tensor, mask: Mask, scale: float, total: Tensor | None
+    ) -> Tensor:
+        """The gradient of x. That of `down` is added to `total`."""
+        dx, rank = torch.zeros_like(x), len(down) // len(mask.columns)
+        for number, kept in enumerate(mask.kept()):
+            own = slice(number * rank, (number + 1) * rank)
+            dx += scale * (dy[:, own] @ down[own]) * kept
+            if total is not None:
+                total[own].addmm_(dy[:, own].T, x * kept, alpha=scale)
+        return dx
 
     def score(self, logits: Tensor, targets: Tensor, scale: float, cap: float | None, slopes: bool) -> Tensor:
         """Each target's log-probability. With `slopes`, the logits are overwritten by its derivative."""
