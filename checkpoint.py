@@ -5,6 +5,7 @@ It holds master weights, optimizer state and `run.state`. The rows, the rate and
 Every rank calls `save`, `load` and `save_final`.
 """
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +77,10 @@ def newest_good(shards: Shards, run: Run) -> Checkpoint | None:
 
 
 def prune(run: Run) -> None:
-    """Delete the oldest checkpoints. One whose manifest cannot be read is evidence, and stays."""
-    checkpoints = Checkpoint.all_in(run.folder)
+    """Delete the oldest checkpoints. One with a damaged manifest stays, as does one that the run went on from."""
+    checkpoints = [each for each in Checkpoint.all_in(run.folder) if each.manifest and not each.differences(run)]
     for saved_by, limit in {"step": run.settings.save_total_limit, "clock": KEPT_BY_CLOCK}.items():
-        alike = [each for each in checkpoints if each.manifest.get("saved_by") == saved_by]
+        alike = [each for each in checkpoints if each.manifest["saved_by"] == saved_by]
         for old in alike[:-limit] if limit else []:
             old.delete()
 
@@ -97,6 +98,8 @@ def save_final(engine: DeepSpeedEngine, run: Run, tokenizer: Any) -> None:
                 save_on_any_rank(model, folder, weights)
             tokenizer.save_pretrained(folder)
             (folder / "README.md").write_text(model_card(run), encoding="utf-8")
+            for file in folder.glob("*.safetensors"):  # safetensors makes them readable by their owner alone
+                shutil.copymode(folder / "README.md", file)
 
         with run.saving("final") as draft:
             run.in_folder(write, draft, shards.master_weights() if adapter else shards.working_weights())

@@ -81,8 +81,10 @@ class Ending:
         if state == STOPPED and not everyone:  # a launcher signals the survivors of a crash, which is no stop
             self.record(RUNNING, "Another rank has died.")
             return 1
-        if speak:
-            (messages.say if state == STOPPED else messages.complain)(message)
+        if state == STOPPED:
+            messages.say(message)
+        elif speak:
+            messages.complain(message)
         self.record(state, message)
         if ranks.store is not None:
             with suppress(dist.DistError):

@@ -12,7 +12,7 @@ from typing import IO, Any
 import yaml
 
 from zeroloop.config import UserError, notice
-from zeroloop.run.files import digest, read_json, sync, unused, write_text
+from zeroloop.run.files import digest, read_json, replacing, sync, unused, write_text
 from zeroloop.run.status import STATUS
 
 FORMAT = 1  # of run.json and of a checkpoint's manifest
@@ -98,7 +98,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
     write_text(folder / RECIPE, yaml.safe_dump(record["given"], allow_unicode=True))
-    write_text(folder / RECORD, json.dumps(record, indent=1) + "\n")
+    write_text(folder / RECORD, json.dumps(record, indent=1, default=str) + "\n")
 
 
 def keep_code(folder: Path, code: dict[str, bytes], keep_earlier: bool) -> None:
@@ -106,7 +106,8 @@ def keep_code(folder: Path, code: dict[str, bytes], keep_earlier: bool) -> None:
     if keep_earlier and copies and copies != code:
         (folder / CODE).rename(unused(folder / CODE))
     for name, content in code.items():
-        write_text(folder / CODE / name, content.decode(errors="replace"))
+        with replacing(folder / CODE / name) as file:
+            file.write(content)
 
 
 def move_aside(folder: Path, after: int = 0) -> Path:

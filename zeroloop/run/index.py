@@ -1,6 +1,7 @@
 """Reading parameters and optimizer state out of a checkpoint's files, by their original names."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,11 @@ class Piece(NamedTuple):
 
 def build_index(shapes: dict[str, list[int]], shards: list[dict[str, Any]]) -> dict[str, Any]:
     """The manifest's part. A piece names its parameter by number, as there is one for every rank under ZeRO-3."""
+    placed: Counter[str] = Counter()
+    for piece in (piece for shard in shards for piece in shard["pieces"]):
+        placed[piece.name] += piece.length
+    if lost := [name for name, shape in shapes.items() if placed[name] != math.prod(shape)]:
+        raise RuntimeError(f"This DeepSpeed lays {lost[0]} out in a way that the checkpoint's index does not know.")
     numbers = {name: number for number, name in enumerate(shapes)}
     return {
         "parameters": list(shapes.items()),

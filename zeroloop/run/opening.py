@@ -86,14 +86,14 @@ def open_folder(run: "Run", rows: Any, held_out: Any) -> None:
     origin = {"path": settings.resume_from_checkpoint, "checksum": source["checksum"]} if source else None
     record |= {"origin": origin or (saved.get("origin") if continues else None), "memory": run.memory}
     record |= {"total_steps": run.total_steps, "settings": identity.values_of(settings)}
-    run.in_folder(folder.keep_code, run.folder, code, bool(steps))
+    run.in_folder(folder.keep_code, run.folder, code, continues)
     run.in_folder(folder.write_record, run.folder, record)
 
 
 def asked_batch(run: "Run") -> int:
     typed, per_device, accumulation = (run.asked[name] for name in BATCH)
     implied = (per_device or 1) * (accumulation or 1) * run.ranks if per_device or accumulation else None
-    if typed and implied and typed != implied and not run.first((run.folder / folder.RECORD).exists()):
+    if typed and implied and typed != implied and not os.path.exists(run.folder / folder.RECORD):
         notice(f"A step takes global_batch_size, {typed} rows, not per-device size x accumulation x ranks, {implied}.")
     return typed or implied or DEFAULT_BATCH
 
@@ -102,6 +102,7 @@ def compare_nodes(run: "Run", held_out: str | None) -> None:
     skipped = {each.name for each in fields(run.settings) if each.metadata.get("path")} | {*MAY_DIFFER_BY_NODE}
     facts = {name: value for name, value in run.asked.items() if name not in skipped}
     facts |= {identity.BY_CONTENT.get(name, name): value for name, value in run.record["identity"].items()}
+    facts |= {"resume_from_checkpoint": bool(run.settings.resume_from_checkpoint)}
     facts |= {"the held-out rows' tokens": held_out, "zeroloop's code": identity.package_fingerprint()}
     facts |= run.record["root_files"] | {f"the version of {name}": v for name, v in run.record["packages"].items()}
     first, *others = run.gather(facts)

@@ -1,5 +1,6 @@
 """Joining the ranks, and what they tell each other on the host, never through the GPU."""
 
+import importlib
 import json
 import logging
 import os
@@ -27,9 +28,8 @@ STRANDED_SECONDS = 30.0  # how long a rank with a mistake to report waits for th
 
 class Ranks:
     def __init__(self) -> None:
-        for name, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
-            os.environ.setdefault(name, alone)  # plain `python`; DeepSpeed reads them too
-        self.rank, self.local_rank, self.count = (int(os.environ[key]) for key in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+        self.rank, self.count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.node = self.rank - self.local_rank  # a node is known by its first rank
         self.store: Any = None
         self.members: list[dict[str, Any]] = []
@@ -66,6 +66,8 @@ class Ranks:
                 "Lower --num_gpus or the hostfile's slots, or check CUDA_VISIBLE_DEVICES."
             )
         self.meet(problem)
+        # DeepSpeed reads these, and under plain `python` nobody has set them.
+        os.environ.update(RANK=str(self.rank), LOCAL_RANK=str(self.local_rank), WORLD_SIZE=str(self.count))
         device = torch.device("cuda", self.local_rank) if kind == "cuda" else torch.device("cpu")
         if kind == "cuda":
             torch.cuda.set_device(device)
@@ -162,7 +164,7 @@ def address_towards(host: str) -> str | None:
 
 def skip_shared_memory_op() -> None:
     """On a CPU, DeepSpeed compiles an optional op as it starts: a minute with a compiler, and a crash without one."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
 
 
 def silence_libraries() -> None:

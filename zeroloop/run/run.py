@@ -237,6 +237,7 @@ class Run:
             shutil.rmtree(draft, ignore_errors=True)  # on a full disk, this makes room for the status
             raise
         self.in_folder(folder.commit, self.folder, name)
+        self.in_folder(shutil.rmtree, draft.parent)  # DeepSpeed leaves its converters there
         self.saved_at = time.monotonic()
         self.status.update(**{} if name == folder.FINAL else {"last_checkpoint": name})
         self.log_in_use().back_to_training()

@@ -49,6 +49,10 @@ class Checkpoint:
     def index(self) -> Index:
         return Index(self.path, self.manifest)
 
+    def differences(self, run: "Run") -> list[str]:
+        """What sets the run that saved it apart from this one."""
+        return list(identity.differences(self.manifest["identity"], run.record["identity"], run.settings).values())
+
     def seal(self, shards: "Shards", step: int) -> None:
         """Sync and checksum what the engine wrote, mirror it, and write the manifest last."""
         run, settings = shards.run, shards.run.settings
@@ -75,13 +79,7 @@ class Checkpoint:
         for name in self.mirrored():
             writer = manifest["files"][name]["rank"]
             self.send(run, name, writer, set(run.keepers) - {run.keepers[writer]})
-
-        def finish() -> None:
-            for script in self.path.glob("zero_to_*.py"):  # DeepSpeed's converters know nothing of flat parameters
-                script.unlink()
-            self.write_manifest()
-
-        run.in_folder(finish)
+        run.in_folder(self.write_manifest)
 
     def write_manifest(self) -> None:
         files.write_text(self.path / folder.MANIFEST, json.dumps(self.manifest, separators=(",", ":")) + "\n")
@@ -135,9 +133,8 @@ class Checkpoint:
         self.manifest = next(filter(None, manifests), {})
         if not self.manifest:
             return f"its {folder.MANIFEST} is missing or damaged"
-        changes = identity.differences(self.manifest["identity"], run.record["identity"], run.settings)
-        if changes and self.manifest["checksum"] != (run.record["origin"] or {}).get("checksum"):
-            return f"it belongs to another run, which differs in {'; '.join(changes.values())}"
+        if (changes := self.differences(run)) and self.manifest["checksum"] != (run.record["origin"] or {}).get("checksum"):
+            return f"it belongs to another run, which differs in {'; '.join(changes)}"
 
         listed, neighbours, mirrored = self.manifest["files"], peers.on_node(peers.node), self.mirrored()
         needed = [name for name in listed if name in mirrored or listed[name]["rank"] in neighbours]
@@ -215,7 +212,7 @@ class Checkpoint:
 
     def delete(self) -> None:
         """Hidden first, so that a crash half-way leaves nothing that looks like a damaged checkpoint."""
-        hidden = self.path.parent / folder.PARTIAL / f"old-{self.path.name}"
-        hidden.parent.mkdir(exist_ok=True)
-        self.path.rename(hidden)
-        (Path.unlink if hidden.is_symlink() else shutil.rmtree)(hidden)
+        hidden = self.path.parent / folder.PARTIAL
+        hidden.mkdir(exist_ok=True)
+        self.path.rename(hidden / f"old-{self.path.name}")
+        shutil.rmtree(hidden)

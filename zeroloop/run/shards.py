@@ -165,11 +165,12 @@ class Shards:
     def keeping_hyperparameters(self) -> Iterator[None]:
         """load_checkpoint brings back the saved decay, betas, clipping and loss scaling, over the current settings."""
         zero = self.zero
-        groups, kept = zero.optimizer.param_groups, ("clip_grad", "loss_scaler", "dynamic_loss_scale")
+        groups = [{key: value for key, value in group.items() if key != "params"} for group in zero.param_groups]
+        kept = ("clip_grad", "loss_scaler", "dynamic_loss_scale", "overflow")
         before = {name: getattr(zero, name) for name in kept if hasattr(zero, name)}
-        zero.optimizer.state.clear()  # a trial step's state would lie beside the loaded one
         yield
-        zero.optimizer.param_groups = groups
+        for group, current in zip(zero.param_groups, groups, strict=True):
+            group.update(current)
         for name, value in before.items():
             setattr(zero, name, value)
 
@@ -183,10 +184,7 @@ class Shards:
         for shard in self.shards:
             with self.resident(shard) as state:
                 index.read_into(shard.master, shard.pieces)
-                saved = index.state_near(shard.pieces) if same else {}
-                for name in state.keys() - saved.keys():
-                    del state[name]
-                for name, value in saved.items():
+                for name, value in index.state_near(shard.pieces).items() if same else ():
                     if not isinstance(value, Tensor) or value.dim() == 0:
                         state[name] = self.place_scalar(name, value, shard)
                         continue
