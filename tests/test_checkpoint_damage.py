@@ -27,7 +27,11 @@ def flip_a_byte(path):
     path.write_bytes(content)
 
 
-DAMAGE = {"missing": Path.unlink, "cut": lambda path: os.truncate(path, path.stat().st_size // 2), "changed": flip_a_byte}
+DAMAGE = {
+    "missing": Path.unlink,
+    "cut": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "changed": flip_a_byte,
+}
 
 
 def prepare(place, model, *nodes, **settings):
@@ -78,12 +82,7 @@ def test_when_none_verifies_it_stops_and_unpickles_nothing(tmp_path, alone):
     error = job.refused(patch(torch, "load", die))
     assert f"checkpoint-4: {MODEL}, from rank 0, fails its checksum" in error
     assert f"checkpoint-2: {SHARD.format(0)}, from rank 0, is missing" in error
-    assert {name for name, now in contents(job.out).items() if before[name] != now} <= {
-        Path("status.json"),
-        Path("run.json"),
-        Path("recipe.yaml"),
-    }
-    assert contents(job.out).keys() == before.keys()
+    assert contents(job.out) == before
 
 
 def test_stray_files_a_torn_log_and_a_lost_record_do_no_harm(tmp_path, alone):

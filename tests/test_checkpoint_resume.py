@@ -203,7 +203,9 @@ def test_nvme_resumes_exactly_and_changes_layout(tmp_path, models):
     # A shard is swapped only from 1 MiB up.
     model, config = models(hidden_size=256, intermediate_size=512), tmp_path / "nvme.json"
     offload = {"device": "nvme", "nvme_path": str(tmp_path)}
-    config.write_text(json.dumps({"zero_optimization": {"stage": 3, "sub_group_size": 3e5, "offload_optimizer": offload}}))
+    config.write_text(
+        json.dumps({"zero_optimization": {"stage": 3, "sub_group_size": 3e5, "offload_optimizer": offload}})
+    )
     settings = {"finetuning_type": "full", "deepspeed": config, "ranks": 2}
     unbroken, job = (Job(tmp_path / name, model, **settings) for name in ("unbroken", "broken"))
     trial = patch(compute, "prepare", with_trial_pass)

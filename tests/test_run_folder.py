@@ -60,7 +60,7 @@ def test_no_checkpoint_starts_afresh(tmp_path, models, runs):
 def test_the_same_run_continues_and_reports_what_changed(stopped, finished, tmp_path):
     moved = shutil.copytree(stopped.model, tmp_path / "the same model")
     output = stopped.run(edited_root(tmp_path), save_steps=3, model_name_or_path=moved)
-    assert "continues with an edited data.py, save_steps 3 (was 2)." in output
+    assert "continues with an edited data.py, " in output and "save_steps 3 (was 2)." in output
     assert_identical(stopped.out, finished.out)
     assert (stopped.out / "code/data.py").read_text().startswith("# edited")
     assert (stopped.out / "code-1/data.py").read_text() == (ROOT / "data.py").read_text()
@@ -93,6 +93,12 @@ def test_a_different_unfinished_run_is_refused(stopped, models):
     assert "the model's config or weights; the training rows' tokens; global_batch_size (was 4, now 3)" in error
     assert "absent.jsonl" in stopped.refused(dataset="absent.jsonl")
     assert contents(stopped.out) == before  # its status too
+
+
+def test_a_wrong_flag_leaves_no_trace_on_the_run(stopped):
+    before = contents(stopped.out)
+    assert "absent.json" in stopped.refused(deepspeed="absent.json")
+    assert contents(stopped.out) == before
 
 
 def test_another_program_s_checkpoints_are_left_alone(tmp_path, models):

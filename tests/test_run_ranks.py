@@ -77,8 +77,8 @@ def test_a_line_holds_sums_over_ranks_and_means_over_steps(job):
     assert [(line["current_steps"], "eval_loss" in line) for line in lines] == [
         (3, False), (5, True), (6, False), (8, False), (8, True),
     ]  # fmt: skip
-    lengths = torch.tensor([encode(byte_tokenizer(), messages)[0].numel() for messages in ROWS])
-    tokens = [lengths[rows_of_step(step, len(ROWS), BATCH, 42)].sum().item() for step in range(1, 9)]
+    lengths = [encode(byte_tokenizer(), messages)[0].numel() for messages in ROWS]
+    tokens = [sum(lengths[row] for row in rows_of_step(step, len(ROWS), BATCH, 42)) for step in range(1, 9)]
     speeds = [sum(tokens[:3]) / 3, sum(tokens[3:6]) / 3, sum(tokens[6:]) / 2]
     assert logged(job.out, "tokens_per_second") == pytest.approx(speeds, abs=0.06)
     assert logged(job.out, "mfu") == pytest.approx([speed / 3e3 for speed in speeds], abs=1e-4)

@@ -39,7 +39,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f"{purpose} needs {module} ({error}). In zeroloop's checkout, run: pip install \".[{extra}]\""
+            f'{purpose} needs {module} ({error}). In zeroloop\'s checkout, run: pip install ".[{extra}]"'
         ) from None
 
 

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from zeroloop.config import say
-from zeroloop.run.files import sync, write_text
+from zeroloop.run.files import write_text
 from zeroloop.run.folder import LOG
 
 if TYPE_CHECKING:
@@ -128,9 +128,8 @@ class Log:
         return line
 
     def progress(self) -> dict[str, Any]:
-        """What a checkpoint needs to continue the log. The lines so far reach the disk before it does."""
+        """What a checkpoint needs to continue the log."""
         self.collect()
-        self.run.in_folder(sync, self.path)
         return {"sums": self.sums, "elapsed": round(time.monotonic() - self.start, 1)}
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from zeroloop.config import UserError, notice, say
 from zeroloop.run import folder, identity
-from zeroloop.run.files import digest
-from zeroloop.run.status import STOP
+from zeroloop.run.files import digest, read_json
+from zeroloop.run.status import STATUS, STOP
 
 if TYPE_CHECKING:
     from zeroloop.run.run import Run
@@ -24,13 +24,13 @@ ONCE_ONLY = ("output_dir", "overwrite_output_dir")  # they say where a run goes,
 
 
 def open_folder(run: "Run", rows: Any, held_out: Any) -> None:
-    settings, code = run.settings, identity.root_files(run.root)
-    run.settings.global_batch_size = asked_batch(run)
+    settings = run.settings
+    settings.global_batch_size = asked_batch(run)
     current = run.on_each_node(identity.identify, settings, rows.fingerprint)
     record = run.record = {
         "format": folder.FORMAT,
         "identity": current,
-        "root_files": {name: digest(content) for name, content in code.items()},
+        "root_files": {name: digest(content) for name, content in run.code.items()},
         "packages": identity.package_versions(),
         "given": {name: run.asked[name] for name in sorted(settings.given) if name not in ONCE_ONLY},
         "asked": run.asked,
@@ -85,9 +85,12 @@ def open_folder(run: "Run", rows: Any, held_out: Any) -> None:
             run.memory = saved["memory"]
     origin = {"path": settings.resume_from_checkpoint, "checksum": source["checksum"]} if source else None
     record |= {"origin": origin or (saved.get("origin") if continues else None), "memory": run.memory}
-    record |= {"total_steps": run.total_steps, "settings": identity.values_of(settings)}
-    run.in_folder(folder.keep_code, run.folder, code, continues)
-    run.in_folder(folder.write_record, run.folder, record)
+    record["total_steps"] = run.total_steps
+    if not continues:
+        run.write_record()
+    elif edited or saved.get("given") != record["given"]:
+        # Until it has loaded the checkpoint, another command may yet be refused, and must leave no trace on the run.
+        run.earlier_status = read_json(run.folder / STATUS)
 
 
 def asked_batch(run: "Run") -> int:

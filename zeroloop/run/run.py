@@ -1,5 +1,6 @@
 """One start of a run, as the root files see it."""
 
+import json
 import os
 import shutil
 import signal
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from zeroloop.config import UserError, messages, say
 from zeroloop.run import folder, identity
 from zeroloop.run.ending import NON_FINITE_CURE, Ending, Interrupted, explain, refuse_before_joining
-from zeroloop.run.files import read_json, sync
+from zeroloop.run.files import read_json, sync, write_text
 from zeroloop.run.log import Log
 from zeroloop.run.opening import open_folder
 from zeroloop.run.ranks import Ranks, measure_memory, silence_libraries
@@ -53,7 +54,9 @@ class Run:
         self.step = self.skipped = self.skipped_in_a_row = 0
 
         self.asked = identity.values_of(settings)  # before anything is resolved
+        self.code = identity.root_files(self.root)  # now, before they can be edited
         self.record: dict[str, Any] = {}
+        self.earlier_status: dict[str, Any] | None = None  # put back if this start is refused
         self.keepers: list[int] = []  # for each rank, the rank that looks after the folder on its disk
         self.lock: IO[str] | None = None
         self.journal: Log | None = None
@@ -124,6 +127,9 @@ class Run:
                     self.lock = self.lock or folder.lock(self.folder)
                     self.status.paths.append(self.folder / STATUS)
         self.status.end(state, message)
+        if state == REFUSED and self.earlier_status and self.keeps_folder:
+            with suppress(OSError):
+                write_text(self.folder / STATUS, json.dumps(self.earlier_status, indent=1) + "\n")
 
     def on_signal(self, number: int, frame: Any) -> None:
         if os.getpid() != self.pid:  # a forked worker, which its pool must be able to end
@@ -191,12 +197,17 @@ class Run:
             progress = {"elapsed": progress["elapsed"]}  # its half-made log line and its skips are another run's
         self.step = manifest["step"] if manifest else 0
         self.skipped, self.skipped_in_a_row = progress.get("skipped", (0, 0))
-        self.record |= {"settings": identity.values_of(self.settings), "ds_config": self.ds_config}
-        self.in_folder(folder.write_record, self.folder, self.record)
+        self.earlier_status = None
+        self.write_record()
         self.journal, self.saved_at = Log(self, self.step, progress), time.monotonic()
         own = (self.folder / f"checkpoint-{self.step}").is_dir()
         self.status.update(phase="training", step=self.step, last_checkpoint=f"checkpoint-{self.step}" if own else None)
         return self.step
+
+    def write_record(self) -> None:
+        self.record |= {"settings": identity.values_of(self.settings), "ds_config": self.ds_config}
+        self.in_folder(folder.keep_code, self.folder, self.code, self.step > 0)
+        self.in_folder(folder.write_record, self.folder, self.record)
 
     def progress(self) -> dict[str, Any]:
         return self.log_in_use().progress() | {"skipped": [self.skipped, self.skipped_in_a_row]}
@@ -223,7 +234,7 @@ class Run:
         draft = self.folder / folder.PARTIAL / name
 
         def flush() -> None:
-            for path in (*draft.rglob("*"), draft, draft.parent, self.folder):
+            for path in (*draft.rglob("*"), draft, draft.parent, self.folder / folder.LOG, self.folder):
                 sync(path)
 
         self.status.update(phase="saving")

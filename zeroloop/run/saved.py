@@ -133,7 +133,9 @@ class Checkpoint:
         self.manifest = next(filter(None, manifests), {})
         if not self.manifest:
             return f"its {folder.MANIFEST} is missing or damaged"
-        if (changes := self.differences(run)) and self.manifest["checksum"] != (run.record["origin"] or {}).get("checksum"):
+        if (changes := self.differences(run)) and self.manifest["checksum"] != (run.record["origin"] or {}).get(
+            "checksum"
+        ):
             return f"it belongs to another run, which differs in {'; '.join(changes)}"
 
         listed, neighbours, mirrored = self.manifest["files"], peers.on_node(peers.node), self.mirrored()
