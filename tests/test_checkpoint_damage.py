@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import xxhash
-from harness import final_weights, logged
+from harness import final_weights, logged, run_train
 from run_support import Job, assert_identical, at_step, contents, die, patch, stop_at, the_error
 
 import checkpoint
@@ -79,10 +79,11 @@ def test_when_none_verifies_it_stops_and_unpickles_nothing(tmp_path, alone):
     flip_a_byte(job.out / "checkpoint-4" / MODEL)
     (job.out / "checkpoint-2" / SHARD.format(0)).unlink()
     before = contents(job.out)
-    error = job.refused(patch(torch, "load", die))
+    error = the_error(run_train(tmp_path, 1, patch(torch, "load", die), folder.resume_arguments(job.out)))
     assert f"checkpoint-4: {MODEL}, from rank 0, fails its checksum" in error
     assert f"checkpoint-2: {SHARD.format(0)}, from rank 0, is missing" in error
-    assert contents(job.out) == before
+    assert job.read("status.json")["state"] == "refused"
+    assert contents(job.out) | {Path("status.json"): None} == before | {Path("status.json"): None}
 
 
 def test_stray_files_a_torn_log_and_a_lost_record_do_no_harm(tmp_path, alone):

@@ -198,7 +198,7 @@ def scaled(place, stage, power):
 def test_nvme_resumes_exactly_and_changes_layout(tmp_path, models):
     from deepspeed.ops.op_builder import AsyncIOBuilder
 
-    if fork(lambda _: AsyncIOBuilder().load(), timeout=600).statuses != [0]:
+    if fork(lambda _: AsyncIOBuilder().load(), timeout=1800).statuses != [0]:
         pytest.skip("needs a compiler and libaio")
     # A shard is swapped only from 1 MiB up.
     model, config = models(hidden_size=256, intermediate_size=512), tmp_path / "nvme.json"

@@ -32,6 +32,7 @@ class Ranks:
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.node = self.rank - self.local_rank  # a node is known by its first rank
         self.store: Any = None
+        self.group: Any = None  # gloo's, for what the hosts tell each other
         self.members: list[dict[str, Any]] = []
 
     def meet(self, problem: str | None = None, patience: timedelta = default_pg_timeout, spoke: bool = False) -> None:
@@ -88,9 +89,8 @@ class Ranks:
 
     def keep_gloo_off_the_wrong_interface(self) -> None:
         """Gloo listens wherever the host's name resolves, which on Debian and in containers no other node can reach."""
-        if self.on_node(0) == list(range(self.count)):
-            address = "127.0.0.1"
-        else:
+        address: str | None = "127.0.0.1"
+        if len(self.nodes()) > 1:
             last = self.members[-1]["address"]
             address = address_towards(last) if self.node == 0 and last else self.members[self.rank]["address"]
         for interface, addresses in psutil.net_if_addrs().items():
