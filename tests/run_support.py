@@ -4,15 +4,11 @@ import json
 import os
 import shutil
 import signal
-from contextlib import suppress
 
 import torch
 from harness import conversations, final_weights, logged, run_train, write_ds_config, write_rows
 
 from zeroloop.run import Run
-
-with suppress(ImportError):
-    import bitsandbytes  # noqa: F401  PEFT imports it, which takes seconds in every forked rank unless it is done here
 
 # Ten rows in steps of four: an epoch is three steps, the last of them short.
 ROWS, STEPS, BATCH, RATE = conversations(10), 8, 4, 2e-4

@@ -173,7 +173,8 @@ def silence_libraries() -> None:
     import transformers
 
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
-        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        for library in ("DeepSpeed", "bitsandbytes"):
+            logging.getLogger(library).setLevel(logging.ERROR)
         transformers.logging.set_verbosity_error()
         hidden = huggingface_hub.utils.are_progress_bars_disabled()
         transformers.logging.disable_progress_bar()
