@@ -46,6 +46,8 @@ class Settings:
         "auto", "Working precision. `auto` is bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU."
     )
     trust_remote_code: bool = setting(False, "Run the Python code in the model's repository.")
+    freeze_vision_tower: bool = defining(True, "Leave an image-text model's vision tower as it is.")
+    freeze_multi_modal_projector: bool = defining(True, "Leave the projector, between tower and text, as it is.")
 
     # Data
     dataset: tuple[str, ...] = defining(
@@ -70,6 +72,9 @@ class Settings:
     train_on_prompt: bool = defining(False, "Train every token, not only the answers.")
     mask_history: bool = defining(False, "Train only the last answer of each conversation.")
     drop_reasoning: bool = defining(False, "Remove the answers' reasoning, as for a template that leaves it out.")
+    media_dir: str | None = setting(None, "The folder of relative image paths. Default: the data file's.", path=True)
+    image_max_pixels: int = defining(768 * 768, "Shrink larger images to this area.", least=1)
+    image_min_pixels: int = defining(32 * 32, "Enlarge smaller images to this area.", least=1)
     skip_bad_rows: bool = setting(False, "Count and skip malformed rows instead of stopping.")
     preprocessing_num_workers: int | None = setting(None, "Processes that tokenise. Default: all cores.", least=1)
     token_cache_dir: str | None = setting(
@@ -154,6 +159,8 @@ class Settings:
             raise UserError("text_column makes rows plain text, and the other columns a conversation. Keep one kind.")
         if self.train_on_prompt and self.mask_history:
             raise UserError("train_on_prompt trains everything and mask_history only the last answer. Keep one.")
+        if self.image_min_pixels > self.image_max_pixels:
+            raise UserError(f"image_min_pixels is above image_max_pixels, {self.image_max_pixels}. Lower it.")
         if not self.num_train_epochs and not self.max_steps:
             raise UserError("num_train_epochs is 0, so nothing would be trained. Raise it, or set max_steps.")
         try:
