@@ -1,4 +1,4 @@
-"""One tool on one workload, in a process of its own. speed.py names the tool, and later sends the job on standard input."""
+"""One tool on one workload, in a process of its own. speed.py names the tool, then sends the job as a line."""
 
 import importlib
 import json
@@ -154,6 +154,8 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
     from datasets import Dataset
     from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
+    # cuDNN's attention is the fastest on long rows, but stalls on each new length of a short batch.
+    torch.backends.cuda.enable_cudnn_sdp(settings["cutoff_len"] > 1024)
     batch = options.get("per_device_train_batch_size", settings["global_batch_size"])
     arguments = {
         "output_dir": job["output"],

@@ -33,7 +33,7 @@ def table(results: Results) -> str:
     for name, workload in WORKLOADS.items():
         found = entries(results, name)
         work = next((result["flops_a_token"] for result in found if "flops_a_token" in result), None)
-        last = workload.warm_up + 3 * workload.window  # the peers' last window, which every tool reaches
+        last = workload.fresh_steps
         for result in found:
             if "failure" in result:
                 lines.append(f"| {name} | {name_of(result)} | failed | | | | | |")

@@ -91,7 +91,7 @@ class Contender:
         if self.entry.tool == "zeroloop" and self.name != SHORT:
             stretch = WORKLOADS[self.name].stretch
             job["window"] *= stretch
-            job["warm_up"] *= 3 * stretch - 2  # long enough to meet, and capture, the usual sizes of step
+            job["warm_up"] *= stretch  # long enough to meet, and capture, the usual sizes of step
             job["steps"] = job["warm_up"] + 3 * job["window"] + self.arguments.profile * (1 + min(job["window"], 8))
         if not self.process:
             self.start()
@@ -154,7 +154,8 @@ def prepare(name: str, arguments: argparse.Namespace, scratch: Path) -> dict[str
     rows, _ = data.load(Settings(**settings | {"dataset": (str(source),), "preprocessing_num_workers": 1}), tokenizer)
     batch = workload.rows_a_step
     steps = math.ceil(len(rows) / batch) if name == SHORT else workload.warm_up + 3 * workload.window
-    order = [index for step in range(steps) for index in data.rows_of_step(step + 1, len(rows), batch, Settings.seed)]
+    numbers = [step % workload.fresh_steps + 1 for step in range(steps)]
+    order = [index for step in numbers for index in data.rows_of_step(step, len(rows), batch, Settings.seed)]
     listed = [{key: values.tolist() for key, values in rows[index][0].items()} for index in order]
     (path := scratch / f"{name}-rows.json").write_text(json.dumps(listed))
     return {

@@ -77,30 +77,34 @@ class Workload:
     def long(self) -> bool:
         return self.cutoff > 4096
 
+    @property
+    def fresh_steps(self) -> int:
+        """After these the peers take the same rows again, so that they are timed on shapes that they have met."""
+        return self.warm_up + 3 * self.window * self.long
+
 
 SORTED = {"train_sampling_strategy": "group_by_length"}
 RECOMPUTE = {"gradient_checkpointing": True}
 WORKLOADS = {
     "A": Workload(
-        *("1.5B LoRA, short rows", "qwen2.5-1.5b", "lora", 512, 16, 5, 5),
+        *("1.5B LoRA, short rows", "qwen2.5-1.5b", "lora", 512, 16, 15, 5),
         [
-            Entry("zeroloop", "", 28),
+            Entry("zeroloop", "", 24),
             Entry("trainer", "4 x 4", 18, {"per_device_train_batch_size": 4}),
             Entry("trainer", "16 x 1, sorted by length", 58, SORTED),
-            Entry("trl", "16 x 1", 32),
             Entry("trl", "16 x 1, sorted by length", 36, SORTED),
-            Entry("unsloth", "16 x 1", 30),
-            Entry("unsloth", "16 x 1, sorted by length", 30, SORTED | {"padding_free": False}),
+            Entry("unsloth", "16 x 1", 15),
+            Entry("unsloth", "16 x 1, sorted by length", 24, SORTED | {"padding_free": False}),
         ],
         stretch=10,
     ),
     "B": Workload(
-        *("0.5B full, short rows", "qwen2.5-0.5b", "full", 256, 4, 10, 10),
+        *("0.5B full, short rows", "qwen2.5-0.5b", "full", 256, 4, 30, 10),
         [
             Entry("zeroloop", "", 16),
             Entry("trainer", "4 x 1", 10),
             Entry("trl", "4 x 1", 8),
-            Entry("unsloth", "4 x 1", 10),
+            Entry("unsloth", "4 x 1", 7),
         ],
         stretch=10,
     ),
@@ -115,20 +119,18 @@ WORKLOADS = {
         ],
     ),
     "D": Workload(
-        *("7B full, short rows", "qwen2.5-7b", "full", 256, 4, 4, 5),
+        *("7B full, short rows", "qwen2.5-7b", "full", 256, 4, 15, 5),
         [
             Entry("zeroloop", "bf16 state, 80 GB", 68, {"max_memory_gib": 74.5, "optimizer_precision": "bf16"}),
-            Entry("trainer", "1 x 4, recomputed", 60, {"per_device_train_batch_size": 1} | RECOMPUTE),
             Entry("trainer", "4 x 1", 62),
         ],
     ),
     "E": Workload(
         *("270M full, 18,000 tokens a row", "gemma-3-270m", "full", 18000, 1, 2, 2),
         [
-            Entry("zeroloop", "", 22),
-            Entry("trainer", "", 100),
-            Entry("trl", "", 45),
-            Entry("unsloth", "", 45),
+            Entry("zeroloop", "", 18),
+            Entry("trl", "", 40),
+            Entry("unsloth", "", 14),
         ],
         stretch=5,
     ),

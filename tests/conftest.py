@@ -13,6 +13,11 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_DEACTI
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_token_cache(tmp_path_factory):
+    os.environ["ZEROLOOP_CACHE"] = ORIGINAL_ENVIRONMENT["ZEROLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def gpu_environment():
     """For a subprocess that should see the GPU. Skips the test if there is none."""

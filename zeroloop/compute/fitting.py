@@ -75,8 +75,8 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     plan, no_graphs = fit(layout), why_no_graphs(model, run)
     if not no_graphs:
         graphed = fit(replace(layout, graphs=True))
-        if plan.tokens > memory.AMPLE_TOKENS:
-            no_graphs = "rows this long keep the GPU busy without"
+        if plan.tokens > memory.AMPLE_TOKENS and model.fused and model.fused.layers[0].head_size <= 128:
+            no_graphs = "rows this long have a faster attention kernel outside them"
         elif graphed.recomputed > plan.recomputed or graphed.offload:
             no_graphs = "memory is too tight"
         else:

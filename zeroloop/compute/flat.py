@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from zeroloop.config.memory import SEGMENT_ELEMENTS
+from zeroloop.config.memory import GROUP_ELEMENTS
 from zeroloop.config.messages import UserError
 
 ALIGNMENT = 64  # elements; cuBLAS and Triton are fastest on aligned addresses
@@ -87,7 +87,7 @@ def split_large_groups(optimizer: torch.optim.Optimizer) -> None:
         size = math.inf
         for each in group["params"]:
             size += each.numel()
-            if size > 2 * SEGMENT_ELEMENTS:
+            if size > GROUP_ELEMENTS:
                 groups.append({**group, "params": []})
                 size = each.numel()
             groups[-1]["params"].append(each)

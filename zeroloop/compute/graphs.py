@@ -27,7 +27,7 @@ class Graphs:
     """All pairs share their buffers and one pool of memory, since only one is ever between its two passes."""
 
     def __init__(self, layers: Layers, flats: Sequence[Tensor], most_tokens: int, longest: int) -> None:
-        self.layers, self.flats, self.most = layers, flats, rounded(most_tokens)
+        self.layers, self.flats, self.most = layers, flats, -(-most_tokens // 64) * 64
         self.longest = max(longest, self.most // 16, 64)  # the rounding forms a sequence too
         self.pairs: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]] = {}
         self.waiting: Callable[[], object] = lambda: None  # the way back that a caller still holds
@@ -40,7 +40,8 @@ class Graphs:
         if not self.pairs:
             self.allocate(x, now)
         # The largest goes first, so that the others fit into the blocks it leaves in the pool.
-        size, slots = rounded(tokens) if self.pairs else self.most, 1 << (sequences - 1).bit_length()
+        size = min(rounded(tokens), self.most) if self.pairs else self.most
+        slots = 1 << (sequences - 1).bit_length()
         fixed = self.fill(x, now, size, slots)
         key = size, slots, now.adapters, now.row_keys is None  # a replay sees no Python state but this
         if key not in self.pairs:

@@ -1,13 +1,13 @@
 """operations.py for a GPU: Liger's kernels, and Triton for what Liger lacks.
 
-No library draws a LoRA's dropout inside its product, and Liger's cross-entropy waits for the device.
+No library draws a LoRA's dropout inside its product. Liger's GeGLU needs its two halves copied apart, which takes
+four times as long as the kernel, and its cross-entropy knows no scale on the logits.
 """
 
 import torch
 import triton
 import triton.language as tl
-from liger_kernel.ops import geglu, rms_norm, rope, swiglu
-from liger_kernel.ops.utils import calculate_settings
+from liger_kernel.ops import rms_norm, rope, swiglu
 from torch import Tensor
 
 from zeroloop.compute.operations import Mask, Operations
@@ -23,12 +23,9 @@ class Kernels(Operations):
     def norm_backward(
         self, dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: float, trained: bool
     ) -> tuple[Tensor, Tensor | None]:
-        if not offset:  # torch's own is twice as fast, but knows no offset
-            rows, wanted = scale.view(*x.shape[:-1], 1), [True, trained]
-            return torch.ops.aten._fused_rms_norm_backward(dy, x, x.shape[-1:], rows, weight, wanted)
-        mode, rows = rms_norm._str_to_casting_mode["gemma"], x.view(-1, x.shape[-1])
-        block, warps = calculate_settings(x.shape[-1])
-        return rms_norm.rms_norm_backward(dy, rows, weight, scale, offset, mode, block, warps, False, None, trained)
+        # Torch's own is several times faster than Liger's, whose few programs each walk many rows.
+        rows, weight = scale.view(*x.shape[:-1], 1), weight + offset if offset else weight
+        return torch.ops.aten._fused_rms_norm_backward(dy, x, x.shape[-1:], rows, weight, [True, trained])
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, back: bool) -> tuple[Tensor, Tensor]:
         turn = rope.rope_backward if back else rope.rope_forward
@@ -38,12 +35,15 @@ class Kernels(Operations):
     def gate(self, both: Tensor, activation: str) -> Tensor:
         if activation == "silu":
             return swiglu.swiglu_fused_gate_up_forward(both)[1]
-        return geglu.geglu_forward(*(half.contiguous() for half in both.chunk(2, -1)))[2]
+        y = both.new_empty(len(both), both.shape[1] // 2)
+        gelu_gate_kernel[len(y), triton.cdiv(y.shape[1], 1024)](both, y, y.shape[1], False, 1024)
+        return y
 
     def gate_backward(self, dy: Tensor, both: Tensor, activation: str) -> Tensor:
         if activation == "silu":
             return swiglu.swiglu_fused_gate_up_backward(both, dy, in_place=True)
-        return torch.cat(geglu.geglu_backward(*(half.contiguous() for half in both.chunk(2, -1)), dy), -1, out=both)
+        gelu_gate_kernel[len(dy), triton.cdiv(dy.shape[1], 1024)](both, dy, dy.shape[1], True, 1024)
+        return both
 
     def down(self, x: Tensor, down: Tensor, mask: Mask, scale: float) -> Tensor:
         if len(down) > WIDEST_ADAPTERS:
@@ -136,6 +136,22 @@ def add_rows_kernel(
     c, k = tl.arange(0, C)[:, None], tl.program_id(0) * K + tl.arange(0, K)
     summed = tl.sum(tl.load(rows + c * WIDTH + k, (c < count) & (k < WIDTH), 0), 0)
     tl.store(total + k, tl.load(total + k, k < WIDTH) + summed, k < WIDTH)
+
+
+@triton.jit
+def gelu_gate_kernel(both: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, BACK: tl.constexpr, K: tl.constexpr) -> None:
+    """Forward it writes y. Back, y holds its gradient, and `both` is overwritten by its own."""
+    row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * K + tl.arange(0, K)
+    both, y, inside = both + row * 2 * WIDTH + k, y + row * WIDTH + k, k < WIDTH
+    gate, up = tl.load(both, inside).to(tl.float32), tl.load(both + WIDTH, inside).to(tl.float32)
+    share = tl.sigmoid(1.5957691216 * gate * (1 + 0.044715 * gate * gate))  # (1 + tanh(z)) / 2 is sigmoid(2z)
+    if BACK:
+        dy = tl.load(y, inside).to(tl.float32)
+        slope = share + gate * share * (1 - share) * 1.5957691216 * (1 + 3 * 0.044715 * gate * gate)
+        tl.store(both, dy * up * slope, inside)
+        tl.store(both + WIDTH, dy * gate * share, inside)
+    else:
+        tl.store(y, gate * share * up, inside)
 
 
 @triton.jit

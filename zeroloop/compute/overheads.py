@@ -1,8 +1,11 @@
 """Work that DeepSpeed does for nothing, and how it is avoided."""
 
+import functools
 import importlib
 import warnings
 from typing import Any
+
+import torch
 
 from zeroloop.compute.device import Job
 
@@ -16,14 +19,38 @@ def silence_memory_reports() -> None:
 
 
 def drop_copies_for_one_rank(engine: Any, run: Job) -> None:
-    """DeepSpeed treats one rank like many. It averages the gradient with itself, in four passes over it, and keeps
-    bf16 master weights beside the bf16 weights that they equal."""
+    """DeepSpeed treats one rank like many, and averages the gradient with itself in four passes over it."""
+    zero = engine.optimizer
     if run.ranks > 1 or not run.settings.fast_paths:
         return
-    zero = engine.optimizer
     if hasattr(zero, "bf16_groups"):
         engine.enable_backward_allreduce = False
     elif run.settings.optimizer_precision == "bf16" and hasattr(zero, "bit16_groups_flat"):
-        for master, weights in zip(zero.single_partition_of_fp32_groups, zero.bit16_groups_flat, strict=True):
-            master.data = weights.data
-        zero._link_all_hp_params()  # its views would keep the old masters alive
+        zero.buffered_reduce_fallback = lambda *arguments, **options: None
+        share_bf16_masters(zero)
+        take_the_norm_in_one_pass(zero)
+
+
+def share_bf16_masters(zero: Any) -> None:
+    """DeepSpeed keeps bf16 master weights beside the bf16 weights that they equal."""
+    for master, weights in zip(zero.single_partition_of_fp32_groups, zero.bit16_groups_flat, strict=True):
+        master.data = weights.data
+    zero._link_all_hp_params()  # its views would keep the old masters alive
+
+
+def take_the_norm_in_one_pass(zero: Any) -> None:
+    """DeepSpeed scans the gradient twice for overflow, which the norm shows too, and copies it to fp64 for that norm.
+
+    For a 7B model on short rows, this costs more than the forward and backward passes.
+    """
+
+    def norm(gradients: list[torch.Tensor], *arguments: Any, **options: Any) -> torch.Tensor:
+        return torch.stack([torch.linalg.vector_norm(each, dtype=torch.float32) for each in gradients]).norm()
+
+    zero.check_overflow = lambda **options: None
+    zero.get_grad_norm_direct = norm
+    if zero.clip_grad:  # its own waits for the device at every group, and then scales by a slower kernel
+        on_host = functools.lru_cache(1)(float)
+        zero.unscale_and_clip_grads = lambda gradients, total: torch._foreach_mul_(
+            gradients, min(1.0, zero.clip_grad / (on_host(total) + 1e-6))
+        )

@@ -92,6 +92,8 @@ def complete_ds_config(chosen: dict[str, Any], settings: Settings) -> dict[str, 
                 "optimizer_precision bf16 needs precision bf16 and no optimizer offload. Change one of the three."
             )
         result["bf16"].update(bf16_master_weights_and_grads=True, bf16_optimizer_states=True)
+        if zero["stage"] == 1:
+            zero.setdefault("contiguous_gradients", False)  # which would hold each gradient twice
     elif settings.precision != "fp32":
         result.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     return result

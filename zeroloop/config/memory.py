@@ -13,6 +13,7 @@ EFFICIENT_TOKENS = 2048  # a smaller one costs more than recomputation does
 TILE_TOKENS = 4096  # a recomputed layer takes its MLP this many tokens at a time
 CHUNK_LOGITS = 2**29  # the head holds at most this many logits at a time
 SEGMENT_ELEMENTS = 2**29  # more trained weights than this are handed to DeepSpeed a layer at a time
+GROUP_ELEMENTS = 2**28  # the most in one of the optimizer's groups, unless one parameter has more
 HEADROOM = 0.96  # the allocator cannot use every byte
 
 
@@ -93,7 +94,7 @@ def state_bytes(shape: Shape, layout: Layout) -> float:
         gathered = 2 * shape.linear / shape.layers + shape.vocabulary * shape.hidden
         weights = (0 if layout.offload_parameters else weights / layout.ranks) + layout.width * gathered
     share = 0 if layout.offload_optimizer else shape.trained / layout.ranks
-    master_is_weight = layout.optimizer_width == layout.width == 2 and layout.ranks == 1 and layout.stage < 3
+    master_is_weight = layout.optimizer_width == layout.width == 2 and layout.ranks == 1 and layout.fused
     master = 0 if master_is_weight else layout.optimizer_width * share
     gradients = layout.optimizer_width * (shape.trained if layout.stage == 1 else shape.trained / layout.ranks)
     if layout.stage == 3 and layout.offload_optimizer:
@@ -148,9 +149,12 @@ def update_bytes(shape: Shape, layout: Layout) -> float:
     table = shape.vocabulary * shape.hidden if shape.head_trained else 0
     if layout.offload_optimizer:
         return 0
+    largest = max(table, min(shape.trained, SEGMENT_ELEMENTS))
+    if layout.stage == 1 and layout.width == 2 and layout.ranks == 1 and layout.fused:
+        return 0
     if layout.stage == 1 and layout.width == 2 and layout.optimizer_width == 4:
-        return 0 if layout.ranks == 1 else 2 * min(shape.trained, 2 * SEGMENT_ELEMENTS)  # sent in bf16
-    return 8 * max(table, min(shape.trained, SEGMENT_ELEMENTS)) / layout.ranks  # the norm is taken in fp64
+        return 6 * largest  # joined, and then sent in bf16
+    return 8 * largest / layout.ranks  # the norm is taken in fp64
 
 
 def peak_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float = 1.0) -> float:
@@ -197,8 +201,8 @@ def candidate_configs(settings: Settings, ranks: int) -> Iterator[dict[str, Any]
     host = {"device": "cpu", "pin_memory": True}
     small_state, shardable = settings.optimizer_precision == "bf16", not settings.quantization_bit
     options: list[tuple[bool, dict[str, Any]]] = [
-        (not small_state, {"stage": 1}),  # with bf16 state, stage 1 holds each gradient twice
-        (ranks > 1 or small_state, {"stage": 2}),
+        (True, {"stage": 1}),
+        (ranks > 1, {"stage": 2}),
         (ranks > 1 and shardable, {"stage": 3}),
         (not small_state, {"stage": 2, "offload_optimizer": host}),
         (not small_state and shardable, {"stage": 3, "offload_optimizer": host, "offload_param": host}),

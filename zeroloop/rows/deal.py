@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import heapq
+import time
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -80,7 +81,8 @@ def ahead(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
     """`items`, made in a thread while the caller is busy. Its errors are raised here, and closing this ends it."""
     source, pool = iter(items), ThreadPoolExecutor(1, thread_name_prefix="rows")
 
-    def take() -> list[T]:
+    def take(pause: float = 0) -> list[T]:
+        time.sleep(pause)
         for item in source:
             return [item]
         return []
@@ -88,7 +90,8 @@ def ahead(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
     try:
         waiting = [pool.submit(take) for _ in range(depth)]
         while taken := waiting.pop(0).result():
-            waiting.append(pool.submit(take))
+            # The GPU idles until the caller has started on this item, so with another in hand, leave it the GIL.
+            waiting.append(pool.submit(take, 0.005 if all(each.done() for each in waiting) else 0))
             yield taken[0]
     finally:
         pool.shutdown(cancel_futures=True)
