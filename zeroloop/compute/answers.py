@@ -1,23 +1,87 @@
-"""What the model answers to a few held-out prompts, before and after its training."""
+"""Using a saved model through plain Transformers and PEFT, as whoever gets the result will: answers and losses."""
 
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from zeroloop.compute.batch import UNTRAINED
-from zeroloop.compute.device import DTYPES, Job
-from zeroloop.config.messages import notice, say
+from zeroloop.compute.batch import UNTRAINED, Batch
+from zeroloop.compute.device import DTYPES, Job, choose_precision
+from zeroloop.compute.loading import explain_failure
+from zeroloop.compute.model import Model, Output
+from zeroloop.config.messages import UserError, notice, require, say
 
 NEW_TOKENS = 64
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def load_tokenizer(name: str, settings: Any) -> Any:
+    """An adapter from elsewhere may have none, and then its base's serves."""
+    adapter_alone = Path(name, "adapter_config.json").is_file() and not Path(name, "tokenizer_config.json").is_file()
+    name = settings.model_name_or_path if adapter_alone else name
+    with explain_failure(name, "tokenizer"):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+
+
+def load_saved(name: str, settings: Any, device_map: Any = "auto") -> Any:
+    """A whole model, or an adapter on `model_name_or_path`, which is in 4 bits if it was so in training."""
+    adapter, dtype = Path(name, "adapter_config.json").is_file(), choose_precision(settings.precision, default_device())
+    options = {"dtype": DTYPES[dtype], "trust_remote_code": settings.trust_remote_code}
+    if settings.quantization_bit:
+        require("bitsandbytes", "4bit", "quantization_bit")
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=DTYPES[dtype],
+        )
+    base = settings.model_name_or_path if adapter else name
+    with explain_failure(base, "weights"):
+        # On a CPU, `auto` would look for a disk to spill to.
+        model = AutoModelForCausalLM.from_pretrained(
+            base, device_map=device_map if torch.cuda.is_available() else "cpu", **options
+        )
+    return PeftModel.from_pretrained(model, name) if adapter else model
+
+
+def complete(
+    model: Any, tokenizer: Any, prompts: Sequence[list[int]], stop_ids: set[int], new_tokens: int, **options: Any
+) -> list[str]:
+    """Each prompt's continuation, up to the end of its turn. It is greedy unless `options` say otherwise."""
+    config, longest = model.config.get_text_config(), max(map(len, prompts))
+    if not getattr(config, "rope_parameters", None) and (context := getattr(config, "max_position_embeddings", None)):
+        if longest >= context:
+            raise UserError(f"A prompt has {longest} tokens, and the model has only {context} positions. Shorten it.")
+        new_tokens = min(new_tokens, context - longest)
+    own = model.generation_config.eos_token_id
+    stops = sorted({*stop_ids, tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
+    padding = stops[0] if stops else 0
+    output = model.generate(
+        input_ids=torch.tensor([[padding] * (longest - len(each)) + each for each in prompts], device=model.device),
+        attention_mask=torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in prompts], device=model.device),
+        max_new_tokens=new_tokens,
+        eos_token_id=stops or None,
+        pad_token_id=padding,
+        # Many models ship with a penalty, which would punish the repeated quotes and keys of JSON.
+        **{"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0} | options,
+    )
+    return tokenizer.batch_decode(output[:, longest:], skip_special_tokens=True)
+
+
 def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
-    """Answer with plain Transformers and PEFT from final/, as whoever uses the result will."""
+    """Print what the model answers to a few held-out prompts, before and after its training."""
     settings, final = run.settings, Path(run.folder) / "final"
     if not settings.show_answers or run.rank:
         return
@@ -25,31 +89,37 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
         notice("show_answers needs held-out rows, real weights and final/, so there is nothing to show.")
         return
     unset_hf_deepspeed_config()  # or else one rank would load a shard, and wait for the others
-
-    def load(name: str | Path) -> Any:
-        options = {"dtype": DTYPES[settings.precision], "trust_remote_code": settings.trust_remote_code}
-        return AutoModelForCausalLM.from_pretrained(name, device_map="auto", **options)
-
     sequences = [held_out[index][0] for index in range(min(settings.show_answers, len(held_out)))]
     prompts = [each["input_ids"][: max(1, np.argmax(each["labels"] != UNTRAINED))].tolist() for each in sequences]
-    model = load(settings.model_name_or_path)
-    before = [answer(model, tokenizer, prompt, held_out.stop_ids) for prompt in prompts]
-    model = PeftModel.from_pretrained(model, final) if settings.finetuning_type == "lora" else load(final)
-    for prompt, old in zip(prompts, before, strict=True):
-        question = " ".join(tokenizer.decode(prompt, skip_special_tokens=True).split())
-        say(f"\nprompt  {'...' * (len(question) > 110)}{question[-110:]}\nbefore  {old}")
-        say(f"after   {answer(model, tokenizer, prompt, held_out.stop_ids)}")
-
-
-def answer(model: Any, tokenizer: Any, prompt: list[int], stop_ids: set[int]) -> str:
-    ids = torch.tensor([prompt], device=model.device)
-    stops = sorted({*stop_ids, tokenizer.eos_token_id} - {None})
-    output = model.generate(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=NEW_TOKENS,
-        do_sample=False,
-        eos_token_id=stops or None,
-        pad_token_id=0,
+    before, after = (
+        complete(load_saved(name, settings), tokenizer, prompts, held_out.stop_ids, NEW_TOKENS)
+        for name in (settings.model_name_or_path, str(final))
     )
-    return " ".join(tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True).split())
+    for texts in zip(tokenizer.batch_decode(prompts, skip_special_tokens=True), before, after, strict=True):
+        question, old, new = (" ".join(text.split()) for text in texts)
+        say(f"\nprompt  {'...' * (len(question) > 110)}{question[-110:]}\nbefore  {old}\nafter   {new}")
+
+
+@torch.no_grad()
+def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch], torch.Tensor]) -> None:
+    """Write each row's first sequence, summed loss and trained tokens under `loss_of` to `loss_file`."""
+    device = default_device()
+    saved = load_saved(settings.loss_of, settings, {"": device})
+    if rows.largest_id >= saved.config.get_text_config().vocab_size:
+        raise UserError(f"The rows hold token {rows.largest_id}, which {settings.loss_of} lacks. Use its tokenizer.")
+    # Training's own wrapper, for its chunked head and its router loss. It takes an optimizer, which never steps.
+    unsharded = {"zero_optimization": {"stage": 1}}
+    job: Any = SimpleNamespace(settings=replace(settings, fast_paths=False), device=device, ds_config=unsharded)
+    model = Model(saved, torch.optim.SGD(saved.parameters()), job)
+    model.start()
+    model.eval()
+    lines = []
+    for index in tqdm(range(len(rows)), "Loss", unit=" rows", delay=1, leave=False):
+        batch = Batch.of(rows[index]).to(device)
+        line = {name: rows[index][0][name].tolist() for name in ("input_ids", "labels")}
+        line |= {"loss": summed_loss(model(batch), batch).item(), "trained": len(batch.targets)}
+        lines.append(json.dumps(line) + "\n")
+    try:
+        Path(settings.loss_file).write_text("".join(lines))
+    except OSError as error:
+        raise UserError(f"Cannot write {settings.loss_file}: {error.strerror}. Choose another loss_file.") from None

@@ -1,0 +1,123 @@
+import json
+import resource
+import shutil
+import signal
+
+import pytest
+import torch
+from harness import final_weights, write_ds_config
+from safetensors.torch import load_file
+from test_tools_support import logits, plain, refused, trained_run, zeroloop
+from torch.testing import assert_close
+from transformers import AutoTokenizer, BitsAndBytesConfig
+
+from zeroloop.tools import weights
+
+slow = pytest.mark.slow
+
+
+def tensors(folder):
+    return {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, models):
+    return trained_run(tmp_path_factory.mktemp("lora"), models())
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "stage", "ranks"),
+    [
+        ("qwen2", "full", 3, 2),
+        ("llama", "lora", 2, 2),
+        pytest.param("llama", "lora", 3, 2, marks=slow),
+        pytest.param("mixtral", "full", 1, 1, marks=slow),
+        pytest.param("gpt2", "full", 2, 2, marks=slow),
+    ],
+)
+def test_the_last_checkpoint_exports_to_what_final_holds(tmp_path, models, kind, method, stage, ranks):
+    run = trained_run(tmp_path, models(kind), ranks, finetuning_type=method, deepspeed=write_ds_config(tmp_path, stage))
+    small_shards = lambda: setattr(weights, "SHARD_BYTES", 1)  # noqa: E731
+    zeroloop(run, "export", "checkpoint-2", tmp_path / "out", before=small_shards).succeeded()
+    assert_close(tensors(tmp_path / "out"), final_weights(run), rtol=0, atol=0)
+    opened = [
+        plain(models(kind), each) if method == "lora" else plain(each) for each in (tmp_path / "out", run / "final")
+    ]
+    assert_close(*map(logits, opened), rtol=0, atol=0)
+    assert method == "lora" or len(list((tmp_path / "out").glob("*.safetensors"))) > 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen2", {"additional_target": "lm_head"}),
+        ("llama", {"quantization_bit": 4}),
+        pytest.param("qwen2", {"lora_target": "embed_tokens,q_proj"}, marks=slow),
+        pytest.param("qwen2", {}, marks=slow),
+        pytest.param("gpt2", {}, marks=slow),
+        pytest.param("mixtral", {}, marks=slow),
+    ],
+)
+def test_a_merged_model_computes_what_peft_does(tmp_path, models, kind, settings):
+    run, options = trained_run(tmp_path, models(kind), **settings), {}
+    if "quantization_bit" in settings:
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        options = {"quantization_config": nf4, "device_map": "cpu"}
+    reference = plain(models(kind), run / "final", **options)
+    for module in reference.modules():
+        module.support_avx512bf16_for_cpu = False  # that kernel of bitsandbytes rounds to bf16
+    assert not torch.allclose(logits(reference), logits(plain(models(kind))), atol=0.01)
+    for number, source in enumerate([run, run / "checkpoint-2"]):
+        zeroloop(tmp_path, "export", source, number, "--merge").succeeded()
+        assert_close(logits(plain(tmp_path / str(number))), logits(reference), rtol=0, atol=2e-4)
+
+
+def test_dtype_is_that_of_the_files_and_of_the_config(tmp_path, run, models):
+    zeroloop(tmp_path, "export", run, "out", "--merge", "--dtype", "bf16").succeeded()
+    wanted = plain(models(), run / "final").merge_and_unload().bfloat16().state_dict()
+    assert_close(tensors(tmp_path / "out"), dict(wanted))
+    assert plain(tmp_path / "out").dtype == torch.bfloat16
+
+
+def test_an_unfinished_run_gives_its_newest_checkpoint_its_template_and_its_edited_adapters(tmp_path, models):
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}[assistant]{% endif %}"
+    (tmp_path / "own.jinja").write_text(template)
+    run = trained_run(tmp_path, models(), chat_template="own.jinja")
+    wanted = final_weights(run)
+    shutil.rmtree(run / "final")
+    code = run / "code" / "model_setup.py"
+    code.write_text(code.read_text().replace("r=settings.lora_rank,", "r=settings.lora_rank, use_rslora=True,"))
+    zeroloop(run, "export", ".", tmp_path / "out").succeeded()
+    assert_close(tensors(tmp_path / "out"), wanted)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
+    assert json.loads((tmp_path / "out" / "adapter_config.json").read_text())["use_rslora"]
+
+
+def test_a_checkpoint_that_has_left_its_run_needs_its_own_base(tmp_path, run, models):
+    shutil.copytree(run / "checkpoint-2", tmp_path / "copy")
+    refused(zeroloop(tmp_path, "export", "copy", "out"), "--model_name_or_path")
+    other = models(initializer_range=0.2)
+    refused(zeroloop(tmp_path, "export", "copy", "out", "--model_name_or_path", other), "not the base model")
+    zeroloop(tmp_path, "export", "copy", "out", "--model_name_or_path", models()).succeeded()
+    assert_close(tensors(tmp_path / "out"), final_weights(run))
+
+
+def test_mistakes_are_refused_and_leave_nothing(tmp_path, run):
+    def full_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+
+    refused(zeroloop(tmp_path, "export", run, run / "final"), "exists")
+    refused(zeroloop(tmp_path, "export", run, "out", "--merge", before=full_disk), "Cannot write")
+    refused(zeroloop(tmp_path, "export", "./no/such/run", "out"), "no/such/run")
+    copy = shutil.copytree(run, tmp_path / "copy")
+    shard = next(copy.glob("checkpoint-2/*optim_states.pt"))
+    shard.write_bytes(shard.read_bytes()[:-8] + bytes(range(8)))
+    refused(zeroloop(tmp_path, "export", copy / "checkpoint-2", "out"), shard.name, "checksum")
+    (copy / "checkpoint-1" / "manifest.json").unlink()
+    refused(zeroloop(tmp_path, "export", copy / "checkpoint-1", "out"), "manifest.json")
+    for name in ("checkpoint-1", "checkpoint-2", "final"):
+        shutil.rmtree(copy / name)
+    refused(zeroloop(tmp_path, "export", copy, "out"), "no checkpoint")
+    assert [path.name for path in tmp_path.iterdir()] == ["copy"]

@@ -1,0 +1,3 @@
+from zeroloop.tools.cli import main
+
+main()

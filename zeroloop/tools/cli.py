@@ -1,0 +1,29 @@
+"""The command line. Each tool is imported only when it is asked for, so that `doctor` runs on a broken install."""
+
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from zeroloop.config.messages import UserError, nearest, plain_errors
+
+COMMANDS = {
+    "train": ("project:train", "Train, as `python train.py` does."),
+    "init": ("project:init", "Copy the loop, its launcher, configs and recipes into a folder, to edit."),
+    "export": ("export:main", "Write a run or a checkpoint as safetensors, with LoRA merged if you like."),
+    "generate": ("generate:main", "Answer one prompt, or chat."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("--help", "-h", "help"):
+        print("usage: zeroloop COMMAND [--help]\n")
+        print("\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items()))
+        return
+    try:
+        with plain_errors():
+            if command not in COMMANDS:
+                raise UserError(f"There is no command {command}.{nearest(command, COMMANDS)} --help lists them all.")
+            pkgutil.resolve_name(f"zeroloop.tools.{COMMANDS[command][0]}")(rest)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

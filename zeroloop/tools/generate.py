@@ -1,0 +1,69 @@
+"""Answer one prompt, or chat, in the template that the model was trained with."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from zeroloop.compute.answers import complete, load_saved, load_tokenizer
+from zeroloop.config import UserError
+from zeroloop.rows import BadRow, Conversation, Encoder
+from zeroloop.rows.template import LAST, said
+from zeroloop.run.ranks import silence_libraries
+from zeroloop.tools import trained
+from zeroloop.tools.export import as_folder
+from zeroloop.tools.flags import Parser
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("generate", __doc__)
+    trained.add_flags(parser)
+    parser.add_argument("--prompt", help="Answer this, and end. Without it, each line of input is a turn of one chat.")
+    parser.add_argument("--system", help="A system message.")
+    parser.add_number("--max_new_tokens", int, 1, 512, "The longest answer.")
+    parser.add_number("--temperature", float, 0, 0.0, "Sample at this temperature; 0 takes the likeliest token.")
+    parser.add_number("--seed", int, 0, None, "Makes sampling repeatable.")
+    options = parser.parse_args(arguments)
+    if options.prompt is not None and not options.prompt.strip():
+        raise UserError("--prompt is empty. Give a question, or leave the flag out to chat.")
+    silence_libraries()
+    source = trained.find(options)
+    with as_folder(source) as name:
+        encoder = Encoder(load_tokenizer(name, source.settings), source.settings)
+        chat(load_saved(name, source.settings), encoder, options)
+
+
+def chat(model: Any, encoder: Encoder, options: Any) -> None:
+    torch.manual_seed(torch.seed() if options.seed is None else options.seed % 2**64)
+    how = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
+    how["streamer"] = TextStreamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    messages = [said("system", options.system)] if options.system else []
+    for question in [options.prompt] if options.prompt else typed_lines():
+        messages.append(said("user", question))
+        prompt = prompt_of(messages, encoder)
+        (answer,) = complete(model, encoder.tokenizer, [prompt], encoder.stop_ids, options.max_new_tokens, **how)
+        messages.append(said("assistant", answer.strip()))
+
+
+def prompt_of(messages: list[dict[str, Any]], encoder: Encoder) -> list[int]:
+    """The very tokens that would precede an answer in training. This also teaches `encoder` what ends one."""
+    weighted = [message | {"weight": 1} for message in (*messages, LAST)]
+    try:
+        input_ids, answers = encoder.tokenize(encoder.render(Conversation(weighted, [], lambda _: None)))
+    except BadRow as error:
+        raise UserError(f"Cannot make a prompt of this: {error}") from None
+    return input_ids[: answers[-1].start].tolist()
+
+
+def typed_lines() -> Iterator[str]:
+    if terminal := sys.stdin.isatty():
+        print("Type a message, and Enter. Ctrl-D ends the chat.")
+    while True:
+        try:
+            line = input("\n> " if terminal else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line.strip()

@@ -1,0 +1,45 @@
+"""The root files: finding them, running them and copying them out."""
+
+import importlib
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from zeroloop.config import UserError, say
+from zeroloop.run.identity import ROOT_FILES
+from zeroloop.tools.flags import Parser
+
+PACKAGE = Path(__file__).resolve().parents[1]
+ORIGINAL = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parent  # in a wheel, or a checkout
+COPIED = (*ROOT_FILES, "launch.sh", "hostfile.example", "ds_configs", "recipes")
+
+
+def root() -> Path:
+    """The working folder if it holds a copy of the loop, whose edits must never be ignored; else the original."""
+    here = Path.cwd()
+    ours = all((here / name).is_file() for name in ROOT_FILES) and b"zeroloop" in (here / "train.py").read_bytes()
+    return here if ours else ORIGINAL
+
+
+def train(arguments: Sequence[str]) -> None:
+    sys.path.insert(0, str(root()))
+    importlib.import_module("train").main(arguments)
+
+
+def init(arguments: Sequence[str]) -> None:
+    parser = Parser("init", "Copy the loop, its launcher, configs and recipes into a folder. Nothing is overwritten.")
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    target = parser.parse_args(arguments).folder.expanduser()
+    found = (path for name in COPIED for path in (ORIGINAL / name, *sorted((ORIGINAL / name).rglob("*"))))
+    copies = {target / path.relative_to(ORIGINAL): path for path in found if path.is_file() and path.suffix != ".pyc"}
+    try:
+        if taken := [str(new) for new, old in copies.items() if new.exists() and new.read_bytes() != old.read_bytes()]:
+            raise UserError(f"This would overwrite {', '.join(taken)}. Choose another folder, or move that away.")
+        for new, old in copies.items():
+            if not new.exists():
+                new.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(old, new)  # without its mode, since an install may be read-only
+    except OSError as error:
+        raise UserError(f"Cannot write {error.filename or target}: {error.strerror}. Choose another folder.") from None
+    say(f"{target} holds {', '.join(COPIED)}.\nEdit them freely. In that folder, this trains: bash launch.sh start")

@@ -1,0 +1,130 @@
+"""What a name on the command line stands for: a run, a checkpoint, final/, an export or any other model."""
+
+import importlib.util
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from zeroloop.config import Settings, UserError, notice
+from zeroloop.run import folder, identity
+from zeroloop.run.files import read_json
+from zeroloop.run.saved import Checkpoint
+from zeroloop.tools import project
+from zeroloop.tools.flags import Parser
+
+ORIGIN = "zeroloop.json"  # in an export: the part of run.json that says how to use it
+BY_PATH = ("model_name_or_path", *identity.SEEN_IN_THE_TOKENS)
+OVERRIDES = ("model_name_or_path", "chat_template", "trust_remote_code")
+
+
+@dataclass
+class Trained:
+    name: str  # what from_pretrained opens, or the checkpoint
+    checkpoint: Checkpoint | None
+    run: Path | None
+    record: dict[str, Any]  # run.json, or as much of it as has travelled with the weights
+    settings: Any  # those that it was trained with. `model_name_or_path` is the base, if it has one
+
+    @property
+    def is_adapter(self) -> bool:
+        if self.checkpoint:
+            return self.settings.finetuning_type == "lora"
+        return Path(self.name, "adapter_config.json").is_file()
+
+    def model_setup(self) -> Any:
+        """The run's own model_setup.py, since an edit to it may change what the saved numbers mean."""
+        places = [self.run / folder.CODE] if self.run else []
+        path = next(each / "model_setup.py" for each in (*places, project.root()) if (each / "model_setup.py").exists())
+        spec: Any = importlib.util.spec_from_file_location("saved_model_setup", path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    def check_base(self) -> None:
+        """Trained weights on another base would load, and give nonsense."""
+        base, wanted = self.settings.model_name_or_path, self.record.get("identity", {}).get("model_name_or_path")
+        cure = "Name the one that it was trained from with --model_name_or_path."
+        if self.settings.random_weights:
+            raise UserError(f"{self.name} was trained from random_weights, which are not kept. Train a real model.")
+        if not base:
+            raise UserError(f"{self.name} lies outside its run, so its base model is unknown. {cure}")
+        try:
+            found = identity.model_fingerprint(self.settings)
+        except UserError as error:
+            raise UserError(f"{self.name} needs its base model. {error} {cure}") from None
+        if wanted and found != wanted:
+            raise UserError(f"{base} is not the base model of {self.name}: its config or weights differ. {cure}")
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("model", help="A run's output_dir, a checkpoint, final/, an export, or any other model.")
+    parser.add_argument("--model_name_or_path", metavar="BASE", help="The base model, if it has moved.")
+    parser.add_argument("--chat_template", metavar="FILE", help="A Jinja file, in the place of the one trained with.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Run the code in the model's repository.")
+
+
+def find(options: Any) -> Trained:
+    """A run stands for its final/, or else for its newest checkpoint."""
+    path = Path(options.model).expanduser()
+    if (path / folder.FINAL).is_dir():
+        path /= folder.FINAL
+    elif steps := folder.checkpoint_steps(path):
+        path /= f"checkpoint-{steps[-1]}"
+    elif (path / folder.RECORD).exists():
+        raise UserError(
+            f"The run in {path} has no checkpoint and no final/ yet. Wait for one, or stop it, which saves."
+        )
+
+    checkpoint = Checkpoint(path) if (path / folder.MANIFEST).exists() or any(path.glob("*_states.pt")) else None
+    parent = path.resolve().parent
+    run = parent if (checkpoint or path.resolve().name == folder.FINAL) and (parent / folder.RECORD).exists() else None
+    record = (folder.read_record(run) if run else read_json(path / ORIGIN)) or {}
+    if checkpoint:
+        verify(checkpoint)
+        same_run = record.get("identity") == checkpoint.manifest["identity"]
+        record |= {"identity": checkpoint.manifest["identity"]}
+
+    values = identity.values_of(Settings()) | record.get("settings", {})
+    values |= {name: value for name, value in record.get("identity", {}).items() if name not in BY_PATH}
+    if not checkpoint:  # its tokenizer carries the template
+        values["chat_template"] = None
+    elif same_run and (kept := parent / folder.FINAL / "chat_template.jinja").is_file():
+        values["chat_template"] = str(kept)
+    elif not run and not options.chat_template:
+        notice(f"{path} lies outside its run, so it gets its base model's template. --chat_template gives another.")
+    adapter = read_json(path / "adapter_config.json") or {}
+    values["model_name_or_path"] = values["model_name_or_path"] or adapter.get("base_model_name_or_path")
+    values = anchored(values, record)
+    values |= {name: value for name in OVERRIDES if (value := getattr(options, name))}
+    trained = Trained(str(path) if path.exists() else options.model, checkpoint, run, record, SimpleNamespace(**values))
+    if checkpoint or trained.is_adapter:
+        trained.check_base()
+    else:
+        trained.settings.quantization_bit = None  # a merged model has that rounding in its weights
+    return trained
+
+
+def anchored(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """A run's relative paths start from the folder in which it was started."""
+
+    def anchor(name: Any) -> Any:
+        if isinstance(name, list):
+            return list(map(anchor, name))
+        there = os.path.join(record.get("working_folder", ""), name or "")
+        return there if name and os.path.exists(os.path.dirname(there) if "*" in name else there) else name
+
+    paths = {each.name for each in fields(Settings) if each.metadata.get("path")}
+    return {name: anchor(value) if name in paths else value for name, value in values.items()}
+
+
+def verify(checkpoint: Checkpoint) -> None:
+    cure = "Copy it from the node that wrote it or from a backup, or name an earlier checkpoint."
+    if not checkpoint.manifest:
+        raise UserError(f"{checkpoint.path} has no sound {folder.MANIFEST}, which zeroloop writes last. {cure}")
+    for name in sorted(
+        {checkpoint.manifest["client_state"], *(each["file"] for each in checkpoint.manifest["shards"])}
+    ):
+        if fault := checkpoint.fault(name):
+            raise UserError(f"{checkpoint.path / name} {fault}. {cure}")
