@@ -22,7 +22,7 @@ from workloads import LORA, WORKLOADS, as_flags, write_model, write_weights, zer
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
-STEPS, SAVED = 20, 12
+STEPS, SAVED, COMPARED = 90, 60, 20  # the plain loop is slow, and takes only the first steps
 
 
 def main() -> None:
@@ -42,10 +42,11 @@ def main() -> None:
         plain = {name: plain_loop(settings) for name, (settings, _) in started.items()}
         for name, (_, future) in started.items():
             unbroken, resumed = future.result()
-            gaps = [max(abs(a - b) for a, b in zip(unbroken, each, strict=True)) for each in (plain[name], resumed)]
+            gaps = [max(abs(a - b) for a, b in zip(unbroken, each, strict=False)) for each in (plain[name], resumed)]
             print(
-                f"{name}: the loss falls from {unbroken[0]:.3f} to {unbroken[-1]:.3f} in {STEPS} steps, at most "
-                f"{gaps[0]:.4f} from the plain loop's; resumed at step {SAVED}, at most {gaps[1]:.4f} from unbroken"
+                f"{name}: the loss falls from {unbroken[0]:.3f} to {unbroken[COMPARED - 1]:.3f} in {COMPARED} steps, "
+                f"at most {gaps[0]:.4f} from the plain loop's. Resumed at step {SAVED} of {len(resumed)}, "
+                f"it is at most {gaps[1]:.4f} from the unbroken run's."
             )
 
 
@@ -76,7 +77,7 @@ def plain_loop(settings: dict[str, Any]) -> list[float]:
     trained = [each for each in model.train().parameters() if each.requires_grad]
     optimizer, losses = torch.optim.AdamW(trained, settings["learning_rate"], weight_decay=0.0), []
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every length
-    for step in range(1, STEPS + 1):
+    for step in range(1, COMPARED + 1):
         chosen = data.rows_of_step(step, len(rows), settings["global_batch_size"], Settings.seed)
         losses.append(0.0)
         for index in chosen:

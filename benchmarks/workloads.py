@@ -124,6 +124,7 @@ WORKLOADS = {
             Entry("zeroloop", "bf16 state, 80 GB", 68, {"max_memory_gib": 74.5, "optimizer_precision": "bf16"}),
             Entry("trainer", "4 x 1", 62),
         ],
+        stretch=3,
     ),
     "E": Workload(
         *("270M full, 18,000 tokens a row", "gemma-3-270m", "full", 18000, 1, 2, 2),

@@ -18,7 +18,7 @@ from reference import plain_loop
 import model_setup
 import train
 from zeroloop import compute
-from zeroloop.compute import attention, fused, graphs, layer
+from zeroloop.compute import attention, device, fused, graphs, layer
 from zeroloop.config import memory
 
 GPU = torch.cuda.is_available()
@@ -182,9 +182,9 @@ def dropout():
 
 
 def follow_plain_loop(kind, precision, configs):
-    working, device = compute.DTYPES[precision], "cuda" if GPU else "cpu"
+    working, place = compute.DTYPES[precision], "cuda" if GPU else "cpu"
     save_tiny_model("model", kind, **SIZES)
-    expected = torch.tensor(plain_loop("model", ROWS, STEPS, 8, 2e-4, working=working, device_map=device)[0])
+    expected = torch.tensor(plain_loop("model", ROWS, STEPS, 8, 2e-4, working=working, device_map=place)[0])
     for index, config in enumerate(configs):
         settings = {"finetuning_type": "full", "learning_rate": 2e-4, "val_size": 0, "deepspeed": config}
         error = distance(run(f"{precision}-{index}", precision=precision, **settings).losses, expected)
@@ -228,5 +228,6 @@ CASES = [
 
 if __name__ == "__main__":
     os.chdir(sys.argv[2])
+    device.WORTH_A_WARM_UP = 0
     write_rows(Path("rows.jsonl"), ROWS)
     globals()[sys.argv[1]]()

@@ -11,6 +11,8 @@ from zeroloop.config.messages import notice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+WORTH_A_WARM_UP = 50_000  # tokens; a run with fewer ends before compiling and capturing have paid for themselves
+
 
 class Job(Protocol):
     """What this folder reads of a `Run`."""
@@ -21,7 +23,7 @@ class Job(Protocol):
     device: torch.device
     memory: int
     ds_config: dict[str, Any]
-    total_steps: int
+    total_tokens: int
     folder: Any
 
 
@@ -37,12 +39,19 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     return available[0]
 
 
+def why_no_warm_up(run: Job) -> str | None:
+    """What rules out both kernels and graphs."""
+    if not run.settings.fast_paths:
+        return "fast_paths is off"
+    if run.device.type != "cuda":
+        return "there is no GPU"
+    return "the run is too short to repay their warm-up" if run.total_tokens < WORTH_A_WARM_UP else None
+
+
 def choose_operations(run: Job) -> tuple[Operations, str | None]:
     """The fused kernels, or plain torch and the reason."""
-    if not run.settings.fast_paths:
-        return Operations(), "fast_paths is off"
-    if run.device.type != "cuda":
-        return Operations(), "there is no GPU"
+    if reason := why_no_warm_up(run):
+        return Operations(), reason
     if run.settings.precision == "fp32" or torch.cuda.get_device_capability(run.device) < (8, 0):
         return Operations(), "they need 16 bits on Ampere or later"
     try:

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zeroloop.compute.attention import has_varlen
 from zeroloop.compute.batch import Batch
-from zeroloop.compute.device import DTYPES, Job, choose_precision
+from zeroloop.compute.device import DTYPES, Job, choose_precision, why_no_warm_up
 from zeroloop.compute.fused import unfusable_config
 from zeroloop.compute.model import Model
 from zeroloop.compute.overheads import drop_copies_for_one_rank, silence_memory_reports
@@ -60,7 +60,7 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     model.start()
 
     layout = Layout.of(run.ds_config, settings, run.ranks, bool(model.fused))
-    layout = replace(layout, whole_logits=bool(model.no_packing))
+    layout = replace(layout, whole_logits=bool(model.no_packing), kernels=not model.no_kernels)
     per_rank = math.ceil(settings.global_batch_size / run.ranks)
     longest, wanted = int(rows.lengths.max()), int(np.sort(rows.lengths)[-per_rank:].sum())
     if model.no_packing:
@@ -98,8 +98,8 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
 def why_no_graphs(model: Model, run: Job) -> str | None:
     if not model.fused:
         return model.no_fusing
-    if run.device.type != "cuda":
-        return "there is no GPU"
+    if reason := why_no_warm_up(run):
+        return reason
     if not has_varlen(run.device, DTYPES[run.settings.precision], model.fused.layers[0].head_size):
         return "they need variable-length attention, in 16 bits on Ampere or later"
     return "they would hold a second copy of a large gradient" if len(model.fused.segments) > 1 else None

@@ -50,6 +50,7 @@ class Layout:
     quantised: bool = False
     dropout: bool = False
     fused: bool = True
+    kernels: bool = True
     graphs: bool = False
     whole_logits: bool = False  # on the padded path
 
@@ -127,6 +128,8 @@ def pass_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float) -
     else:
         working = max(attention, tokens * (3 * hidden + 2 * inner))
         working += tokens * layer if plan.recomputed == shape.layers else 0
+    if layout.fused and not layout.kernels:  # plain torch's intermediate results
+        working += 4 * inner * (min(tokens, TILE_TOKENS) if plan.recomputed == shape.layers else tokens)
     if layout.quantised:
         working += 4 * hidden * inner  # the largest pair of matrices, unpacked
     # Fresh gradients, until DeepSpeed has added them to its own. A graph keeps a second copy.

@@ -42,6 +42,7 @@ class Run:
     memory: int  # bytes that one rank may use; the same on all ranks, and after a restart on the same hardware
     total_steps: int
     steps_per_epoch: int
+    total_tokens: int  # roughly, if the last epoch is not whole
 
     def __init__(self, settings: Any, root: Path) -> None:
         self.settings, self.root, self.folder = settings, Path(root), Path(settings.output_dir).expanduser()
@@ -179,6 +180,7 @@ class Run:
         """Take the folder, and settle the global batch, the number of steps and whether the run is finished."""
         open_folder(self, rows, held_out)
         self.opened, self.evaluates = True, bool(held_out)
+        self.total_tokens = int(rows.lengths.sum() * self.total_steps / self.steps_per_epoch)
         self.status.update(phase="loading", total_steps=self.total_steps)
         if self.finished:
             last = read_json(self.folder / STATUS) or {}
