@@ -17,7 +17,7 @@ from pathlib import Path
 import yaml
 
 from zeroloop.run import folder
-from zeroloop.run.status import FINISHED, OUT_OF_MEMORY, REFUSED, STOP, STOPPED, Status
+from zeroloop.run.status import FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOP, STOPPED, Status
 
 words = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
 given = yaml.safe_load(Path(words[0]).read_text()) if words and words[0].endswith(".yaml") else {}
@@ -56,7 +56,9 @@ def misbehave():
         raise RuntimeError(f"a crash, with {os.environ.get('HF_TOKEN')}")
     if fault == "vanish":
         os._exit(0)
-    while fault == "hang":
+    if fault == "linger":  # an exception, and then a process that never gets through its exit
+        status.end(RUNNING, "RuntimeError: NCCL error")
+    while fault in ("hang", "linger"):
         time.sleep(1)
 
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from launch_support import Project, is_alive, wait_for
+from launch_support import ROOT, Project, is_alive, wait_for
 
 from zeroloop.tools.launch.gpus import visible_gpus
 from zeroloop.tools.launch.verdict import hang_limit
@@ -101,7 +101,7 @@ def test_it_restarts_after_each_kind_of_crash_and_ends_only_its_own(project, tmp
     other = Project(tmp_path / "other")
     try:
         bystander = held_at_step_2(other)
-        output = project.launch("start", "--faults=litter@2,vanish@3,crash@4", HF_TOKEN=TOKEN).ends()
+        output = project.launch("start", "--faults=litter@2,vanish@3,linger@4", HF_TOKEN=TOKEN).ends()
         (other.folder / "gate").touch()
         bystander.ends()
     finally:
@@ -251,3 +251,9 @@ def test_the_supervisor_imports_no_torch(project):
         [sys.executable, "-c", "import json; " + code.format(modules)], env=project.environment
     )
     assert not {"torch", "deepspeed", "transformers"} & set(json.loads(output))
+
+
+@pytest.mark.slow
+def test_a_short_soak_ends_on_the_unbroken_runs_weights(project):
+    output = project.run(sys.executable, ROOT / "benchmarks" / "soak.py", "--kills=6").ends()
+    assert "6 kills" in output and "bit-identical" in output and "FAILED" not in output

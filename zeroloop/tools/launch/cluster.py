@@ -48,7 +48,7 @@ class Cluster:
         for node in range(1 if self.listener else self.layout.nodes):
             peer = self.peers.get(node)
             if peer and peer.link.lost:
-                self.failures[node] = peer.link.noise or "it does not answer"
+                self.failures[node] = peer.link.why
             if not peer or (peer.link.lost and time.monotonic() > peer.since + variables.seconds(variables.RETRY)):
                 self.admit(node, self.spawn(node))
         if self.listener:
@@ -117,7 +117,10 @@ class Cluster:
         return [*(self.peers[node] for node in sorted(self.peers)), *self.callers]
 
     def reports(self) -> dict[str, dict[str, Any]]:
-        news = ({"status": {}, "exits": [None], "lost": peer.link.lost} | peer.news for peer in self.everyone())
+        news = (
+            {"status": {}, "exits": [None], "lost": peer.link.lost and peer.link.why} | peer.news
+            for peer in self.everyone()
+        )
         return dict(zip(self.names, news, strict=False))
 
     def why_missing(self, missing: list[int]) -> str:

@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -71,15 +72,24 @@ def requirements(root: Path, command: str) -> tuple[dict[str, str], dict[str, st
     text = (root / "pyproject.toml").read_text()
 
     def listed(*keys: str) -> dict[str, str]:
-        # Python 3.10 reads no TOML, but a list of strings is spelt the same in both languages.
-        lists = (re.findall(rf"^{key} = (\[.*?\])\s*(?:#[^\n]*)?$", text, re.M | re.S)[0] for key in keys)
-        return {name_in(line): line for each in lists for line in ast.literal_eval(each)}
+        return {name_in(line): line for key in keys for line in read_list(text, key)}
 
     if command == "prefetch":
-        return {name: line for name, line in listed("dependencies").items() if name in PREFETCH}, {}
+        return {name: line for name, line in listed("dependencies").items() if name in PREFETCH} | {
+            "psutil": "psutil"
+        }, {}
     if command == "test":
         return listed("dependencies", "test"), listed("images", "4bit", "kernels", "plots", "monitors")
     return listed("dependencies"), listed("kernels") if visible_gpus() else {}
+
+
+def read_list(toml: str, key: str) -> list[str]:
+    """Python 3.10 reads no TOML, but a list of strings is spelt the same in both languages."""
+    pieces = toml.partition(f"\n{key} = ")[2].split("]")
+    for count in range(1, len(pieces)):
+        with suppress(SyntaxError):  # that bracket was inside a string or a comment
+            return ast.literal_eval("]".join(pieces[:count]) + "]")
+    refuse(f"pyproject.toml has no list named {key}. Restore it.")
 
 
 def name_in(requirement: str) -> str:

@@ -18,7 +18,12 @@ class Link:
         os.set_blocking(source, False)
         os.set_blocking(sink, False)
         self.incoming = self.outgoing = b""
-        self.heard, self.lost, self.noise = time.monotonic(), False, ""
+        self.heard, self.lost = time.monotonic(), False
+        self.noise = ""  # the last line, if it was not ours: often the reason why the link is lost
+
+    @property
+    def why(self) -> str:
+        return self.noise or "it does not answer"
 
     def send(self, **message: Any) -> None:
         self.outgoing += MARK + json.dumps(message).encode() + b"\n"
@@ -41,6 +46,7 @@ class Link:
         for line in lines:
             try:
                 messages.append(json.loads(line.partition(MARK)[2]))
+                self.noise = ""
             except ValueError:
                 self.noise = line.decode(errors="replace").strip() or self.noise
         return messages

@@ -54,11 +54,12 @@ class Supervisor(ABC):
 
     def log(self, text: str, prefix: str = "") -> None:
         for line in text.splitlines(keepends=True):
-            if line not in self.errors:  # every node tells of a mistake
-                with suppress(OSError):  # a full disk must not end the supervisor
-                    os.write(1, (prefix + line).encode(errors="replace"))
-            if line.startswith("error: ") and not prefix:
+            if line in self.errors:  # every node tells of a mistake
+                continue
+            if line.startswith("error: "):
                 self.errors.add(line)
+            with suppress(OSError):  # a full disk must not end the supervisor
+                os.write(1, (line if line in self.errors else prefix + line).encode(errors="replace"))
 
     def say(self, text: str) -> None:
         self.log(f"{text}\n", time.strftime("[%F %T] "))

@@ -3,7 +3,7 @@
 import signal
 from typing import Any, NamedTuple
 
-from zeroloop.run.status import EXIT_STATUS, FINISHED, OUT_OF_MEMORY, REFUSED, STOPPED
+from zeroloop.run.status import EXIT_STATUS, FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOPPED
 from zeroloop.tools.launch import variables
 
 CRASHED, HUNG, FAILED = "crashed", "hung", "failed"  # the first two are tried again
@@ -54,10 +54,11 @@ def judge(reports: dict[str, dict[str, Any]], has_worked: bool) -> Ending | None
     for name, report in reports.items():
         status, exits = report["status"], [each for each in report["exits"] if each]
         if report["lost"]:
-            return Ending(CRASHED, f"The link to {name} was lost.")
+            return Ending(CRASHED, f"The link to {name} was lost ({report['lost']}).")
         if exits and not status and not has_worked and exits[0] in (1, 2):  # such as a SyntaxError
             return Ending(FAILED if exits[0] == 1 else REFUSED, f"train.py did not start on {name}: see above.")
-        if exits or report.get("vanished"):
+        stuck_in_dying = (status.get("state"), status.get("phase")) == (RUNNING, "ended")
+        if exits or report.get("vanished") or stuck_in_dying:
             killed = next((-each for each in exits if each < 0), None)
             cause = f"was ended by signal {killed}" if killed else "died"
             cause += " (the kernel does that when memory runs out)" if killed == signal.SIGKILL else ""

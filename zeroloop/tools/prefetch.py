@@ -1,0 +1,79 @@
+"""Fetch a job's model and datasets, so that it then trains with HF_HUB_OFFLINE=1. Nothing here imports torch.
+
+zeroloop prefetch [recipe.yaml] [--setting value ...]
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import fields, make_dataclass
+from pathlib import Path
+
+import yaml
+
+from zeroloop.config import Settings, UserError, notice, plain_errors, read_settings, say
+from zeroloop.config.parse import split_arguments
+from zeroloop.config.text import read_text
+from zeroloop.rows.sources import find_sources
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# Configs, tokenizers, templates and remote code. A repository often holds its weights in several more formats.
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which Transformers looks for them
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    recipes = (folder / "recipes" / "quickstart.yaml" for folder in (Path(), PACKAGE.parent, PACKAGE / "project"))
+    with plain_errors():
+        settings = read_settings(with_own_settings(arguments), arguments, next(filter(Path.is_file, recipes), None))
+        say(f"model  {fetch_model(settings.model_name_or_path, weights=not settings.random_weights)}")
+        for names, held_out in ((settings.dataset, False), (settings.eval_dataset, True)):
+            for name in names:
+                # Finding a dataset on the Hub downloads and prepares it, just as training would.
+                say(f"data   {', '.join(source.label for source in find_sources(name, settings, held_out))}")
+        say("All is here. Training now works with HF_HUB_OFFLINE=1, given the same Hugging Face cache.")
+
+
+def with_own_settings(arguments: Sequence[str]) -> type[Settings]:
+    """A train.py may add settings, but importing it takes torch. So any that is unknown here is let through."""
+    recipe, flags = split_arguments(arguments)
+    try:
+        content = yaml.load(read_text(recipe, "recipe"), yaml.BaseLoader) if recipe else {}
+    except yaml.YAMLError:
+        content = {}  # read_settings says what is wrong with it
+    keys = [key.strip().lower().replace("-", "_") for key in content] if isinstance(content, dict) else []
+    unknown = {name for name in (*keys, *flags) if name.isidentifier()} - {"help", *(f.name for f in fields(Settings))}
+    if unknown:
+        notice(f"Left for train.py to read: {', '.join(sorted(unknown))}.")
+    return make_dataclass("Own", [(name, str | tuple[str, ...] | bool, "") for name in unknown], bases=(Settings,))
+
+
+def fetch_model(name: str, weights: bool) -> Path:
+    import huggingface_hub
+
+    def fetch(patterns: list[str]) -> Path:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        folder = fetch(SMALL_FILES)
+        for whole in WEIGHTS if weights else ():
+            index = folder / f"{whole}.index.json"
+            files = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index.exists() else [whole]
+            folder = fetch(files)
+            if all((folder / file).exists() for file in files):
+                return folder
+    except Exception as error:  # the Hub's client passes on those of the network and the disk
+        raise UserError(
+            f"{name} is not a folder here, and cannot be fetched: {str(error).strip().splitlines()[0].rstrip('.')}. "
+            "Check the name, the network and the disk; a gated model needs HF_TOKEN."
+        ) from None
+    if weights:
+        raise UserError(f"{name} has no {' or '.join(WEIGHTS)}. Name a model in Transformers' format.")
+    return folder
+
+
+if __name__ == "__main__":
+    main()
