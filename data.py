@@ -31,9 +31,10 @@ from zeroloop.rows import (
     recognise,
     report,
     shuffled,
+    stopping_at_damage,
 )
 
-Sequence = dict[str, np.ndarray]  # input_ids, labels (unshifted) and your own columns, all equally long
+Sequence = dict[str, Any]  # input_ids, labels (unshifted) and your own columns, all equally long; and any `images`
 
 
 def load(settings: Settings, tokenizer: Any) -> tuple[Rows, Rows | None]:
@@ -42,6 +43,8 @@ def load(settings: Settings, tokenizer: Any) -> tuple[Rows, Rows | None]:
     rows, held_out = split(prepare(encode, encoder, settings), settings)
     if settings.eval_dataset:
         held_out = prepare(encode, encoder, settings, held_out=True)
+    if held_out:
+        held_out.check_images()  # now, since an evaluation comes before its step is saved
     report(rows, held_out)
     return rows, held_out
 
@@ -53,7 +56,7 @@ def encode(record: Record, encoder: Encoder, settings: Settings) -> list[Sequenc
         return record.drop("the text or answer is empty")
     if isinstance(content, str):
         input_ids = encoder.tokenize_text(content)
-        sequence = {"input_ids": input_ids, "labels": input_ids.copy()}
+        sequence: Sequence = {"input_ids": input_ids, "labels": input_ids.copy()}
     else:
         sequence = label(content, encoder, settings)
 
@@ -61,6 +64,8 @@ def encode(record: Record, encoder: Encoder, settings: Settings) -> list[Sequenc
         if settings.mask_history and isinstance(content, Conversation):
             sequence = label(latest_turns(content, encoder, settings), encoder, settings)
         sequence = {name: values[: cutoff(settings)] for name, values in sequence.items()}
+        if encoder.processor and "images" in sequence:
+            sequence["images"] = encoder.processor.within(sequence)  # refuses a cut through one
         if (sequence["labels"][1:] == UNTRAINED).all():
             return record.drop(f"no trained token is within cutoff_len {settings.cutoff_len}; raise it to keep them")
         record.note(f"cut to cutoff_len {settings.cutoff_len}")
@@ -77,7 +82,11 @@ def label(conversation: Conversation, encoder: Encoder, settings: Settings) -> S
         trained[answer.start : answer.end] = answer.weight > 0
         if answer.weight not in (0, 1):
             conversation.note("have a weight other than 0 or 1, which counts as 1")
-    return {"input_ids": input_ids, "labels": np.where(trained, input_ids, UNTRAINED)}
+    sequence: Sequence = {"input_ids": input_ids, "labels": np.where(trained, input_ids, UNTRAINED)}
+    if rendered.images:
+        sequence["images"] = rendered.images
+        sequence["labels"][np.isin(input_ids, list(encoder.image_ids))] = UNTRAINED  # even with train_on_prompt
+    return sequence
 
 
 def rows_of_step(step: int, row_count: int, batch_size: int, seed: int) -> np.ndarray:
@@ -94,7 +103,7 @@ def steps(rows: Rows, run: Any, after: int) -> Iterator[tuple[int, list[Batch], 
         return step, list(micro_batches(rows, chosen, run)), int(rows.trained[chosen].sum())
 
     with closing(ahead(map(build, range(after + 1, run.total_steps + 1)))) as built:
-        for step, batches, count in built:
+        for step, batches, count in stopping_at_damage(built, run) if rows.has_images else built:
             yield step, [batch.to(run.device) for batch in batches], count
 
 

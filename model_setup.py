@@ -4,12 +4,13 @@ What you freeze here with `requires_grad_(False)` stays frozen, and the optimize
 parameters' own names, whichever fast paths are on.
 """
 
+import re
 from typing import Any
 
 import deepspeed
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from zeroloop import compute
@@ -31,6 +32,11 @@ def build_model(run: Run, rows: Rows, held_out: Rows | None) -> Any:
         torch.manual_seed(settings.seed)  # again, since loading draws more or fewer numbers by ZeRO stage
         model = add_adapters(model, settings)
         warn_if_it_cannot_learn_to_stop(model, rows.stop_ids)
+    else:
+        frozen = frozen_pattern(model, settings)
+        for name, parameter in model.named_parameters():
+            if re.fullmatch(frozen, name):
+                parameter.requires_grad_(False)
     return model
 
 
@@ -54,11 +60,15 @@ def load_config(settings: Settings) -> Any:
 
 
 def load_tokenizer(settings: Settings) -> Any:
-    """The model's tokenizer. Also settles `cutoff_len`, which depends on the model's context."""
-    name = settings.model_name_or_path
-    text_config = load_config(settings).get_text_config()
-    with compute.explain_failure(name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    """The model's tokenizer, or an image-text model's processor. Also settles `cutoff_len`, by the model's context."""
+    name, model_config, processor = settings.model_name_or_path, load_config(settings), None
+    text_config = model_config.get_text_config()
+    if compute.takes_images(model_config):
+        processor = compute.load_processor(settings, settings.image_min_pixels, settings.image_max_pixels)
+        tokenizer = processor.tokenizer
+    else:
+        with compute.explain_failure(name, "tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # Transformers makes an empty one when the files are missing
         raise UserError(f"The model {name} has no tokenizer. Add its tokenizer.json and tokenizer_config.json.")
 
@@ -68,7 +78,7 @@ def load_tokenizer(settings: Settings) -> Any:
         if not getattr(text_config, "rope_parameters", None):
             raise UserError(f"cutoff_len is {settings.cutoff_len}, but {name} has only {context} positions. Lower it.")
         notice(f"cutoff_len is {settings.cutoff_len}, beyond the {context} tokens that the model was made for.")
-    return tokenizer
+    return processor or tokenizer
 
 
 def load_model(model_config: Any, run: Run) -> Any:
@@ -93,25 +103,34 @@ def load_model(model_config: Any, run: Run) -> Any:
         else:
             options |= {} if sharded else {"device_map": {"": run.device}}
             options |= {"quantization_config": quantization} if quantization else {}
-            model = AutoModelForCausalLM.from_pretrained(settings.model_name_or_path, **options)
+            model = compute.auto_class(model_config).from_pretrained(settings.model_name_or_path, **options)
     del sharding
     if sharded:
         compute.gather_experts_together(model)
     return model
 
 
+def frozen_pattern(model: Any, settings: Settings) -> str:
+    """Matches the names in a frozen vision tower or projector. For a text model it is empty."""
+    return "|".join(rf"{re.escape(part)}(\..*)?" for part in compute.frozen_parts(model, settings))
+
+
 def add_adapters(model: Any, settings: Settings) -> Any:
-    modules = [name for name, _ in model.named_modules()]
+    modules, frozen = [name for name, _ in model.named_modules()], frozen_pattern(model, settings)
     for target in {*settings.lora_target, *settings.additional_target} - {"all", "all-linear"}:
-        if not any(name == target or name.endswith(f".{target}") for name in modules):
+        found = [name for name in modules if name == target or name.endswith(f".{target}")]
+        if not found:
             leaves = sorted({name.rsplit(".", 2)[-2] for name, _ in model.named_parameters() if "." in name})
             raise UserError(f"The model has no module {target} to train. Choose among: {', '.join(leaves)}.")
+        if target in settings.lora_target and all(re.fullmatch(frozen, name) for name in found):
+            raise UserError(f"{target} is frozen. Set freeze_vision_tower or freeze_multi_modal_projector to false.")
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         lora_dropout=settings.lora_dropout,
         target_modules="all-linear" if {"all", "all-linear"} & {*settings.lora_target} else list(settings.lora_target),
+        exclude_modules=frozen or None,
         modules_to_save=list(settings.additional_target) or None,
     )
     try:

@@ -122,7 +122,7 @@ def test_another_column_can_stand_in_for_the_answer(row):
         ([], "no answer to train"),
         ("hello", "messages must be JSON"),
         (["hello"], "message 1 must be an object"),
-        ([user([{"type": "image_url", "image_url": {}}]), assistant("a")], "only text can be trained"),
+        ([user([{"type": "input_audio", "data": "a"}]), assistant("a")], "only text and images can be trained"),
         ([user("q"), assistant({"x": 1})], "must be text"),
         ([user("q"), assistant("a", weight="heavy")], 'weight of message 2 is "heavy"'),
         (
@@ -136,9 +136,9 @@ def test_a_malformed_conversation_is_explained(messages, cause):
         recognise(Record({"messages": messages}), Settings())
 
 
-def test_a_row_with_an_image_is_not_trained_without_it():
-    with pytest.raises(BadRow, match="the row has images"):
-        recognise(Record({"question": "<image>", "answer": "a", "images": ["a.png"]}), Settings())
+def test_a_row_with_a_video_is_not_trained_without_it():
+    with pytest.raises(BadRow, match="the row has videos"):
+        recognise(Record({"question": "<video>", "answer": "a", "videos": ["a.mp4"]}), Settings())
 
 
 def test_a_named_column_that_is_missing_is_explained():

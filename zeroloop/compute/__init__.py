@@ -4,7 +4,15 @@ from zeroloop.compute.answers import show_answers
 from zeroloop.compute.batch import Batch
 from zeroloop.compute.device import DTYPES
 from zeroloop.compute.fitting import choose_ds_config, prepare
-from zeroloop.compute.loading import explain_failure, gather_experts_together, random_model
+from zeroloop.compute.loading import (
+    auto_class,
+    explain_failure,
+    frozen_parts,
+    gather_experts_together,
+    load_processor,
+    random_model,
+    takes_images,
+)
 from zeroloop.compute.model import Model, Output
 
 __all__ = [
@@ -12,10 +20,14 @@ __all__ = [
     "Batch",
     "Model",
     "Output",
+    "auto_class",
     "choose_ds_config",
     "explain_failure",
+    "frozen_parts",
     "gather_experts_together",
+    "load_processor",
     "prepare",
     "random_model",
     "show_answers",
+    "takes_images",
 ]

@@ -1,7 +1,7 @@
 """A micro-batch: sequences laid end to end, with no padding."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,16 @@ class Batch:
     columns: dict[str, Tensor]  # [N] each: your own per-token columns, at the targets
     lengths: list[int]  # [S], on the host so that reading them never waits for the device
     filler: bool = False  # stands in on a rank with nothing to do; the engine gives it no weight
+    images: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors, which stay on the host
 
     @classmethod
     def of(cls, sequences: Sequence[Mapping[str, Any]], filler: bool = False) -> "Batch":
-        """Join sequences, each with `input_ids`, unshifted `labels` and any other per-token arrays."""
+        """Join sequences, each with `input_ids`, unshifted `labels` any other per-token arrays, and any `images`."""
         lengths = [len(sequence["input_ids"]) for sequence in sequences]
         boundaries = np.cumsum([0, *lengths])
-        joined = {name: np.concatenate([sequence[name] for sequence in sequences]) for name in sequences[0]}
+        pictures = [picture for sequence in sequences for picture in sequence.get("images", ())]
+        names = [name for name in sequences[0] if name != "images"]
+        joined = {name: np.concatenate([sequence[name] for sequence in sequences]) for name in names}
         input_ids, labels = joined.pop("input_ids"), joined.pop("labels")
         position_ids = np.arange(len(input_ids)) - np.repeat(boundaries[:-1], lengths)
         at = np.flatnonzero((labels != UNTRAINED) & (position_ids > 0))  # nothing predicts a sequence's first token
@@ -44,6 +47,7 @@ class Batch:
             columns={name: torch.from_numpy(values[at]) for name, values in joined.items()},
             lengths=lengths,
             filler=filler,
+            images=pictures[0].processor.pixels(pictures) if pictures else {},
         )
 
     def to(self, device: torch.device) -> "Batch":
@@ -54,4 +58,5 @@ class Batch:
                 return value.pin_memory().to(device, non_blocking=True)  # a pageable copy would wait for the GPU
             return value
 
-        return replace(self, **{each.name: move(getattr(self, each.name)) for each in fields(self)})
+        names = [each.name for each in fields(self) if each.name != "images"]
+        return replace(self, **{name: move(getattr(self, name)) for name in names})

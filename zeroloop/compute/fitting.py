@@ -57,7 +57,7 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     model: Model = engine.module
     settings = run.settings
     drop_copies_for_one_rank(engine, run)
-    model.start()
+    model.start(images=rows.has_images or bool(held_out and held_out.has_images))
 
     layout = Layout.of(run.ds_config, settings, run.ranks, bool(model.fused))
     layout = replace(layout, whole_logits=bool(model.no_packing), kernels=not model.no_kernels)
@@ -89,7 +89,8 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     if positions_depend_on_length(model, max(rows.longest, held_out.longest if held_out else 0)):
         notice("This model rescales its positions by the longest row in a batch, so each row goes alone.")
         settings.micro_batch_tokens = 1
-    apply(plan, model, None if no_graphs else rows.longest)
+    tower = model.vision is not None and model.vision.trained and settings.gradient_checkpointing is not False
+    apply(plan, model, None if no_graphs else rows.longest, tower)
     summarise(model, run, rows, held_out, layout, plan, no_graphs, memory.peak_bytes(model.shape, layout, plan, share))
     if run.device.type == "cuda":
         try_heaviest(engine, rows, plan.tokens, memory.moment_bytes(model.shape, layout), run.device)
@@ -100,6 +101,8 @@ def why_no_graphs(model: Model, run: Job) -> str | None:
         return model.no_fusing
     if reason := why_no_warm_up(run):
         return reason
+    if model.sees_images:
+        return "they would keep memory that the vision tower needs between them"
     if not has_varlen(run.device, DTYPES[run.settings.precision], model.fused.layers[0].head_size):
         return "they need variable-length attention, in 16 bits on Ampere or later"
     return "they would hold a second copy of a large gradient" if len(model.fused.segments) > 1 else None
@@ -113,22 +116,27 @@ def positions_depend_on_length(model: Model, longest: int) -> bool:
     return rope.get("rope_type") == "dynamic" and longest > config.max_position_embeddings
 
 
-def apply(plan: Plan, model: Model, graph_rows_up_to: int | None) -> None:
+def apply(plan: Plan, model: Model, graph_rows_up_to: int | None, tower: bool) -> None:
+    """The `tower`, if it is recomputed at all, is so whole."""
     model.head.chunk_logits = plan.chunk_logits
     if model.fused:
         model.fused.plan = plan
         if graph_rows_up_to:
             model.fused.capture(graph_rows_up_to)
-    elif plan.recomputed and not model.base.supports_gradient_checkpointing:
+    recomputed = 0 if model.fused else plan.recomputed
+    if not recomputed and not tower:
+        return
+    if not model.base.supports_gradient_checkpointing:
         notice(f"{type(model.base).__name__} cannot recompute its activations, and keeps them all.")
-    elif plan.recomputed:
-        renamed = getattr(model.base, "activation_checkpointing_enable", None)  # in later releases of Transformers
-        (renamed or model.base.gradient_checkpointing_enable)(
-            {"use_reentrant": False}
-        )  # the reentrant kind crashes ZeRO-2
-        layers = [module for module in model.base.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for layer in layers[len(layers) - model.shape.layers + plan.recomputed :]:
-            layer.gradient_checkpointing = False
+        return
+    renamed = getattr(model.base, "activation_checkpointing_enable", None)  # in later releases of Transformers
+    (renamed or model.base.gradient_checkpointing_enable)({"use_reentrant": False})  # the other kind crashes ZeRO-2
+    if model.vision:  # only that kind needs inputs with gradients, which would draw a frozen tower into the graph
+        model.base.disable_input_require_grads()
+    decoder = model.base.get_decoder() if model.vision else model.base
+    layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers[len(layers) - model.shape.layers + recomputed :]:
+        layer.gradient_checkpointing = False
 
 
 def try_heaviest(engine: Any, rows: Any, tokens: int, reserved: int, device: torch.device) -> None:

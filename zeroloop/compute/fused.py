@@ -17,15 +17,16 @@ from zeroloop.compute.offload import HostStack
 from zeroloop.compute.operations import ACTIVATIONS, Operations
 from zeroloop.config.memory import SEGMENT_ELEMENTS, Plan
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen2_5_vl")
 PLAIN_MODULES = ("Linear", "Linear4bit", "Identity", "Dropout", "ModuleDict", "ParameterDict", "SiLU")
 
 
 def unfusable_config(config: Any) -> str | None:
     """Why this architecture cannot be fused, if it cannot."""
-    if config.model_type not in ARCHITECTURES or activation_of(config) not in ACTIVATIONS:
+    text = config.get_text_config()
+    if config.model_type not in ARCHITECTURES or activation_of(text) not in ACTIVATIONS:
         return f"there are none for this architecture ({config.model_type})"
-    return "attention has dropout" if config.attention_dropout else None
+    return "attention has dropout" if text.attention_dropout else None
 
 
 def unfusable_layers(decoder: Any) -> str | None:

@@ -1,5 +1,6 @@
-"""Help with loading a model: clear errors, sharding under ZeRO-3, and random weights for benchmarks."""
+"""Help with loading a model: clear errors, processors and vision parts, sharding under ZeRO-3, and random weights."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from deepspeed.utils import set_z3_leaf_modules
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from zeroloop.config.messages import UserError, require
 
@@ -32,11 +34,76 @@ def explain_failure(name: str, part: str) -> Iterator[None]:
         raise UserError(f"Cannot load the {part} of the model {name}: {reason}. {cure}") from None
 
 
+def takes_images(config: Any) -> bool:
+    known = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return known and getattr(config, "vision_config", None) is not None and not config.is_encoder_decoder
+
+
+def auto_class(config: Any) -> Any:
+    """The class of Transformers that builds or loads this model."""
+    return AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
+
+
+def load_processor(settings: Any, least: int, most: int) -> Any:
+    """The model's processor, with limits on an image's pixels put in its own terms, so that final/ keeps them."""
+    name = settings.model_name_or_path
+    for module in ("PIL", "torchvision"):
+        require(module, "images", "An image-text model")
+    with explain_failure(name, "processor"):
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    if not all(getattr(processor, part, None) is not None for part in ("image_processor", "image_token")):
+        raise UserError(
+            f"The model {name} has no processor that puts images among its tokens. Add its preprocessor_config.json, "
+            "or choose a model like Qwen2.5-VL or SmolVLM."
+        )
+    images = processor.image_processor
+    shortest, longest = images.size.get("shortest_edge"), images.size.get("longest_edge")
+    if hasattr(images, "merge_size") and shortest and longest:  # Qwen's two "edges" are areas
+        images.size = type(images.size)(shortest_edge=least, longest_edge=most)
+        for stale in vars(images).keys() & {"min_pixels", "max_pixels"}:  # saved, they would win at the next load
+            delattr(images, stale)
+    elif longest and not shortest:  # SmolVLM scales every image, up or down, to one length
+        images.size = type(images.size)(longest_edge=min(longest, math.isqrt(most)))
+    return processor
+
+
+def vision_parts(model: Any) -> dict[str, str]:
+    """The names of all that lies outside the language model, each with its part: "tower" or "projector"."""
+    if not takes_images(model.config):
+        return {}
+    names = {module: name for name, module in model.named_modules()}
+    tower, text = model.get_encoder("image"), (model.get_decoder(), model.get_output_embeddings())
+
+    def members(module: Any) -> list[str]:
+        own = [*module.named_children(), *module.named_parameters(recurse=False)]
+        return [
+            f"{names[module]}.{name}".lstrip(".") for name, each in own if all(each is not x for x in (tower, *text))
+        ]
+
+    parts = {name: "tower" if "audio" in name else "projector" for name in members(model.base_model)}
+    if tower is not model:  # Qwen keeps its projectors inside the tower, and calls them mergers
+        parts |= {name: "projector" if "merger" in name else "tower" for name in members(tower)}
+    return parts
+
+
+def frozen_parts(model: Any, settings: Any) -> list[str]:
+    """The names of the modules and weights that the two `freeze_` settings keep from being trained."""
+    frozen = {"tower": settings.freeze_vision_tower, "projector": settings.freeze_multi_modal_projector}
+    return [name for name, part in vision_parts(model).items() if frozen[part]]
+
+
 def gather_experts_together(model: nn.Module) -> None:
     """Ranks route to different experts, and ZeRO-3 hangs unless all gather the same modules in the same order."""
     blocks = {type(each) for each in model.modules() if isinstance(getattr(each, "experts", None), nn.Module)}
     if blocks:
         set_z3_leaf_modules(model, list(blocks))
+
+
+def forget_unused_renamings(model: Any) -> None:
+    """Transformers' ZeRO-3 loader keeps the renamings that matched no weight too, and `save_pretrained` undoes them
+    all. Qwen2.5-VL is then saved under names like model.model.layers, which no loader knows."""
+    if getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [each for each in model._weight_conversions if each.was_used()]
 
 
 def keep_4bit_weights_trainable(model: nn.Module) -> None:
@@ -49,9 +116,9 @@ def keep_4bit_weights_trainable(model: nn.Module) -> None:
 def random_model(config: Any, device: torch.device, sharded: bool, quantization: Any, **options: Any) -> Any:
     """A model built on the device from its config alone. In 4 bits, its 16-bit weights never exist all at once."""
     if sharded:
-        return AutoModelForCausalLM.from_config(config, **options)
+        return auto_class(config).from_config(config, **options)
     with torch.device("meta") if quantization else device:
-        model = AutoModelForCausalLM.from_config(config, **options)
+        model = auto_class(config).from_config(config, **options)
     if not quantization:
         return model
     bitsandbytes = require("bitsandbytes", "4bit", "quantization_bit")

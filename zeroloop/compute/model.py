@@ -16,8 +16,9 @@ from zeroloop.compute.device import Job, choose_operations, measure_flops
 from zeroloop.compute.flat import split_large_groups
 from zeroloop.compute.fused import FusedDecoder, unfusable_config, unfusable_layers
 from zeroloop.compute.head import Head
-from zeroloop.compute.loading import keep_4bit_weights_trainable
+from zeroloop.compute.loading import forget_unused_renamings, keep_4bit_weights_trainable, takes_images
 from zeroloop.compute.shape import count_flops, shape_of
+from zeroloop.compute.vision import Vision
 from zeroloop.config.messages import UserError
 
 
@@ -38,6 +39,7 @@ class Model(nn.Module):
         super().__init__()
         self.model, self.device = model, run.device
         keep_4bit_weights_trainable(model)
+        forget_unused_renamings(self.base)
         self.shape = shape_of(self.base)
         self.operations, self.no_kernels = choose_operations(run)
         self.peak_flops = measure_flops(run.device, self.base.dtype)
@@ -47,6 +49,9 @@ class Model(nn.Module):
         self.flats = nn.ParameterList()
         self.fused: FusedDecoder | None = None
         self.sharded = run.ds_config["zero_optimization"]["stage"] == 3
+        self.vision = Vision(self.base, run) if takes_images(self.base.config) else None
+        self.sees_images = bool(self.vision)
+        decoder = self.base.get_decoder() if self.vision else self.base.base_model
 
         # Each `no_...` is None where the path applies, and otherwise the reason why it does not.
         self.no_packing = probe.unpackable_structure(self.base)
@@ -57,10 +62,10 @@ class Model(nn.Module):
             or ("ZeRO-3 gathers weights module by module" if self.sharded else None)
             or self.no_packing
             or unfusable_config(self.base.config)
-            or unfusable_layers(self.base.base_model)
+            or unfusable_layers(decoder)
         )
         if not self.no_fusing:
-            self.fused = FusedDecoder(self.base.base_model, optimizer, self.operations)
+            self.fused = FusedDecoder(decoder, optimizer, self.operations)
             self.no_fusing = self.mismatch()
             if self.no_fusing:
                 self.fused = None
@@ -75,24 +80,36 @@ class Model(nn.Module):
         """The Transformers model, inside PEFT's wrapper if there is one."""
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
-    def start(self) -> None:
-        """What must wait for `deepspeed.initialize`, which moves the weights and lets a sharded model run."""
+    def start(self, images: bool = True) -> None:
+        """What must wait for `deepspeed.initialize`, which moves the weights and lets a sharded model run.
+
+        Without `images` in the data, an image-text model whose tower is frozen runs as a text model.
+        """
+        self.sees_images = self.vision is not None and (images or self.vision.trained)
         if self.fused:
             for piece in self.fused.pieces:
                 piece.follow()
         elif not self.no_packing:
             self.no_packing = self.mismatch()
+        if self.vision and self.sees_images:
+            self.eval()
+            self.vision.speed_up()
+            self.train()
 
     def mismatch(self) -> str | None:
         self.eval()
         try:
-            return probe.mismatch(self.base, self.head, lambda *both: self.decode(*both)[0], self.device)
+            vision = self.vision if self.sees_images else None
+            return probe.mismatch(self.base, self.head, lambda *both: self.decode(*both)[0], self.device, vision)
         except (TypeError, AttributeError, IndexError) as error:  # such as arithmetic on our stand-in for a mask
             return f"its forward pass fails on rows end to end ({error})"
         finally:
             self.train()
 
     def forward(self, batch: Batch) -> Output:
+        # ZeRO-3 gathers the tower's weights on all ranks together, and every stage sums its gradients so.
+        if self.vision and self.sees_images and not batch.images and (self.sharded or self.vision.trained):
+            batch = self.vision.with_an_image(batch)
         if self.no_packing:
             log_probs, router_logits = self.padded(batch)
             starts: Sequence[int] = range(0, max(batch.lengths) * len(batch.lengths), max(batch.lengths))
@@ -106,8 +123,12 @@ class Model(nn.Module):
     def decode(self, batch: Batch, packing: Packing) -> tuple[Tensor, Any]:
         """The hidden states at the trained positions, and the routers' logits."""
         input_ids, position_ids = batch.input_ids[None], batch.position_ids[None]
+        if self.vision:
+            position_ids = self.vision.positions(batch)
         if self.fused:
             embeddings = self.fused.decoder.embed_tokens(batch.input_ids)
+            if self.vision and batch.images:
+                embeddings = self.vision.fill(embeddings, batch)
             return self.fused(embeddings, position_ids, packing, batch.trained), None
         with packed(packing):  # without a mask, Transformers would wait for the device to look for packed rows
             result = self.base.base_model(
@@ -115,7 +136,7 @@ class Model(nn.Module):
                 position_ids=position_ids,
                 attention_mask=torch.ones_like(input_ids),
                 use_cache=False,
-                **self.router_options(),
+                **self.options(batch, input_ids),
             )
         return result[0][0].index_select(0, batch.trained), getattr(result, "router_logits", None)
 
@@ -123,15 +144,14 @@ class Model(nn.Module):
         def pad(values: Tensor) -> Tensor:
             return pad_sequence(list(values.split(batch.lengths)), batch_first=True)
 
-        mask = pad(torch.ones_like(batch.input_ids))
-        result = self.base(
-            input_ids=pad(batch.input_ids), attention_mask=mask, use_cache=False, **self.router_options()
-        )
+        input_ids, mask = pad(batch.input_ids), pad(torch.ones_like(batch.input_ids))
+        result = self.base(input_ids=input_ids, attention_mask=mask, use_cache=False, **self.options(batch, input_ids))
         logits = result.logits[batch.sequence, batch.position_ids[batch.trained]]
         return -F.cross_entropy(logits.float(), batch.targets, reduction="none"), getattr(result, "router_logits", None)
 
-    def router_options(self) -> dict[str, bool]:
-        return {"output_router_logits": True} if self.routed else {}
+    def options(self, batch: Batch, input_ids: Tensor) -> dict[str, Any]:
+        images = self.vision.inputs(batch, input_ids) if self.vision and self.sees_images else {}
+        return {"output_router_logits": True, **images} if self.routed else images
 
     def router_loss(self, router_logits: Sequence[Tensor], starts: Sequence[int], batch: Batch) -> Tensor:
         """The model's own balancing loss, taken on each sequence alone so that no split can change it."""

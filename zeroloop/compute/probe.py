@@ -1,6 +1,7 @@
 """Whether a model's rows can lie end to end. It is asked of the model itself, not looked up in a list."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,19 @@ def differs(result: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 @torch.no_grad()
-def mismatch(model: Any, head: Head, decode: Decode, device: torch.device) -> str | None:
-    """How `decode` and `head` differ from the model's own forward pass on a row alone, if they do."""
+def mismatch(model: Any, head: Head, decode: Decode, device: torch.device, vision: Any = None) -> str | None:
+    """How `decode` and `head` differ from the model's own forward pass on a row alone, if they do.
+
+    With `vision`, that row has an image.
+    """
     vocabulary = model.config.get_text_config().vocab_size
     row, first, other = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2, (3, LENGTH))
+    inputs = {"input_ids": torch.from_numpy(row)[None].to(device)}
+    if vision:
+        if "token_type_ids" in vision.sample:
+            return "the tokens of an image see one another in both directions"
+        inputs, row = vision.on_device(vision.sample), vision.sample["input_ids"][0].numpy()
+        first, other = (np.where(each == vision.token_id, 0, each) for each in (first, other))
     seen: list[Tensor] = []
 
     def stand_in(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
@@ -47,7 +57,7 @@ def mismatch(model: Any, head: Head, decode: Decode, device: torch.device) -> st
 
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN is slow to start
     with model.get_output_embeddings().register_forward_hook(stand_in), sdpa_kernel(kernels):
-        logits = model(input_ids=torch.from_numpy(row)[None].to(device), use_cache=False).logits[0, 0]
+        logits = model(**inputs, use_cache=False).logits[0, 0]
     exact = logits.dtype == torch.float32 and model.dtype == torch.float32
     expected = seen and seen[1].float() * head.scale
     if not seen or differs(head.cap * torch.tanh(expected / head.cap) if head.cap else expected, logits, 0.01):
@@ -56,14 +66,14 @@ def mismatch(model: Any, head: Head, decode: Decode, device: torch.device) -> st
     results = []
     for before in (first, other):
         sequences = [{"input_ids": before, "labels": np.full(LENGTH, -100)}, {"input_ids": row, "labels": row}]
-        batch = Batch.of(sequences).to(device)
-        packing = Packing(batch.boundaries, LENGTH, batch.lengths)
+        batch = replace(Batch.of(sequences), images=vision.sample_pixels if vision else {}).to(device)
+        packing = Packing(batch.boundaries, max(batch.lengths), batch.lengths)
         results.append(decode(batch, packing))
         if packing.unsupported:
             return f"its attention needs {' and '.join(sorted(packing.unsupported))}"
     # Another neighbour changes no shape, so it shows a leak far below the rounding that the second check allows.
     if differs(results[0], results[1], 1e-5 if exact else 0.02):
         return "one row would see another"
-    if differs(results[0], seen[0].reshape(LENGTH, -1)[:-1], 1e-3 if exact else 0.1):
+    if differs(results[0], seen[0].reshape(len(row), -1)[:-1], 1e-3 if exact else 0.1):
         return "its layers give another result on rows end to end"
     return None

@@ -1,13 +1,13 @@
 """A model's sizes, for the memory formula and for counting arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
+from zeroloop.compute.loading import auto_class, frozen_parts, vision_parts
 from zeroloop.config.memory import Shape
 from zeroloop.config.settings import Settings
 
@@ -28,7 +28,7 @@ def shape_of(model: Any) -> Shape:
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} | {*head.parameters()}
     matrices = [
         each
-        for name, each in model.named_parameters()
+        for name, each in outside(vision_parts(model), model.named_parameters())
         if len(getattr(each, "ds_shape", each.shape)) > 1 and each not in tables and "lora_" not in name
     ]
     visited = first_of(config, "num_experts_per_tok", default=1)
@@ -52,7 +52,29 @@ def shape_of(model: Any) -> Shape:
         idle=round(idle),
         window=first_of(config, "sliding_window", default=0),
         window_layers=windows,
+        **tower_sizes(model),
     )
+
+
+def outside(parts: Iterable[str], named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    prefixes = tuple(f"{part}." for part in parts)
+    return [(name, each) for name, each in named if not f"{name}.".startswith(prefixes)]
+
+
+def tower_sizes(model: Any) -> dict[str, Any]:
+    """The elements that a vision tower holds for each image token: at its busiest, and until the backward pass."""
+    if not (parts := vision_parts(model)):
+        return {}
+    config = model.config.vision_config
+    hidden = first_of(config, "embed_dim", "hidden_size", default=1024)
+    patches = first_of(config, "spatial_merge_size", default=first_of(model.config, "scale_factor", default=2)) ** 2
+    # Norms and rotations work in fp32, on several copies.
+    layer = patches * (20 * hidden + 3 * first_of(config, "intermediate_size", default=4 * hidden))
+    text = {name for name, _ in outside(parts, model.named_parameters())}
+    if not any(each.requires_grad for name, each in model.named_parameters() if name not in text):
+        return {"tower": layer}
+    layers = first_of(config, "depth", "num_hidden_layers", default=1)
+    return {"tower": 2 * layer, "tower_kept": patches * hidden * layers}  # its layers are recomputed
 
 
 def first_of(config: Any, *names: str, default: Any) -> Any:
@@ -62,13 +84,17 @@ def first_of(config: Any, *names: str, default: Any) -> Any:
 
 
 def planned_shape(config: Any, settings: Settings) -> Shape:
-    """The shape from the config alone, with adapters on every linear layer if it is a LoRA run."""
+    """The shape from the config alone, with adapters on every unfrozen linear layer if it is a LoRA run."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+        model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
+    frozen = frozen_parts(model, settings)
+    model.requires_grad_(False)
+    for _, parameter in outside(frozen, model.named_parameters()):
+        parameter.requires_grad_(True)
     shape = shape_of(model)
     if settings.finetuning_type == "full":
         return shape
-    linear = [each for each in model.modules() if type(each).__name__ in ("Linear", "Conv1D")]
+    linear = [each for _, each in outside(frozen, model.named_modules()) if type(each).__name__ in ("Linear", "Conv1D")]
     sides = sum(sum(each.weight.shape) for each in linear if each is not model.get_output_embeddings())
     adapters = settings.lora_rank * sides
     return replace(shape, parameters=shape.parameters + adapters, trained=adapters, head_trained=False)

@@ -35,6 +35,8 @@ class Shape:
     idle: int = 0  # in the experts that a token does not visit
     window: int = 0
     window_layers: int = 0
+    tower: int = 0  # what a vision tower holds for each token at its busiest
+    tower_kept: int = 0  # and, if it is trained, until the backward pass
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,9 @@ def pass_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float) -
         trained = trained_share * tokens
         head = min(trained * shape.vocabulary, plan.chunk_logits) + 6 * trained * hidden + table
     # A graph's memory is its own, so the head cannot borrow from it.
-    return layout.width * (kept + (working + head if layout.graphs else max(working, head)))
+    text = kept + (working + head if layout.graphs else max(working, head))
+    # The tower runs before the layers keep anything, and its backward pass after they have let go.
+    return layout.width * (tokens * shape.tower_kept + max(text, tokens * shape.tower))
 
 
 def update_bytes(shape: Shape, layout: Layout) -> float:

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from zeroloop.config import Settings, UserError
 from zeroloop.rows.encoder import Encoder
+from zeroloop.rows.images import stamp
 from zeroloop.rows.sources import find_sources, hash_file
 from zeroloop.rows.store import Rows, read_facts
 from zeroloop.rows.workers import Encode, Job, write_rows
@@ -25,18 +26,19 @@ def prepare(encode: Encode, encoder: Encoder, settings: Settings, held_out: bool
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
     key = digest([[source.identity() for source in sources], encoder.identity, code_of(encode), libraries])
     root = cache_root(settings) / key
+    folders = [source.folders(settings) for source in sources]
     try:
-        found = look_up(root, settings)
+        found = look_up(root, settings, folders)
         if not found:
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(root / "lock"):  # nodes may share this disk
-                found = look_up(root, settings) or fill(root, Job(sources, encode, encoder, settings))
+                found = look_up(root, settings, folders) or fill(root, Job(sources, encode, encoder, settings))
     except OSError as error:
         raise UserError(
             f"Cannot keep the tokens in {root.parent}: {error}. Make room, or set token_cache_dir."
         ) from None
     folder, facts = found
-    return Rows(folder, facts | {"sources": [source.label for source in sources]})
+    return Rows(folder, facts | {"sources": [source.label for source in sources]}, encoder.processor)
 
 
 def cache_root(settings: Settings) -> Path:
@@ -58,11 +60,16 @@ def code_of(encode: Encode) -> list[str]:
     return [encode.__qualname__, *sorted(map(hash_file, {home, *neighbours, *Path(__file__).parent.glob("*.py")}))]
 
 
-def look_up(root: Path, settings: Settings) -> tuple[Path, dict[str, Any]] | None:
-    """The entry that was made with the same values of every setting that its making read."""
+def look_up(root: Path, settings: Settings, folders: list[list[str]]) -> tuple[Path, dict[str, Any]] | None:
+    """The entry that was made with the same values of every setting that its making read, and the same images."""
     for folder in sorted(root.glob("rows-*")):
         facts = read_facts(folder)
-        if facts and all(repr(getattr(settings, name, None)) == value for name, value in facts["settings"].items()):
+        if (
+            facts
+            and all(repr(getattr(settings, name, None)) == value for name, value in facts["settings"].items())
+            and facts["folders"] in (None, folders)
+            and all(stamp(path) == was for path, was in facts["files"].items())
+        ):
             return folder, facts
     return None
 
@@ -74,8 +81,8 @@ def fill(root: Path, job: Job) -> tuple[Path, dict[str, Any]]:
     partial.mkdir()
     try:
         facts = write_rows(job, partial)
-        folder = root / f"rows-{digest(facts['settings'])}"
-        shutil.rmtree(folder, ignore_errors=True)  # a damaged entry
+        folder = root / f"rows-{digest([facts['settings'], facts['folders']])}"
+        shutil.rmtree(folder, ignore_errors=True)  # a damaged entry, or one whose images have changed
         return partial.rename(folder), facts
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -1,18 +1,22 @@
 """From a conversation to its text, and from that to tokens. What a user typed stays text."""
 
+import re
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from zeroloop.config import Settings, UserError
+from zeroloop.rows.images import Picture, read_header
 from zeroloop.rows.markers import Markers
 from zeroloop.rows.masks import THOUGHT_END, Answer, find_answers
+from zeroloop.rows.placeholders import PLACEHOLDER, mismatch
+from zeroloop.rows.processor import Processor
 from zeroloop.rows.record import BadRow, shown
 from zeroloop.rows.shapes import Conversation, Message
-from zeroloop.rows.template import Template, install_template
+from zeroloop.rows.template import FIRST, IMAGE, OTHER_TEMPLATE, Template, install_template, said
 from zeroloop.rows.turns import Turns
 
 
@@ -21,6 +25,7 @@ class Rendered:
     text: str
     answers: list[Answer]  # in characters
     disguised: str | None = None  # if markers were typed: the text with those in disguise
+    images: list[Picture] = field(default_factory=list)
 
 
 def without_reasoning(message: Message) -> Message:
@@ -31,20 +36,25 @@ def without_reasoning(message: Message) -> Message:
 
 
 class Encoder:
-    """A tokenizer and its chat template. Making one sets `tokenizer.chat_template` as the settings say."""
+    """A tokenizer or processor, and its chat template. Making one sets its `chat_template` as the settings say."""
 
     def __init__(self, tokenizer: Any, settings: Settings) -> None:
+        given = tokenizer
+        self.processor = Processor(given) if hasattr(given, "image_processor") else None
+        tokenizer = given.tokenizer if self.processor else given
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError(
                 f"{type(tokenizer).__name__} cannot tell where its tokens stand in the text, which exact masks need. "
                 "Use a copy of the model that has a tokenizer.json."
             )
-        install_template(tokenizer, settings)
+        install_template(given, settings)
         tokenizer("a")  # a call resets the truncation and padding that tokenizer.json may ask for
         self.tokenizer, self.backend = tokenizer, tokenizer.backend_tokenizer
-        self.template, self.drop_reasoning = Template(tokenizer, settings.template_date), settings.drop_reasoning
+        self.template = Template(tokenizer, settings.template_date, images=bool(self.processor))
+        self.drop_reasoning = settings.drop_reasoning
         self.added = {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
         self.added_ids = set(self.added.values())
+        self.image_ids: set[int] = set()  # the markers that have stood for an image so far, or round one
         self.stop_ids: set[int] = set()  # those that have ended an answer or a text so far
 
     @cached_property
@@ -53,7 +63,8 @@ class Encoder:
         template, tokenizer = self.tokenizer.chat_template, self.backend.to_str()
         date = self.template.date if "strftime_now" in str(template) else None
         special = self.tokenizer.special_tokens_map, self.backend.encode_special_tokens
-        return [tokenizer, special, template, date, self.drop_reasoning]
+        images = self.processor and [self.processor.own.to_dict(), self.processor.own.image_processor.to_dict()]
+        return [tokenizer, special, template, date, self.drop_reasoning, images]
 
     @cached_property
     def turns(self) -> Turns:
@@ -66,16 +77,62 @@ class Encoder:
     def render(self, conversation: Conversation) -> Rendered:
         """The text of `apply_chat_template`, and where the assistant's turns stand in it."""
         markers = self.markers
+        conversation, pictures = self.take_images(conversation)
         messages, tools = self.template.fit(conversation)
         if self.drop_reasoning:
             messages = list(map(without_reasoning, messages))
         safe = [markers.hide(message, answer=message["role"] == "assistant") for message in messages]
         safe_tools = markers.hide(tools)
         text, answers = find_answers(safe, safe_tools, self.template, self.turns, conversation.note)
+        if pictures:
+            text, answers = self.make_room(text, answers, pictures)
         if safe == messages and safe_tools == tools:
-            return Rendered(text, answers)
+            return Rendered(text, answers, None, pictures)
         conversation.note("have a special token typed in their text, which is tokenised as plain text")
-        return Rendered(markers.reveal(text), answers, text)
+        return Rendered(markers.reveal(text), answers, text, pictures)
+
+    def take_images(self, conversation: Conversation) -> tuple[Conversation, list[Picture]]:
+        """The conversation with IMAGE for each placeholder, and the images. To a text model, <image> is text."""
+        written = [image for message in conversation.messages for image in message.get("images", ())]
+        if not self.processor:
+            if written:
+                raise BadRow("the row has images, and this model takes only text. Choose an image-text model.")
+            return conversation, []
+        messages = [{name: value for name, value in each.items() if name != "images"} for each in conversation.messages]
+        for message in messages:
+            if message["role"] != "assistant":
+                message["content"] = message["content"].replace(PLACEHOLDER, IMAGE)
+        if (count := sum(message["content"].count(IMAGE) for message in messages)) != len(written):
+            raise mismatch(count, len(written))
+        return replace(conversation, messages=messages), [read_header(conversation.record, each) for each in written]
+
+    def make_room(self, text: str, answers: list[Answer], pictures: list[Picture]) -> tuple[str, list[Answer]]:
+        """Replace the template's one token for each image by all that the processor writes for it."""
+        assert self.processor
+        token = self.processor.token
+        places = [found.start() for found in re.finditer(re.escape(token), text)]
+        if len(places) != len(pictures):
+            raise BadRow(
+                f"the chat template writes {token} {len(places)} time(s) for {len(pictures)} image(s). "
+                f"Keep images to the user's messages, and that token out of the answers. Or: {OTHER_TEMPLATE}"
+            )
+        texts = list(map(self.processor.text_of, pictures))
+        self.image_ids |= self.frame_ids.union(*map(self.marker_ids, texts))
+
+        def moved(at: int) -> int:
+            return at + sum(len(each) - len(token) for each in texts[: bisect_left(places, at)])
+
+        whole = "".join(piece + each for piece, each in zip(text.split(token), [*texts, ""], strict=True))
+        return whole, [Answer(moved(answer.start), moved(answer.end), answer.weight) for answer in answers]
+
+    def marker_ids(self, text: str) -> set[int]:
+        return {index for token, index in self.added.items() if token.strip() and token in text}
+
+    @cached_property
+    def frame_ids(self) -> set[int]:
+        """The markers that the template puts round an image."""
+        with_one, without = (self.template.attempt([message]) for message in (said("user", IMAGE), FIRST))
+        return self.marker_ids(with_one) - self.marker_ids(without)
 
     def tokenize(self, rendered: Rendered) -> tuple[np.ndarray, list[Answer]]:
         """The ids, and the answers counted in tokens. A token that is partly in an answer belongs to it."""

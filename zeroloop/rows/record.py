@@ -1,6 +1,7 @@
 """One row of a source, as it was written, and where it stands."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -29,6 +30,8 @@ class Record(dict[str, Any]):
         super().__init__(tidy({"messages": values} if isinstance(values, list) else values, "a row"))
         self.names = names or {}  # dataset_info.json's `columns` and `tags`
         self.notes: list[str] = []
+        self.place, self.folders = "a row", [os.curdir]  # its file and line, and where its relative paths start
+        self.files: dict[str, list[int] | None] = {}  # the images that were looked for, on which the cache depends
 
     def __missing__(self, name: str) -> Any:
         if plain(name) not in self:
@@ -71,14 +74,15 @@ def shown(value: Any) -> str:
 
 
 def check_limits(value: Any) -> int:
-    """The characters in a row's strings."""
-    level, size = [value], 0
+    """The characters in a row's strings, and the bytes of the images that it holds."""
+    level, size, held = [value], 0, 0
     for _ in range(MAX_NESTING + 1):
         size += sum(len(item) for item in level if isinstance(item, str))
+        held += sum(len(item) for item in level if isinstance(item, bytes))
         if size > MAX_ROW_CHARACTERS:
             raise too_large()
         nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
         if not nested:
-            return size
+            return size + held
         level = [item for items in nested for item in items]
     raise too_deep()

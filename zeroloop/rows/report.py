@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from zeroloop.config import Settings, UserError, say
+from zeroloop.rows.images import Picture
 from zeroloop.rows.store import UNTRAINED, Rows
 
 SKIPPED = "dropped as malformed"
@@ -50,6 +52,8 @@ def report(rows: Rows, held_out: Rows | None) -> None:
         lines.append(statistics("Held out", held_out))
         if seen := int(np.isin(held_out.entries["digest"], rows.entries["digest"]).sum()):
             lines.append(f"  {seen:,} of them also occur in training, which flatters eval_loss")
+    if rows.has_images or (held_out and held_out.has_images):
+        lines.append(f"Images are {rows.processor.limits()}")
     say("\n".join(lines))
 
 
@@ -91,9 +95,15 @@ def show_rows(rows: Rows, count: int, tokenizer: Any) -> None:
                 zip(trained, sequence["input_ids"].tolist(), strict=True), lambda pair: pair[0]
             ):
                 text = tokenizer.decode([token for _, token in run], clean_up_tokenization_spaces=False)
+                if "images" in sequence:  # a run of hundreds of image tokens is shown as one, with their count
+                    text = re.sub(r"(<[^<>]+>)\1{3,}", lambda same: f"{same[1]}*{same[0].count(same[1])}", text)
                 pieces.append(opening + text + closing if marked else text)
             encoding = sys.stdout.encoding or "utf-8"
             say("".join(pieces).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def as_json(value: Any) -> Any:
+    return value.name if isinstance(value, Picture) else value.tolist()
 
 
 def save_rows(rows: Rows, path: str) -> None:
@@ -108,7 +118,7 @@ def save_rows(rows: Rows, path: str) -> None:
         with open(path, "w") as file:
             for index in range(len(rows)):
                 for sequence in rows[index]:
-                    file.write(json.dumps({name: values.tolist() for name, values in sequence.items()}) + "\n")
+                    file.write(json.dumps(sequence, default=as_json) + "\n")
     except OSError as error:
         raise UserError(f"Cannot write preview_file {path}: {error.strerror}. Name another file.") from None
     say(f"Wrote {len(rows):,} rows to {path}")

@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from zeroloop.config import Settings
 from zeroloop.rows.jsonrows import embedded
+from zeroloop.rows.placeholders import IMAGE_PARTS, PLACEHOLDER, listed_images, place_images
 from zeroloop.rows.record import BadRow, Record, plain, shown, tidy
 
 Message = dict[str, Any]
@@ -37,16 +38,19 @@ MAY_FOLLOW = {
     "assistant": ("system", "user", "tool"),
     "tool": ("assistant", "tool"),
 }
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 
 @dataclass
 class Conversation:
-    """Each message has a `role`, its `content` as a string, and a `weight`, which is 0 for an untrained answer."""
+    """Each message has a `role`, its `content` as a string, and a `weight`, which is 0 for an untrained answer.
+
+    One that has `images` has an <image> in its content for each.
+    """
 
     messages: list[Message]
     tools: list[dict[str, Any]]
     note: Callable[[str], None]  # counts the row under a remark in the report
+    record: Record = field(default_factory=lambda: Record({}))  # the row, which knows where its images lie
 
 
 def named_columns(settings: Settings) -> dict[str, str]:
@@ -63,8 +67,17 @@ def recognise(record: Record, settings: Settings, answer: str | None = None) -> 
     `answer` names a column that holds the answer, such as `chosen`, in place of the usual one.
     """
     named = named_columns(settings) | dict(record.names) | ({"response": plain(answer)} if answer else {})
-    if media := [name for name in record if name in (*MEDIA, *map(named.get, MEDIA)) and record[name]]:
-        raise BadRow(f"the row has {media[0]}, and only text can be trained. Remove that column to train on the rest.")
+    images = listed_images(record, named)
+    content = read_content(record, named, answer, images)
+    if isinstance(content, str):
+        if images:
+            raise BadRow("the row has images, but only plain text. Give a question and an answer about them.")
+    elif images or any("images" in message for message in content.messages):
+        place_images(content.messages, images)
+    return content
+
+
+def read_content(record: Record, named: Mapping[str, str], answer: str | None, images: list[Any]) -> Conversation | str:
     column = find_columns(record, named)
     value = {part: record[name] for part, name in column.items()}
     if "text" in named or ("text" in value and not value.keys() & {"messages", "prompt"}):
@@ -76,7 +89,11 @@ def recognise(record: Record, settings: Settings, answer: str | None = None) -> 
         if "response" in named:
             messages = answered(messages, value["response"], column["response"], named)
     elif {"prompt", "response"} <= value.keys():
-        messages = answered(asked(value, column, named), value["response"], column["response"], named)
+        messages = asked(value, column, named)
+        if isinstance(value["prompt"], str) and not any(PLACEHOLDER in message["content"] for message in messages):
+            # A table of images, questions and answers has no placeholders, and only one place for its images.
+            messages[0]["content"] = PLACEHOLDER * len(images) + messages[0]["content"]
+        messages = answered(messages, value["response"], column["response"], named)
     elif answer and isinstance(value["response"], list):
         messages = read_messages(value["response"], answer, named)
     elif "text" in value:
@@ -93,7 +110,7 @@ def recognise(record: Record, settings: Settings, answer: str | None = None) -> 
     check_order(messages)
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         record.note("have an empty question")
-    return Conversation(messages, read_tools(value.get("tools")), record.note)
+    return Conversation(messages, read_tools(value.get("tools")), record.note, record)
 
 
 def find_columns(record: Record, named: Mapping[str, str]) -> dict[str, str]:
@@ -172,12 +189,13 @@ def read_message(item: Any, what: str, tags: Mapping[str, str]) -> Message:
         found = f"no role, only {', '.join(fields)}" if written is None else f"the unknown role {shown(written)}"
         raise BadRow(f"{what} has {found}. Use system, user, assistant or tool, or map it in dataset_info.json's tags.")
     calls, reasoning = take("tool_calls", "function_call"), take("reasoning_content", "thinking", "reasoning")
+    images: list[Any] = []
     if role == "function":
         calls, content = content, ""
     elif role == "observation" and isinstance(content, dict | list) and not is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
-        content, thought, called = read_parts(content, what)
+        content, thought, called, images = read_parts(content, what)
         calls, reasoning = calls or called, reasoning or thought
     calls = embedded(calls, f"the tool call of {what}")
     if content is None and not calls:
@@ -188,31 +206,38 @@ def read_message(item: Any, what: str, tags: Mapping[str, str]) -> Message:
     message["weight"] = read_weight(take("weight", "loss_weight"), what)
     if calls:
         message["tool_calls"] = [read_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
+    if images:
+        message["images"] = images
     if reasoning:
         message["reasoning_content"] = as_text(reasoning, f"the reasoning of {what}")
     return message
 
 
 def is_parts(content: Any) -> bool:
-    return bool(content) and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
+    kinds = ("text", *IMAGE_PARTS)
+    return bool(content) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
-def read_parts(parts: list[Any], what: str) -> tuple[str, str, list[Any]]:
-    """The text, reasoning and tool calls in a list of content parts."""
-    text, reasoning, calls = "", "", []
+def read_parts(parts: list[Any], what: str) -> tuple[str, str, list[Any], list[Any]]:
+    """The text, reasoning, tool calls and images in a list of content parts. None is an image of the row's column."""
+    text, reasoning, calls, images = "", "", [], dict[int, Any]()
     for part in parts:
         fields = {"text": part} if isinstance(part, str) else tidy(part, f"a part of {what}")
-        kind = plain(fields.get("type", "text"))
+        kind = plain(fields.get("type", "image" if fields.keys() & IMAGE_PARTS else "text"))
         value = next((fields[name] for name in ("text", "value", "content", kind) if name in fields), None)
-        if value is not None and kind in ("text", "input_text", "output_text"):
+        if kind in IMAGE_PARTS:
+            held = (fields[name] for name in ("image_url", "image", "url", "path", "value") if name in fields)
+            images[text.count(PLACEHOLDER)] = next(held, None)
+            text += PLACEHOLDER
+        elif value is not None and kind in ("text", "input_text", "output_text"):
             text += as_text(value, f"a part of {what}")
         elif value is not None and kind in ("reasoning", "thinking"):
             reasoning += as_text(value, f"a part of {what}")
         elif value is not None and kind == "tool_call":
             calls.append(embedded(value, f"the tool call of {what}"))
         else:
-            raise BadRow(f"{what} has the part {shown(part)}, and only text can be trained. Remove that part.")
-    return text, reasoning, calls
+            raise BadRow(f"{what} has the part {shown(part)}, and only text and images can be trained. Remove it.")
+    return text, reasoning, calls, [images.get(at) for at in range(text.count(PLACEHOLDER))] if images else []
 
 
 def read_weight(written: Any, what: str) -> float:

@@ -4,6 +4,7 @@ import difflib
 import glob
 import hashlib
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -32,7 +33,14 @@ class Source:
     def rows(self, known: Collection[str]) -> Iterator[tuple[str, Any]]:
         if self.dataset is None:
             return read_file(Path(self.label), {*known, *self.names.values()})
-        return numbered(self.dataset)
+        return numbered(undecoded(self.dataset))
+
+    def folders(self, settings: Settings) -> list[str]:
+        """Where a relative image path may start, in order. LLaMA-Factory's start beside dataset_info.json."""
+        name = self.label if self.dataset is None else self.label.split(":")[0]
+        own = name if os.path.isdir(name) else os.path.dirname(name) if self.dataset is None else os.curdir
+        listed = settings.dataset_dir or ("data" if self.names else None)
+        return [os.path.abspath(folder) for folder in (settings.media_dir, own, listed) if folder is not None]
 
     def identity(self) -> list[Any]:
         """All that decides its rows, and nothing of where it lies."""
@@ -40,6 +48,21 @@ class Source:
             return [self.names, suffix(Path(self.label)), hash_file(Path(self.label))]
         files = [hash_file(Path(each["filename"])) for each in self.dataset.cache_files]
         return [self.names, str(self.dataset.split), files or self.dataset._fingerprint]
+
+
+def undecoded(dataset: Any) -> Any:
+    """The dataset with its images and other media as their files' paths and bytes. `cast` would copy all of it."""
+    dataset = dataset.with_format(None)  # a copy, with features of its own
+    waiting = [dataset.info.features]
+    while waiting:
+        feature = waiting.pop()
+        if isinstance(feature, dict):
+            waiting += feature.values()
+        elif hasattr(feature, "feature"):
+            waiting.append(feature.feature)
+        elif type(feature).__name__ in ("Image", "Video", "Audio"):
+            feature.decode = False
+    return dataset
 
 
 def hash_file(path: Path) -> str:

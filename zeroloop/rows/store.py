@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from zeroloop.config import UserError
+from zeroloop.rows.images import DECODERS, dump_pictures, load_pictures
 
 UNTRAINED = -100
 ENTRY = np.dtype(
@@ -42,12 +44,16 @@ class Block:
             return False
         # Saved runs are recognised by this digest, so what enters it must never change.
         digest, lengths = hashlib.sha256(), [len(sequence["input_ids"]) for sequence in sequences]
-        for sequence, length in zip(sequences, lengths, strict=True):
+        for sequence, length, given in zip(sequences, lengths, row, strict=True):
             self.widen({name: values.dtype.kind.replace("u", "i") for name, values in sequence.items()})
             for name in sorted(sequence):
                 raw = sequence[name].astype(stored_as(name)).tobytes()
                 digest.update(f"{name} {length}\n".encode() + raw)
                 self.append(f"column-{name}", raw)
+            pictures = given.get("images", ())
+            digest.update("".join(picture.digest for picture in pictures).encode())
+            self.append("images", listed := dump_pictures(pictures))
+            self.append("image-bytes", len(listed).to_bytes(8, "little"))
         largest = max(max(sequence["input_ids"].max(), sequence["labels"].max()) for sequence in sequences)
         entry = len(sequences), sum(lengths), trained, max(lengths), largest, digest.digest()[:16]
         self.append("index", np.array([entry], ENTRY).tobytes())
@@ -69,7 +75,7 @@ class Block:
 
 
 def checked(sequence: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    arrays = {name: np.asarray(values) for name, values in sequence.items()}
+    arrays = {name: np.asarray(values) for name, values in sequence.items() if name != "images"}
     shapes = {values.shape for values in arrays.values()}
     numeric = all(values.dtype.kind in "biuf" and name.isidentifier() for name, values in arrays.items())
     if not ({"input_ids", "labels"} <= arrays.keys() and numeric and len(shapes) == 1 and len(shapes.pop()) == 1):
@@ -112,10 +118,17 @@ def read_facts(folder: Path) -> dict[str, Any] | None:
 
 
 class Rows:
-    """Prepared rows, mapped from the cache. `rows[i]` is a list of sequences, each a dict of per-token arrays."""
+    """Prepared rows, mapped from the cache. `rows[i]` is a list of sequences, each a dict of per-token arrays.
 
-    def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
-        self.facts, self.stop_ids = facts, set(facts["stop_ids"])
+    A sequence with images also lists them under `images`. They are decoded only when a batch is made of it.
+    """
+
+    def __init__(self, folder: Path, facts: dict[str, Any], processor: Any = None) -> None:
+        self.facts, self.stop_ids, self.processor = facts, set(facts["stop_ids"]), processor
+        self.has_images = facts["sizes"]["images"] > 0
+        if self.has_images:
+            self.pictures = np.memmap(folder / "images", np.uint8, "r")
+            self.picture_bounds = np.concatenate([[0], np.cumsum(np.fromfile(folder / "image-bytes", "<i8"))])
         # Plain views, since slicing a memmap is several times slower.
         self.columns = {
             name: np.asarray(np.memmap(folder / f"column-{name}", stored_as(name), "r")) for name in facts["kinds"]
@@ -141,10 +154,25 @@ class Rows:
     def __len__(self) -> int:
         return len(self.entries)
 
-    def __getitem__(self, index: int) -> list[dict[str, np.ndarray]]:
+    def __getitem__(self, index: int) -> list[dict[str, Any]]:
         first, kinds = self.first_sequence[index], self.facts["kinds"]
         bounds = self.bounds[first : first + self.entries["sequences"][index] + 1].tolist()
-        return [
+        sequences: list[dict[str, Any]] = [
             {name: values[start:end].astype(READ_AS[kinds[name]]) for name, values in self.columns.items()}
             for start, end in pairwise(bounds)
         ]
+        for number, sequence in enumerate(sequences, first) if self.has_images else ():
+            if listed := self.pictures[slice(*self.picture_bounds[number : number + 2])].tobytes():
+                sequence["images"] = load_pictures(listed, self.processor)
+        return sequences
+
+    def check_images(self) -> None:
+        """Decode every image now, so that a damaged one is known."""
+
+        def check(index: int) -> None:
+            for sequence in self[index]:
+                for picture in sequence.get("images", ()):
+                    picture.decode()
+
+        with ThreadPoolExecutor(DECODERS) as pool:
+            list(pool.map(check, range(len(self)) if self.has_images else ()))

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ BUILT_IN = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+IMAGE = "\ufdd0"  # stands for an image in a message's content; Unicode keeps it out of texts
 OTHER_TEMPLATE = "Give another template with chat_template."
 
 
@@ -34,8 +36,13 @@ TOOLS = [{"type": "function", "function": {"name": "zqcall", "description": "zqt
 
 
 def install_template(tokenizer: Any, settings: Settings) -> None:
-    """Put the template on the tokenizer, which carries it into final/."""
-    if settings.chat_template:
+    """Put the template on the tokenizer or processor, which carries it into final/."""
+    if hasattr(tokenizer, "image_processor"):
+        inner = tokenizer.tokenizer
+        inner.chat_template = tokenizer.chat_template or inner.chat_template  # the tokenizer's may know no images
+        install_template(inner, settings)
+        tokenizer.chat_template = inner.chat_template
+    elif settings.chat_template:
         tokenizer.chat_template = read_text(settings.chat_template, "chat template")
     elif not tokenizer.chat_template:
         opens = tokenizer.bos_token_id in tokenizer("a")["input_ids"][:1]
@@ -55,9 +62,14 @@ def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
+def with_images(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({IMAGE})", content))
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+
+
 class Template:
-    def __init__(self, tokenizer: Any, day: str) -> None:
-        self.tokenizer, self.date = tokenizer, fixed_date(day)
+    def __init__(self, tokenizer: Any, day: str, images: bool = False) -> None:
+        self.tokenizer, self.date, self.images = tokenizer, fixed_date(day), images
 
     def source(self, tools: Sequence[Any] = ()) -> str:
         try:
@@ -71,7 +83,9 @@ class Template:
         given = []
         for message in messages:
             message = {name: value for name, value in message.items() if name != "weight"}
-            if parts:
+            if self.images and IMAGE in message["content"]:
+                message["content"] = with_images(message["content"])
+            elif parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             if "reasoning_content" in message:  # templates read it under either name
                 message["thinking"] = message["reasoning_content"]

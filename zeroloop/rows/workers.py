@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -51,12 +52,14 @@ class Result:
     tally: Tally = field(default_factory=Tally)
     stop_ids: set[int] = field(default_factory=set)
     settings: dict[str, str] = field(default_factory=dict)
+    files: dict[str, list[int] | None] = field(default_factory=dict)
 
 
 class Job:
     def __init__(self, sources: list[Source], encode: Encode, encoder: Encoder, settings: Settings) -> None:
         self.sources, self.encode, self.encoder = sources, encode, encoder
         self.workers = settings.preprocessing_num_workers or usable_cores()
+        self.folders = [source.folders(settings) for source in sources]
         self.settings: Any = Watched(settings)
         encoder.stop_ids.clear()
 
@@ -86,7 +89,11 @@ class Job:
                 if isinstance(values, BadRow):
                     raise values
                 record = Record(values, source.names)
+                record.place, record.folders = f"{source.label}, {place}", self.folders[number]
+                record.files = result.files
                 row = self.encode(record, self.encoder, self.settings)
+                if self.encoder.processor:
+                    self.encoder.processor.check(row)
                 if not result.block.add(row) and (row or not record.notes):
                     record.drop("no token is trained")
                 result.tally.count(record.notes, number, place)
@@ -112,12 +119,13 @@ def write_rows(job: Job, folder: Path) -> dict[str, Any]:
             total.tally.add(result.tally)
             total.stop_ids |= result.stop_ids
             total.settings |= result.settings
+            total.files |= result.files
             bar.update(result.tally.read)
         if not writer.files:
             labels = [source.label for source in job.sources]
             raise UserError("\n".join([f"No row of {', '.join(labels)} is left to use.", *total.tally.lines(labels)]))
         facts = {"tally": vars(total.tally), "stop_ids": sorted(total.stop_ids), "settings": total.settings}
-        return writer.finish(facts)
+        return writer.finish(facts | {"files": total.files, "folders": job.folders if total.files else None})
 
 
 def results(job: Job) -> Generator[Result, None, None]:
@@ -150,6 +158,8 @@ def start_worker(job: Job, parent: int) -> None:
     worker_job = job
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends the workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if torch := sys.modules.get("torch"):  # an image processor uses it, and its pool of threads does not survive a fork
+        torch.set_num_threads(1)
 
     def end_with_parent() -> None:
         while os.getppid() == parent:

@@ -1,0 +1,215 @@
+"""On image-text models too, every layout equals a plain loop that takes each row alone."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+from harness import SHARED, final_weights, logged, run_train, write_ds_config
+from peft import PeftModel
+from safetensors.torch import load_file
+from test_images_support import (
+    MAX_PIXELS,
+    exchange,
+    mean_loss,
+    mixed_rows,
+    noise,
+    own_inputs,
+    plain_loop,
+    tiny_model,
+    write_jsonl,
+)
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLPatchMerger
+
+import train
+from data import rows_of_step
+from zeroloop.compute import tower as shortcuts
+from zeroloop.compute.shape import planned_shape
+from zeroloop.config import Settings
+
+# Seven rows in steps of three: the third step has one row, fewer than the ranks, and the fourth starts an epoch.
+STEPS, BATCH, RATE = 4, 3, 2e-4
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def root(tmp_path_factory):
+    return tmp_path_factory.getbasetemp()
+
+
+def run(folder, model, ranks=1, stage=1, before=None, **settings):
+    usual = {
+        "model_name_or_path": model,
+        "dataset": "rows.jsonl",
+        "deepspeed": write_ds_config(folder, stage),
+        "image_max_pixels": MAX_PIXELS,
+        "max_steps": STEPS,
+        "global_batch_size": BATCH,
+        "learning_rate": RATE,
+        "logging_steps": 1,
+        "output_dir": "out",
+        "token_cache_dir": "cache",
+    }
+    return run_train(folder, ranks, before, **usual | settings)
+
+
+def compare(folder, root, kind, tuning, ranks, stage, tower=False, projector=False, rows=None, **settings):
+    model, rows = tiny_model(root, kind), rows or mixed_rows(folder)
+    write_jsonl(folder / "rows.jsonl", rows)
+    settings |= {"freeze_vision_tower": not tower, "freeze_multi_modal_projector": not projector}
+    output = run(folder, model, ranks, stage, finetuning_type=tuning, **settings).succeeded().output
+    inputs = [own_inputs(model, kind, row, folder) for row in rows]
+    losses, norms, trained = plain_loop(model, inputs, STEPS, BATCH, RATE, tuning == "lora", tower, projector)
+    assert logged(folder / "out") == pytest.approx(losses, abs=1e-5)
+    assert logged(folder / "out", "grad_norm") == pytest.approx(norms, rel=1e-4)
+    trained.save_pretrained(folder / "expected")
+    (expected,) = map(load_file, (folder / "expected").glob("*.safetensors"))
+    torch.testing.assert_close(final_weights(folder / "out"), expected, atol=2e-5, rtol=0)
+    assert "one by one" not in output
+    return output
+
+
+def fast_line(output):
+    return next((line for line in output.splitlines() if line.startswith("fast ")), "")
+
+
+EVERY_LAYOUT = [
+    pytest.param(
+        *case, marks=[] if case in {("lora", 1, 1, False), ("full", 2, 2, True), ("lora", 2, 3, True)} else slow
+    )
+    for case in (
+        (tuning, ranks, stage, trained)
+        for tuning in ("lora", "full")
+        for ranks, stage in [(1, 1), (2, 1), (2, 2), (2, 3)]
+        for trained in (False, True)
+    )
+]
+
+
+@pytest.mark.parametrize(("tuning", "ranks", "stage", "trained"), EVERY_LAYOUT)
+def test_qwen_in_each_stage(tmp_path, root, tuning, ranks, stage, trained):
+    output = compare(tmp_path, root, "qwen2_5_vl", tuning, ranks, stage, trained, trained, micro_batch_tokens=200)
+    assert "rows end to end" in fast_line(output)
+    assert ("fused layers" in fast_line(output)) == (stage < 3)
+
+
+@pytest.mark.parametrize("trained", [False, pytest.param(True, marks=slow)])
+def test_zero3_when_one_rank_never_has_an_image(tmp_path, root, trained):
+    rows = mixed_rows(tmp_path)[:2]
+    compare(tmp_path, root, "qwen2_5_vl", "full", 2, 3, trained, trained, rows, eval_dataset="rows.jsonl", eval_steps=2)
+
+
+@slow
+@pytest.mark.parametrize(("tuning", "fast"), [("lora", True), ("full", True), ("lora", False)])
+@pytest.mark.parametrize(("tower", "projector"), [(False, True), (True, False)])
+def test_tower_or_projector_alone_with_recomputation(tmp_path, root, tower, projector, tuning, fast):
+    compare(tmp_path, root, "qwen2_5_vl", tuning, 1, 2, tower, projector, gradient_checkpointing=True, fast_paths=fast)
+
+
+@pytest.mark.parametrize(
+    ("tuning", "ranks", "stage", "trained"), [("lora", 1, 1, False), pytest.param("full", 2, 3, True, marks=slow)]
+)
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3"])
+def test_the_general_path(tmp_path, root, kind, tuning, ranks, stage, trained):
+    output = compare(tmp_path, root, kind, tuning, ranks, stage, trained, trained)
+    assert ("rows are padded, as the tokens of an image see" in output) == (kind == "gemma3")
+    assert ("rows end to end" in fast_line(output)) == (kind != "gemma3")
+
+
+@slow
+def test_text_alone_lies_end_to_end_in_a_model_whose_images_could_not(tmp_path, root):
+    rows = [row for row in mixed_rows(tmp_path) if not row["images"]]
+    assert "rows end to end" in fast_line(compare(tmp_path, root, "gemma3", "lora", 2, 3, rows=rows))
+
+
+def test_a_frozen_tower_is_in_no_backward_pass(tmp_path, root, monkeypatch):
+    def forward(self, x, own=Qwen2_5_VLPatchMerger.forward):
+        print(f"in the graph: {x.requires_grad}")
+        return own(self, x)
+
+    monkeypatch.setattr(Qwen2_5_VLPatchMerger, "forward", forward)
+    write_jsonl(tmp_path / "rows.jsonl", mixed_rows(tmp_path))
+    output = run(tmp_path, tiny_model(root), fast_paths=False, gradient_checkpointing=True).succeeded().output
+    assert "in the graph: False" in output
+    assert "in the graph: True" not in output
+
+
+@slow
+def test_tower_shortcuts_are_dropped_if_they_change_its_result(tmp_path, root, monkeypatch):
+    monkeypatch.setattr(shortcuts, "attend_within_windows", lambda _, query, *rest, **options: (query, None))
+    write_jsonl(tmp_path / "rows.jsonl", mixed_rows(tmp_path))
+    assert "one by one" in run(tmp_path, tiny_model(root)).succeeded().output
+    run(tmp_path, tiny_model(root), fast_paths=False, output_dir="plain").succeeded()
+    assert logged(tmp_path / "out") == pytest.approx(logged(tmp_path / "plain"), abs=1e-5)
+
+
+def at_step(number, action):
+    def before(_):
+        own = train.set_learning_rate
+
+        def watched(optimizer, step, run):
+            if step == number:
+                action()
+            own(optimizer, step, run)
+
+        train.set_learning_rate = watched
+
+    return before
+
+
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 1), pytest.param(2, 3, marks=slow)])
+def test_resume_is_exact_and_final_opens_in_plain_transformers(tmp_path, root, ranks, stage):
+    model, rows = tiny_model(root), mixed_rows(tmp_path)
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    settings = {"lora_dropout": 0.1, "freeze_vision_tower": False, "eval_dataset": "rows.jsonl"}
+    run(tmp_path, model, ranks, stage, output_dir="whole", **settings).succeeded()
+    stop = at_step(2, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    assert "Stopped at step 2" in run(tmp_path, model, ranks, stage, stop, **settings).succeeded().output
+    assert "Resuming" in run(tmp_path, model, ranks, stage, **settings).succeeded().output
+    assert logged(tmp_path / "out") == logged(tmp_path / "whole")
+    torch.testing.assert_close(final_weights(tmp_path / "out"), final_weights(tmp_path / "whole"), atol=0, rtol=0)
+
+    final = tmp_path / "out" / "final"
+    tuned = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(model), final)
+    loss = mean_loss(tuned, [own_inputs(model, "qwen2_5_vl", row, tmp_path) for row in rows])
+    assert logged(tmp_path / "out", "eval_loss")[-1] == pytest.approx(loss.item(), abs=1e-5)
+    parts = [{"role": "user", "content": [{"type": "image", "image": noise(448, 448)}]}]
+    inputs = AutoProcessor.from_pretrained(final).apply_chat_template(parts, tokenize=True, return_dict=True)
+    assert inputs["image_grid_thw"].tolist() == [[1, 8, 8]]  # 112 x 112, in patches of 14
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=slow), 2])
+def test_an_image_that_is_damaged_mid_run_gives_a_checkpoint_and_its_name(tmp_path, root, ranks):
+    for number in range(16):
+        noise(56, 56, number).save(tmp_path / f"{number}.jpg")
+    rows = [{"messages": exchange("<image>", "a"), "image": f"{number}.jpg"} for number in range(16)]
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    number = rows_of_step(7, 16, 2, 42)[0]
+    victim, settings = tmp_path / f"{number}.jpg", {"max_steps": 8, "global_batch_size": 2, "save_strategy": "no"}
+    good = victim.read_bytes()
+    outcome = run(tmp_path, tiny_model(root), ranks, 1, at_step(1, lambda: victim.write_bytes(good[:900])), **settings)
+    assert outcome.statuses == [2] * ranks, outcome.output
+    assert f"rows.jsonl, line {number + 1}: the image {victim} is damaged" in outcome.output
+    assert "checkpoint-6" in outcome.output and "Traceback" not in outcome.output
+    victim.write_bytes(good)
+    assert "Resuming from out/checkpoint-6" in run(tmp_path, tiny_model(root), ranks, **settings).succeeded().output
+    assert len(logged(tmp_path / "out")) == 8
+
+
+def test_an_adapter_for_a_frozen_module_is_refused(tmp_path, root):
+    write_jsonl(tmp_path / "rows.jsonl", mixed_rows(tmp_path))
+    outcome = run(tmp_path, tiny_model(root), lora_target="q_proj,qkv")
+    assert outcome.statuses == [2]
+    assert "qkv is frozen. Set freeze_vision_tower" in outcome.output
+
+
+def test_adapters_on_the_32b_shape():
+    folder = SHARED / "models" / "Qwen2.5-VL-32B-Instruct"
+    if not folder.is_dir():
+        pytest.skip("the model shapes are not beside the checkout")
+    sizes = json.loads((folder / "config.json").read_text())
+    hidden, inner, keys = sizes["hidden_size"], sizes["intermediate_size"], 128 * sizes["num_key_value_heads"]
+    sides = 2 * (hidden + hidden) + 2 * (hidden + keys) + 3 * (hidden + inner)
+    assert planned_shape(AutoConfig.from_pretrained(folder), Settings()).trained == 16 * 64 * sides == 134_217_728

@@ -1,0 +1,48 @@
+"""Qwen's vision tower without its two slow spots: a Python loop over attention windows, and a 3-D convolution."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from zeroloop.compute.attention import has_varlen
+from zeroloop.compute.probe import differs
+from zeroloop.config.messages import notice
+
+# The tower hands over all windows at once, with their boundaries, only to an implementation with "flash" in its name.
+IMPLEMENTATION = "zeroloop_flash_windows"
+FAMILIES = ("qwen2_5_vl", "qwen3_vl")
+
+
+def attend_within_windows(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    """All three are [1, heads, patches, size]. A patch sees its whole window, and nothing else."""
+    edges, scale, dropout = options["cu_seq_lens_q"], options["scaling"], options["dropout"]
+    if has_varlen(query.device, query.dtype, query.shape[-1]):
+        query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
+        longest = int(options["max_length_q"])
+        mixed = torch.ops.aten._flash_attention_forward(
+            query, key, value, edges, edges, longest, longest, dropout, False, False, scale=scale
+        )[0]
+        return mixed[None], None
+    lengths = edges.diff().tolist()
+    windows = zip(*(each.split(lengths, 2) for each in (query, key, value)), strict=True)
+    parts = [F.scaled_dot_product_attention(*window, dropout_p=dropout, scale=scale) for window in windows]
+    return torch.cat(parts, 2).transpose(1, 2), None
+
+
+def use_shortcuts(tower: Any, features: Callable[[], Tensor]) -> None:
+    """Keep them only if the tower's `features` of a sample stay what they were."""
+    expected, convolution, before = features(), tower.patch_embed.proj, tower.config._attn_implementation
+    AttentionInterface.register(IMPLEMENTATION, attend_within_windows)
+    tower.config._attn_implementation = IMPLEMENTATION
+    if type(convolution) is nn.Conv3d:  # its kernel is as large as its input, which makes it a matrix product
+        vars(convolution)["forward"] = lambda x: F.linear(x.flatten(1), convolution.weight.flatten(1), convolution.bias)
+    if differs(features(), expected, 1e-3 if expected.dtype == torch.float32 else 0.1):
+        notice("The vision tower gives another result with its windows side by side, so it takes them one by one.")
+        tower.config._attn_implementation = before
+        vars(convolution).pop("forward", None)

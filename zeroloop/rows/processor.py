@@ -1,0 +1,84 @@
+"""A model's own processor: the tokens that stand for an image, and the tensors of its pixels."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from zeroloop.config import UserError
+from zeroloop.rows.images import DECODERS, Picture
+from zeroloop.rows.record import BadRow
+
+
+class Processor:
+    def __init__(self, processor: Any) -> None:
+        self.own, self.token, self.token_id = processor, processor.image_token, processor.image_token_id
+        self.by_area = hasattr(processor.image_processor, "merge_size")  # Qwen's kind: a token for each square
+        self.texts: dict[Any, tuple[str, int]] = {}
+
+    def call(self, images: list[Any]) -> Any:
+        text = self.token * len(images)
+        return self.own(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+
+    def text_of(self, picture: Picture) -> str:
+        """What the processor writes for the picture, learnt from a blank of its size. Also sets its `tokens`."""
+        from PIL import Image
+
+        width, height = picture.size
+        try:
+            patches = getattr(self.own.image_processor, "get_number_of_image_patches", None)
+            key = patches(height, width, {}) if self.by_area and patches else (width, height)
+            if key not in self.texts:
+                ids = self.call([Image.new("RGB", (width, height))])["input_ids"][0].tolist()
+                text = self.own.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                self.texts[key] = text, ids.count(self.token_id)
+        except ValueError as error:
+            raise BadRow(f"the model cannot take {picture.name}, of {width} x {height}: {error}. Crop it.") from None
+        text, picture.tokens = self.texts[key]
+        return text
+
+    def within(self, sequence: Mapping[str, Any]) -> list[Picture]:
+        """The images of a sequence that was cut short, without those that it has lost whole."""
+        left = np.count_nonzero(sequence["input_ids"] == self.token_id)
+        for count, picture in enumerate(sequence["images"]):
+            if not left:
+                return list(sequence["images"][:count])
+            if left < picture.tokens:
+                raise BadRow(
+                    f"cutoff_len {len(sequence['input_ids'])} would cut through {picture.name}, which takes "
+                    f"{picture.tokens:,} tokens. Raise cutoff_len, or lower image_max_pixels."
+                )
+            left -= picture.tokens
+        return list(sequence["images"])
+
+    def check(self, row: Iterable[Mapping[str, Any]]) -> None:
+        """The model fills every image token, so one too many or too few would shift all the images after it."""
+        for sequence in row:
+            found = np.count_nonzero(np.asarray(sequence["input_ids"]) == self.token_id)
+            if found != (wanted := sum(picture.tokens for picture in sequence.get("images", ()))):
+                raise BadRow(
+                    f"the row has {found:,} image tokens where its images take {wanted:,}. Remove any {self.token} "
+                    "that is typed in an answer or in plain text; an edited data.py must keep a sequence's `images`."
+                )
+
+    def pixels(self, pictures: Sequence[Picture]) -> dict[str, Any]:
+        """The model's inputs, but those that have a value for each token, as if one row held all the pictures."""
+        with ThreadPoolExecutor(DECODERS) as pool:
+            inputs = self.call(list(pool.map(Picture.decode, pictures)))
+        if (inputs["input_ids"] == self.token_id).sum() != sum(picture.tokens for picture in pictures):
+            raise UserError(
+                f"{type(self.own).__name__} gives {pictures[0].name} another length than its size implies. "
+                "Set micro_batch_tokens to 1, and turn off any cropping by content in the processor's config."
+            )
+        per_token = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+        return {name: value for name, value in inputs.items() if name not in per_token}
+
+    def limits(self) -> str:
+        size = self.own.image_processor.size
+        least, most = size.get("shortest_edge"), size.get("longest_edge")
+        if self.by_area and least and most:
+            return f"resized to between {least:,} and {most:,} pixels"
+        if most and not least:
+            return f"resized to {most:,} pixels along the longer side"
+        return "resized as the model's processor sees fit; image_max_pixels and image_min_pixels do not apply to it"
