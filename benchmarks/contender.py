@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pages import with_pixels
 from workloads import LORA, as_flags
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -122,13 +123,14 @@ def load_unsloth(settings: dict[str, Any], recompute: bool) -> tuple[Any, Any]:
 def load_plain(settings: dict[str, Any]) -> tuple[Any, Any]:
     import torch
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
     folder, device = settings["model_name_or_path"], "cuda" if torch.cuda.is_available() else "cpu"
+    config, pages = AutoConfig.from_pretrained(folder), "image_max_pixels" in settings
     torch.manual_seed(42)  # zeroloop's default, which gives the same random weights
     if settings.get("random_weights"):
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+            model = (AutoModelForImageTextToText if pages else AutoModelForCausalLM).from_config(config)
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
     if settings["finetuning_type"] == "lora":
@@ -138,7 +140,9 @@ def load_plain(settings: dict[str, Any]) -> tuple[Any, Any]:
             lora_alpha=LORA["lora_alpha"],
             lora_dropout=LORA["lora_dropout"],
             target_modules=LINEAR,
+            exclude_modules=".*visual.*" if pages else None,
         )
+        torch.manual_seed(42)  # and the same adapters
         model = get_peft_model(model, adapters)
     return model, AutoTokenizer.from_pretrained(folder)
 
@@ -175,8 +179,12 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
         "report_to": [],
         **options,
     }
-    rows = Dataset.from_list(json.loads(Path(job["rows"]).read_text()))
-    if job["tool"] == "trainer":
+    listed = json.loads(Path(job["rows"]).read_text())
+    rows, pages = Dataset.from_list(listed), "images" in listed[0]
+    if pages:
+        batches = with_pixels(listed, settings["model_name_or_path"])
+        trainer = Trainer(model, TrainingArguments(**arguments), lambda batch: dict(batch[0]), batches)
+    elif job["tool"] == "trainer":
         trainer = Trainer(model, TrainingArguments(**arguments), DataCollatorForSeq2Seq(tokenizer), rows)
     else:
         from trl import SFTConfig, SFTTrainer
@@ -193,13 +201,17 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
         parts.append((tokens, training_step(model, inputs, *rest, **named)))
         return parts[-1][1]
 
-    class AtStepEnd(TrainerCallback):
+    class Watcher(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            if pages:  # turning recomputation on makes it run backward through the frozen tower, for nothing
+                model.disable_input_require_grads()
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             watch.step(*map(sum, zip(*parts, strict=True)))
             parts.clear()
 
     trainer.training_step = timed
-    trainer.add_callback(AtStepEnd())
+    trainer.add_callback(Watcher())
     trainer.train()
     if not settings.get("save_nothing"):
         trainer.save_model()

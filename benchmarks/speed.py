@@ -134,30 +134,32 @@ def prepare(name: str, arguments: argparse.Namespace, scratch: Path) -> dict[str
     from transformers import AutoTokenizer
 
     import data
+    import model_setup
     from zeroloop.config import Settings
+    from zeroloop.rows.report import as_json
 
     workload, tokenizer = WORKLOADS["A" if name == SHORT else name], AutoTokenizer.from_pretrained(arguments.tokenizer)
     model, source = scratch / workload.shape, arguments.data.resolve()
     if not model.exists():
         write_model(workload.shape, arguments.tokenizer, model)
-    # All load the same weights. The 7B shape is built on the device, though Unsloth insists on a file.
-    on_device = "7b" in workload.shape
+    # All load the same weights. The 7B and 32B shapes are built on the device, though Unsloth insists on a file.
+    on_device = workload.shape.endswith(("-7b", "-32b"))
     if not any(model.glob("*.safetensors")) and (not on_device or (name == "C" and "unsloth" in arguments.tools)):
         write_weights(model)
         torch.cuda.empty_cache()
     if workload.long:
-        write_long_rows(source, tokenizer, workload.cutoff, source := scratch / f"{name}.jsonl")
+        write_long_rows(source, tokenizer, workload, source := scratch / f"{name}.jsonl")
     settings = zeroloop_settings(workload, str(model), str(source)) | {"random_weights": on_device}
     settings |= {"max_samples": SHORT_ROWS} if name == SHORT else {"save_nothing": True}
 
     # The peers get the rows already tokenised, in the order in which zeroloop takes them.
-    rows, _ = data.load(Settings(**settings | {"dataset": (str(source),), "preprocessing_num_workers": 1}), tokenizer)
+    reading = Settings(**settings | {"dataset": (str(source),), "preprocessing_num_workers": 1})
+    rows, _ = data.load(reading, model_setup.load_tokenizer(reading) if workload.pages else tokenizer)
     batch = workload.rows_a_step
     steps = math.ceil(len(rows) / batch) if name == SHORT else workload.warm_up + 3 * workload.window
     numbers = [step % workload.fresh_steps + 1 for step in range(steps)]
     order = [index for step in numbers for index in data.rows_of_step(step, len(rows), batch, Settings.seed)]
-    listed = [{key: values.tolist() for key, values in rows[index][0].items()} for index in order]
-    (path := scratch / f"{name}-rows.json").write_text(json.dumps(listed))
+    (path := scratch / f"{name}-rows.json").write_text(json.dumps([rows[at][0] for at in order], default=as_json))
     return {
         "settings": settings,
         "rows": str(path),

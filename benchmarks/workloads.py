@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pages import PAGE, PAGE_TOKENS, write_page, write_processor
+
 
 def qwen(hidden: int, intermediate: int, layers: int, heads: int, key_heads: int, **rest: Any) -> dict[str, Any]:
     return {
@@ -24,10 +26,23 @@ def qwen(hidden: int, intermediate: int, layers: int, heads: int, key_heads: int
     }
 
 
+def qwen_vl(*sizes: int, tower_intermediate: int) -> dict[str, Any]:
+    text = qwen(*sizes, vocab_size=152064, tie_word_embeddings=False, max_position_embeddings=128000)
+    tower = {"depth": 32, "hidden_size": 1280, "intermediate_size": tower_intermediate, "num_heads": 16}
+    return text | {
+        "model_type": "qwen2_5_vl",
+        "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        "vision_config": tower | {"out_hidden_size": text["hidden_size"]},
+    }
+
+
 SHAPES = {
     "qwen2.5-0.5b": qwen(896, 4864, 24, 14, 2),
     "qwen2.5-1.5b": qwen(1536, 8960, 28, 12, 2),
     "qwen2.5-7b": qwen(3584, 18944, 28, 28, 4, vocab_size=152064, tie_word_embeddings=False),
+    "qwen2.5-vl-7b": qwen_vl(3584, 18944, 28, 28, 4, tower_intermediate=3420),
+    "qwen2.5-vl-32b": qwen_vl(5120, 27648, 64, 40, 8, tower_intermediate=3456),
     "gemma-3-270m": {
         "model_type": "gemma3_text",
         "architectures": ["Gemma3ForCausalLM"],
@@ -75,7 +90,11 @@ class Workload:
 
     @property
     def long(self) -> bool:
-        return self.cutoff > 4096
+        return self.cutoff > 2048
+
+    @property
+    def pages(self) -> bool:
+        return "vision_config" in SHAPES[self.shape]
 
     @property
     def fresh_steps(self) -> int:
@@ -135,16 +154,32 @@ WORKLOADS = {
         ],
         stretch=5,
     ),
+    "F": Workload(
+        *("VL-7B LoRA, a page and 3,000 tokens a row", "qwen2.5-vl-7b", "lora", 3000, 8, 1, 1),
+        [
+            Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
+            Entry("trainer", "1 x 8, recomputed", 30, {"per_device_train_batch_size": 1} | RECOMPUTE),
+        ],
+        stretch=3,  # also outlasts the steps whose pages are decoded during the warm-up
+    ),
+    "G": Workload(
+        *("VL-32B LoRA, a page and 12,288 tokens a row", "qwen2.5-vl-32b", "lora", 12288, 1, 2, 1),
+        [Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75})],
+    ),
 }
 
 
 def write_model(shape: str, tokenizer: Path, folder: Path) -> None:
     """The config and the tokenizer. `write_weights` adds random weights for the tools that must load some."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SHAPES[shape] | {"dtype": "bfloat16"}))
-    for file in tokenizer.iterdir():
-        if file.name.startswith(("tokenizer", "chat_template")):
-            shutil.copyfile(file, folder / file.name)
+    config = {"dtype": "bfloat16"} | SHAPES[shape]
+    if "vision_config" in config:
+        config |= write_processor(tokenizer, folder)
+    else:
+        for file in tokenizer.iterdir():
+            if file.name.startswith(("tokenizer", "chat_template")):
+                shutil.copyfile(file, folder / file.name)
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def write_weights(folder: Path) -> None:
@@ -157,15 +192,20 @@ def write_weights(folder: Path) -> None:
     model.save_pretrained(folder)
 
 
-def write_long_rows(alpaca: Path, tokenizer: Any, cutoff: int, path: Path) -> None:
-    """Eight rows made of the answers in the data, a little over `cutoff` tokens, so that each is cut to it."""
+def write_long_rows(alpaca: Path, tokenizer: Any, workload: Workload, path: Path) -> None:
+    """Eight rows made of the answers in the data, a little over the cutoff, so that each is cut to it."""
+    cutoff = workload.cutoff - PAGE_TOKENS * workload.pages
     ids = tokenizer("\n".join(row["output"] for row in json.loads(alpaca.read_text()))).input_ids
     with path.open("w") as file:
         for start in range(0, 8000, 1000):
             question, answer = ids[start : start + cutoff - LONG_ANSWER], ids[start + cutoff :][: 2 * LONG_ANSWER]
             turns = ("system", ids[:0]), ("user", question), ("assistant", answer)
             messages = [{"role": role, "content": tokenizer.decode(part) or "Go on."} for role, part in turns]
-            file.write(json.dumps({"messages": messages}) + "\n")
+            row: dict[str, Any] = {"messages": messages}
+            if workload.pages:
+                write_page(page := path.with_name(f"page-{start}.jpg"), start)
+                messages[1]["content"], row["image"] = "<image>" + messages[1]["content"], page.name
+            file.write(json.dumps(row) + "\n")
 
 
 def zeroloop_settings(workload: Workload, model: str, data: str) -> dict[str, Any]:
@@ -178,6 +218,7 @@ def zeroloop_settings(workload: Workload, model: str, data: str) -> dict[str, An
         "learning_rate": workload.rate,
         "lr_scheduler_type": "constant",
         **(LORA if workload.tuning == "lora" else {}),
+        **({"image_max_pixels": PAGE[0] * PAGE[1]} if workload.pages else {}),
     }
 
 
