@@ -44,6 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if settings.preview or settings.preview_file:
             data.preview(settings, model_setup.load_tokenizer(settings))
             return
+        if settings.loss_of:  # for `zeroloop evaluate`
+            rows, held_out = data.load(settings, model_setup.load_tokenizer(settings))
+            compute.write_losses(settings, held_out or rows, summed_loss)
+            return
         with Run(settings, ROOT) as run:
             train(run, settings)
 

@@ -29,7 +29,7 @@ def run(tmp_path_factory, models):
     ("kind", "method", "stage", "ranks"),
     [
         ("qwen2", "full", 3, 2),
-        ("llama", "lora", 2, 2),
+        pytest.param("llama", "lora", 2, 2, marks=slow),
         pytest.param("llama", "lora", 3, 2, marks=slow),
         pytest.param("mixtral", "full", 1, 1, marks=slow),
         pytest.param("gpt2", "full", 2, 2, marks=slow),

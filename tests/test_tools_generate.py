@@ -1,6 +1,9 @@
 import pytest
+import torch
 from harness import byte_tokenizer
 from test_tools_support import greedy, plain, refused, trained_run, zeroloop
+
+from zeroloop.tools import generate
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role | upper }}:\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -50,3 +53,10 @@ def test_mistakes_are_refused(tmp_path, run, models):
     refused(zeroloop(tmp_path, "generate", run, "--temperature", "nan"), "--temperature")
     refused(zeroloop(tmp_path, "generate", models("gpt2"), "--prompt", "x" * 600), "512 positions")
     refused(zeroloop(tmp_path, "generate", tmp_path, "--prompt", "x"), "save_pretrained")
+
+
+def test_a_full_gpu_is_a_message(tmp_path, run):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    refused(zeroloop(tmp_path, "generate", run, before=lambda: setattr(generate, "load_saved", full)), "out of memory")

@@ -9,7 +9,7 @@ from harness import conversations, fork, run_train, write_rows
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from zeroloop.tools import cli, evaluate, export, generate  # noqa: F401  (imported once, not in every fork)
+from zeroloop.tools import cli, doctor, evaluate, export, generate, plan  # noqa: F401  (once, not in every fork)
 
 
 def zeroloop(folder, *arguments, typed="", before=None):

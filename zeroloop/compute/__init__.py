@@ -1,6 +1,6 @@
 """How a micro-batch becomes log-probabilities: attention, the chunked head, kernels, flat parameters, graphs."""
 
-from zeroloop.compute.answers import show_answers
+from zeroloop.compute.answers import show_answers, write_losses
 from zeroloop.compute.batch import Batch
 from zeroloop.compute.device import DTYPES
 from zeroloop.compute.fitting import choose_ds_config, prepare
@@ -30,4 +30,5 @@ __all__ = [
     "random_model",
     "show_answers",
     "takes_images",
+    "write_losses",
 ]

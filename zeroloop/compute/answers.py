@@ -16,7 +16,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from zeroloop.compute.batch import UNTRAINED, Batch
 from zeroloop.compute.device import DTYPES, Job, choose_precision
-from zeroloop.compute.loading import explain_failure
+from zeroloop.compute.loading import explain_failure, keep_4bit_weights_trainable
 from zeroloop.compute.model import Model, Output
 from zeroloop.config.messages import UserError, notice, require, say
 
@@ -53,6 +53,7 @@ def load_saved(name: str, settings: Any, device_map: Any = "auto") -> Any:
         model = AutoModelForCausalLM.from_pretrained(
             base, device_map=device_map if torch.cuda.is_available() else "cpu", **options
         )
+    keep_4bit_weights_trainable(model)  # the repacked kind rounds otherwise, and fails on some shapes
     return PeftModel.from_pretrained(model, name) if adapter else model
 
 
@@ -65,6 +66,8 @@ def complete(
         if longest >= context:
             raise UserError(f"A prompt has {longest} tokens, and the model has only {context} positions. Shorten it.")
         new_tokens = min(new_tokens, context - longest)
+    if getattr(config, "output_router_logits", False):  # the balancing loss fails on cached tokens
+        config.output_router_logits = False
     own = model.generation_config.eos_token_id
     stops = sorted({*stop_ids, tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
     padding = stops[0] if stops else 0

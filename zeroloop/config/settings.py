@@ -134,6 +134,8 @@ class Settings:
     # Modes
     preview: int = setting(0, "Print this many rows with the trained tokens marked, and stop.", least=0)
     preview_file: str | None = setting(None, "Write every prepared row to this file as a JSON line, and stop.")
+    loss_of: str | None = setting(None, "Write each held-out row's loss under this saved model or adapter, and stop.")
+    loss_file: str = setting("losses.jsonl", "The file that `loss_of` writes, a JSON line for each row.")
 
     def __post_init__(self) -> None:
         # What the user typed, as opposed to a default: a DeepSpeed config may override only the latter.

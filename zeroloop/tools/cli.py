@@ -4,13 +4,16 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from zeroloop.config.messages import UserError, nearest, plain_errors
+from zeroloop.config.messages import UserError, complain, nearest, plain_errors
 
 COMMANDS = {
     "train": ("project:train", "Train, as `python train.py` does."),
     "init": ("project:init", "Copy the loop, its launcher, configs and recipes into a folder, to edit."),
+    "doctor": ("doctor:main", "Check this machine, or every node, and name the cure for what is wrong."),
+    "plan": ("plan:main", "Estimate memory, traffic, time and cost under each ZeRO config."),
     "export": ("export:main", "Write a run or a checkpoint as safetensors, with LoRA merged if you like."),
     "generate": ("generate:main", "Answer one prompt, or chat."),
+    "evaluate": ("evaluate:main", "Measure loss and answers on held-out rows, and compare them with a baseline."),
 }
 
 
@@ -25,5 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if command not in COMMANDS:
                 raise UserError(f"There is no command {command}.{nearest(command, COMMANDS)} --help lists them all.")
             pkgutil.resolve_name(f"zeroloop.tools.{COMMANDS[command][0]}")(rest)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, known by name so as not to import it
+            raise
+        complain("The GPU is out of memory. Stop what else uses it, or lower --batch_size or --max_new_tokens.")
+        raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

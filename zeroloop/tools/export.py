@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -68,6 +69,8 @@ def export(source: Trained, target: Path, merge: bool, dtype: torch.dtype | None
                 write_model(source, draft, dtype)
             origin = {"format": folder.FORMAT, "identity": source.record.get("identity", {})}
             (draft / trained.ORIGIN).write_text(json.dumps(origin, indent=1) + "\n")
+            for path in draft.glob("*.safetensors"):  # the library makes them readable by their owner alone
+                shutil.copymode(draft / trained.ORIGIN, path)
             for path in (*draft.iterdir(), draft):
                 files.sync(path)
             draft.replace(target)
