@@ -17,14 +17,19 @@ def test_python_m_lists_the_commands_without_importing_torch():
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_has_help_and_refuses_an_unknown_flag(tmp_path, command):
+def test_each_command_has_help_and_refuses_a_wrong_flag(tmp_path, command):
     assert "usage: " in zeroloop(tmp_path, command, "--help").succeeded().output
-    refused(zeroloop(tmp_path, command, "--no_such_flag"))
+    refused(zeroloop(tmp_path, command, "--seed=x"))
     assert not list(tmp_path.iterdir())
 
 
 def test_a_mistyped_command_gets_the_nearest(tmp_path):
     refused(zeroloop(tmp_path, "trian"), "Did you mean train?")
+
+
+def test_prefetch_is_reached(tmp_path, models):
+    job = flags(model_name_or_path=models(), dataset=write_rows(tmp_path / "rows.jsonl", conversations(1)))
+    assert "rows.jsonl" in zeroloop(tmp_path, "prefetch", *job).succeeded().output
 
 
 def test_init_copies_the_project_and_overwrites_nothing(tmp_path):

@@ -116,6 +116,7 @@ def test_mistakes_are_refused_and_lose_no_answer(tmp_path, run, models):
     (tmp_path / "own.py").write_text("import json\nread = lambda p, r: json.loads(p)\ntext = lambda p, r: p\n")
     refused(evaluate(tmp_path, models()), "--dataset")
     refused(evaluate(tmp_path, run, "--datset", "x"), "Did you mean dataset?")
+    refused(evaluate(tmp_path, run, "--preview", 1), "measured nothing")
     refused(evaluate(tmp_path, run, "--score", "own.py:other"), "no function other")
     refused(evaluate(tmp_path, run, "--baseline", "own.py"), "metrics.json")
     refused(evaluate(tmp_path, run, "--max_new_tokens", 2, "--score", "own.py:text"), "finite number")

@@ -77,6 +77,7 @@ def test_dtype_is_that_of_the_files_and_of_the_config(tmp_path, run, models):
     wanted = plain(models(), run / "final").merge_and_unload().bfloat16().state_dict()
     assert_close(tensors(tmp_path / "out"), dict(wanted))
     assert plain(tmp_path / "out").dtype == torch.bfloat16
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1  # readable by the same people
 
 
 def test_an_unfinished_run_gives_its_newest_checkpoint_its_template_and_its_edited_adapters(tmp_path, models):

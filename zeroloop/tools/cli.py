@@ -11,6 +11,7 @@ COMMANDS = {
     "init": ("project:init", "Copy the loop, its launcher, configs and recipes into a folder, to edit."),
     "doctor": ("doctor:main", "Check this machine, or every node, and name the cure for what is wrong."),
     "plan": ("plan:main", "Estimate memory, traffic, time and cost under each ZeRO config."),
+    "prefetch": ("prefetch:main", "Fetch a job's model and datasets, so that it trains offline."),
     "export": ("export:main", "Write a run or a checkpoint as safetensors, with LoRA merged if you like."),
     "generate": ("generate:main", "Answer one prompt, or chat."),
     "evaluate": ("evaluate:main", "Measure loss and answers on held-out rows, and compare them with a baseline."),

@@ -35,17 +35,15 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_number("--timeout", int, 1, 300, "Seconds after which work that has not ended counts as hanging.")
     options = parser.parse_args(arguments)
     layout = read_layout(options.hostfile, options.num_gpus)
-    sound = (
-        check_nodes(layout, options.timeout)
-        if layout.hosts
-        else all([check_host(), run_ranks(layout, options.timeout)])
-    )
+    if not layout.hosts:
+        check_host()
+    sound = (check_nodes if layout.hosts else run_ranks)(layout, options.timeout)
     print("No check failed." if sound else "Some checks failed. Mend the first, and run this again.")
     if not sound:
         raise SystemExit(1)
 
 
-def check_host() -> bool:
+def check_host() -> None:
     report("Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}")
     host = psutil.virtual_memory()
     report("host memory", f"{host.available / GIB:.1f} of {host.total / GIB:.1f} GiB free")
@@ -54,10 +52,11 @@ def check_host() -> bool:
         cure = "NCCL needs more between GPUs. Start Docker with --ipc=host, or --shm-size 8g."
         report("shared memory", f"{free / GIB:.1f} GiB free", cure if free < GIB else None, fatal=False)
     cache = Path(os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
-    return all([check_disk("disk", Path.cwd(), "output_dir"), check_disk("model cache", cache, "HF_HOME")])
+    check_disk("disk", Path.cwd(), "output_dir")
+    check_disk("model cache", cache, "HF_HOME")
 
 
-def check_disk(name: str, place: Path, setting: str) -> bool:
+def check_disk(name: str, place: Path, setting: str) -> None:
     place = place.expanduser().absolute()
     existing = next(each for each in (place, *place.parents) if os.path.exists(each))
     free, cure = shutil.disk_usage(existing).free, None
@@ -65,7 +64,7 @@ def check_disk(name: str, place: Path, setting: str) -> bool:
         cure = f"This user cannot write there; Docker leaves root's files unless given --user. Or change {setting}."
     elif free < 10 * GIB:
         cure = f"That is little for models and checkpoints. Make room, or put {setting} elsewhere."
-    return report(name, f"{free / GIB:.1f} GiB free in {place}", cure, fatal=False)
+    report(name, f"{free / GIB:.1f} GiB free in {place}", cure, fatal=False)
 
 
 def run_ranks(layout: Layout, timeout: int) -> bool:

@@ -46,20 +46,20 @@ def main(arguments: Sequence[str]) -> None:
 
     with as_folder(source) as saved:
         name = source.settings.model_name_or_path if options.base else saved
-        rows = measure(source, recipe | {"loss_of": name}, saved, rest)
+        rows = measure(source, recipe, saved, [*rest, f"--loss_of={name}"])
         loss = sum(row["loss"] for row in rows) / sum(row["trained"] for row in rows)
         metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
         fingerprint = files.digest([[row["input_ids"], row["labels"]] for row in rows])
         if baseline and baseline["tokens"] != fingerprint:
             raise UserError(f"{options.baseline} was measured on other rows or tokens. Measure it again on these.")
-        source.settings.precision = flags.get("precision", source.settings.precision)
+        source.settings.precision = flags.get("precision", "auto").strip().lower()
         lines = predict(name, load_tokenizer(saved, source.settings), source.settings, rows, options)
 
     result = {"model": name if options.base else source.name, "rows": len(rows), "tokens": fingerprint}
     if output:  # first, so that a mistake in a scoring function loses no answer
         scores.write(output, lines, None)
     metrics |= scores.apply(score, lines)
-    say("\n" + "\n".join(f"{key:12} {value:.4f}" for key, value in metrics.items()))
+    say(f"\n{'rows':12} {len(rows):,}\n" + "\n".join(f"{key:12} {value:.4f}" for key, value in metrics.items()))
     if output:
         scores.write(output, lines, result | {"metrics": metrics})
         say(f"Wrote {scores.PREDICTIONS} and {scores.METRICS} in {output}.")
@@ -113,8 +113,10 @@ def measure(source: Trained, recipe: dict[str, Any], saved: str, flags: Sequence
         recipe["chat_template"] = str(template)
     with tempfile.TemporaryDirectory(prefix="zeroloop-") as place:
         written, losses = Path(place, "settings-of-the-run.yaml"), Path(place, "losses.jsonl")
-        written.write_text(yaml.safe_dump(recipe | {"loss_file": str(losses)}))
-        project.train([str(written), *flags])
+        written.write_text(yaml.safe_dump(recipe))
+        project.train([str(written), *flags, f"--loss_file={losses}"])
+        if not losses.exists():
+            raise UserError("train.py measured nothing. Leave out the flags of its other modes, such as --preview.")
         gc.collect()  # its model leaves the GPU before the one that answers comes
         return [json.loads(line) for line in losses.read_text().splitlines()]
 

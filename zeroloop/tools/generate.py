@@ -32,6 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     source = trained.find(options)
     with as_folder(source) as name:
         encoder = Encoder(load_tokenizer(name, source.settings), source.settings)
+        source.settings.precision = "auto"  # a run in bf16 would crawl on most CPUs
         chat(load_saved(name, source.settings), encoder, options)
 
 

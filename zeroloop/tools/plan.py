@@ -17,7 +17,7 @@ from zeroloop.config.engine import complete_ds_config, read_ds_config
 from zeroloop.config.memory import GIB
 from zeroloop.run.opening import DEFAULT_BATCH
 from zeroloop.run.ranks import silence_libraries
-from zeroloop.tools import costs
+from zeroloop.tools import costs, project
 from zeroloop.tools.costs import Cost, Machine, Work
 from zeroloop.tools.flags import Parser
 
@@ -34,7 +34,7 @@ USUAL_TOKENS = 1024
 
 def main(arguments: Sequence[str]) -> None:
     options, rest = parser().parse_known_args(arguments)
-    settings = read_settings(Settings, [*rest, "--dataset", "unread"])
+    settings = read_settings(project.script().Settings, [*rest, "--dataset", "unread"])
     silence_libraries()
     machine = machine_of(options, settings)
     work = work_of(options, settings, machine)
@@ -67,7 +67,7 @@ def parser() -> Parser:
     return flags
 
 
-def machine_of(options: Any, settings: Settings) -> Machine:
+def machine_of(options: Any, settings: Any) -> Machine:
     """The one that the flags describe, or this one. Resolves the precision."""
     gpus, gpu, unified = 1, (options.gpu_memory_gib or 0) * GIB, options.unified
     host, flops = (options.host_memory_gib or 0) * GIB or None, (options.tflops or 0) * 1e12 or None
@@ -145,7 +145,7 @@ def advice(found: dict[str, Cost], work: Work, machine: Machine) -> str:
         lines = [f"Recommended: {best}. Train with --deepspeed ds_configs/{best}.json."]
     if machine.unified:
         lines.append("Memory is unified: GPU and host add up, so offload frees nothing.")
-    if best and machine.ranks > 1 and "zero3" in found and found[best].layout.stage < 3:
-        lines.append("The weights fit on each GPU, so ZeRO-3 is not needed, and would send them in every pass.")
+    if best in ("zero1", "zero2") and "zero3" in found and found["zero3"].traffic > found[best].traffic:
+        lines.append("The weights fit on each GPU, so ZeRO-3 only adds traffic.")
     lines.append("Times are rough estimates." if machine.flops else "For an estimate of the time, give --tflops.")
     return "\n".join(lines)

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from zeroloop.config import UserError, say
 from zeroloop.run.identity import ROOT_FILES
@@ -22,9 +23,14 @@ def root() -> Path:
     return here if ours else ORIGINAL
 
 
-def train(arguments: Sequence[str]) -> None:
+def script() -> Any:
+    """train.py, which imports its neighbours by their bare names."""
     sys.path.insert(0, str(root()))
-    importlib.import_module("train").main(arguments)
+    return importlib.import_module("train")
+
+
+def train(arguments: Sequence[str]) -> None:
+    script().main(arguments)
 
 
 def init(arguments: Sequence[str]) -> None:

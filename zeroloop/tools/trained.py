@@ -113,7 +113,11 @@ def anchored(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
         if isinstance(name, list):
             return list(map(anchor, name))
         there = os.path.join(record.get("working_folder", ""), name or "")
-        return there if name and os.path.exists(os.path.dirname(there) if "*" in name else there) else name
+        return (
+            os.path.normpath(there)
+            if name and os.path.exists(os.path.dirname(there) if "*" in name else there)
+            else name
+        )
 
     paths = {each.name for each in fields(Settings) if each.metadata.get("path")}
     return {name: anchor(value) if name in paths else value for name, value in values.items()}
