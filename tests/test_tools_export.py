@@ -6,10 +6,12 @@ import signal
 import pytest
 import torch
 from harness import final_weights, write_ds_config
+from peft import PeftModel
 from safetensors.torch import load_file
+from test_images_support import tiny_model
 from test_tools_support import logits, plain, refused, trained_run, zeroloop
 from torch.testing import assert_close
-from transformers import AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, BitsAndBytesConfig
 
 from zeroloop.tools import weights
 
@@ -70,6 +72,23 @@ def test_a_merged_model_computes_what_peft_does(tmp_path, models, kind, settings
     for number, source in enumerate([run, run / "checkpoint-2"]):
         zeroloop(tmp_path, "export", source, number, "--merge").succeeded()
         assert_close(logits(plain(tmp_path / str(number))), logits(reference), rtol=0, atol=2e-4)
+
+
+@slow
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_an_image_text_model_exports_with_its_processor(tmp_path, method):
+    model = tiny_model(tmp_path)
+    run = trained_run(tmp_path, model, finetuning_type=method, image_max_pixels=5000, val_size=1, show_answers=1)
+    wanted = AutoModelForImageTextToText.from_pretrained(model if method == "lora" else run / "final")
+    if method == "lora":
+        wanted = PeftModel.from_pretrained(wanted, run / "final").merge_and_unload()
+    for number, source in enumerate([run, run / "checkpoint-2"]):
+        zeroloop(tmp_path, "export", source, number, "--merge").succeeded()
+        out = tmp_path / str(number)
+        assert_close(AutoModelForImageTextToText.from_pretrained(out).state_dict(), wanted.state_dict())
+        assert AutoProcessor.from_pretrained(out).image_processor.size["longest_edge"] == 5000
+    for command in ("generate", "evaluate"):
+        refused(zeroloop(tmp_path, command, run), "text models only")
 
 
 def test_dtype_is_that_of_the_files_and_of_the_config(tmp_path, run, models):

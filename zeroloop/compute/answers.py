@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from peft import PeftModel
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer, BitsAndBytesConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from zeroloop.compute.batch import UNTRAINED, Batch
 from zeroloop.compute.device import DTYPES, Job, choose_precision
-from zeroloop.compute.loading import explain_failure, keep_4bit_weights_trainable
+from zeroloop.compute.loading import explain_failure, keep_4bit_weights_trainable, takes_images
 from zeroloop.compute.model import Model, Output
 from zeroloop.config.messages import UserError, notice, require, say
 
@@ -27,12 +27,25 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def load_config(name: str, settings: Any) -> Any:
+    """That of a whole model, or of an adapter's base."""
+    name = settings.model_name_or_path if Path(name, "adapter_config.json").is_file() else name
+    with explain_failure(name, "config"):
+        return AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+
+
+def refuse_images(name: str, settings: Any) -> None:
+    if takes_images(load_config(name, settings)):
+        raise UserError("This takes text models only. Open final/, or an export, with Transformers' own classes.")
+
+
 def load_tokenizer(name: str, settings: Any) -> Any:
-    """An adapter from elsewhere may have none, and then its base's serves."""
+    """Or an image-text model's processor. An adapter from elsewhere may have none, and then its base's serves."""
+    kind = AutoProcessor if takes_images(load_config(name, settings)) else AutoTokenizer
     adapter_alone = Path(name, "adapter_config.json").is_file() and not Path(name, "tokenizer_config.json").is_file()
     name = settings.model_name_or_path if adapter_alone else name
     with explain_failure(name, "tokenizer"):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        return kind.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
 
 
 def load_saved(name: str, settings: Any, device_map: Any = "auto") -> Any:
@@ -88,8 +101,8 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
     settings, final = run.settings, Path(run.folder) / "final"
     if not settings.show_answers or run.rank:
         return
-    if not held_out or settings.random_weights or not final.exists():
-        notice("show_answers needs held-out rows, real weights and final/, so there is nothing to show.")
+    if not held_out or settings.random_weights or not final.exists() or hasattr(tokenizer, "image_processor"):
+        notice("show_answers needs held-out rows, a text model with real weights and final/, so it shows nothing.")
         return
     unset_hf_deepspeed_config()  # or else one rank would load a shard, and wait for the others
     sequences = [held_out[index][0] for index in range(min(settings.show_answers, len(held_out)))]
@@ -106,6 +119,7 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
 @torch.no_grad()
 def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch], torch.Tensor]) -> None:
     """Write each row's first sequence, summed loss and trained tokens under `loss_of` to `loss_file`."""
+    refuse_images(settings.loss_of, settings)
     device = default_device()
     saved = load_saved(settings.loss_of, settings, {"": device})
     if rows.largest_id >= saved.config.get_text_config().vocab_size:

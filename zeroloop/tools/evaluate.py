@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 from tqdm import tqdm
 
-from zeroloop.compute.answers import complete, load_saved, load_tokenizer
+from zeroloop.compute.answers import complete, load_saved, load_tokenizer, refuse_images
 from zeroloop.config import Settings, UserError, notice, say
 from zeroloop.config.parse import split_arguments
 from zeroloop.rows import UNTRAINED
@@ -45,6 +45,7 @@ def main(arguments: Sequence[str]) -> None:
     recipe = recipe_of(source, flags)
 
     with as_folder(source) as saved:
+        refuse_images(saved, source.settings)
         name = source.settings.model_name_or_path if options.base else saved
         rows = measure(source, recipe, saved, [*rest, f"--loss_of={name}"])
         loss = sum(row["loss"] for row in rows) / sum(row["trained"] for row in rows)

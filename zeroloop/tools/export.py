@@ -14,11 +14,10 @@ import torch
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.dynamic_module_utils import custom_object_save
 
-from zeroloop.compute import DTYPES, explain_failure
-from zeroloop.compute.answers import load_tokenizer
+from zeroloop.compute import DTYPES, auto_class, explain_failure
+from zeroloop.compute.answers import load_config, load_tokenizer
 from zeroloop.config import UserError, say
 from zeroloop.rows.template import install_template
 from zeroloop.run import files, folder
@@ -124,12 +123,12 @@ def write_model(source: Trained, target: Path, dtype: torch.dtype | None) -> Non
 def load(name: str, source: Trained, empty: bool = False) -> Any:
     """In the dtype of its files, which Transformers then maps rather than reads. An `empty` one has only shapes."""
     trust = {"trust_remote_code": source.settings.trust_remote_code}
+    config = load_config(name, source.settings)
     with explain_failure(name, "weights"):
         if not empty:
-            return AutoModelForCausalLM.from_pretrained(name, dtype="auto", **trust)
-        config = AutoConfig.from_pretrained(name, **trust)
+            return auto_class(config).from_pretrained(name, dtype="auto", **trust)
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, **trust)
+            return auto_class(config).from_config(config, **trust)
 
 
 def with_adapter(source: Trained, base: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from zeroloop.compute.answers import complete, load_saved, load_tokenizer
+from zeroloop.compute.answers import complete, load_saved, load_tokenizer, refuse_images
 from zeroloop.config import UserError
 from zeroloop.rows import BadRow, Conversation, Encoder
 from zeroloop.rows.template import LAST, said
@@ -31,6 +31,7 @@ def main(arguments: Sequence[str]) -> None:
     silence_libraries()
     source = trained.find(options)
     with as_folder(source) as name:
+        refuse_images(name, source.settings)
         encoder = Encoder(load_tokenizer(name, source.settings), source.settings)
         source.settings.precision = "auto"  # a run in bf16 would crawl on most CPUs
         chat(load_saved(name, source.settings), encoder, options)

@@ -6,9 +6,9 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig
 
 from zeroloop.compute import DTYPES, explain_failure
+from zeroloop.compute.answers import load_config
 from zeroloop.compute.device import choose_precision, measure_flops
 from zeroloop.compute.fused import unfusable_config
 from zeroloop.compute.shape import planned_shape
@@ -84,8 +84,8 @@ def machine_of(options: Any, settings: Any) -> Machine:
 
 
 def work_of(options: Any, settings: Settings, machine: Machine) -> Work:
+    config = load_config(settings.model_name_or_path, settings)
     with explain_failure(settings.model_name_or_path, "config"):
-        config = AutoConfig.from_pretrained(settings.model_name_or_path, trust_remote_code=settings.trust_remote_code)
         shape = planned_shape(config, settings)
     factors = [each for each in (settings.per_device_train_batch_size, settings.gradient_accumulation_steps) if each]
     rows = settings.global_batch_size or (math.prod(factors) * machine.ranks if factors else DEFAULT_BATCH)
