@@ -22,7 +22,7 @@ from workloads import LORA, WORKLOADS, as_flags, write_model, write_weights, zer
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
-STEPS, SAVED, COMPARED = 90, 60, 20  # the plain loop is slow, and takes only the first steps
+STEPS, SAVED, COMPARED = 80, 70, 20  # the plain loop is slow, and takes only the first steps
 
 
 def main() -> None:

@@ -68,6 +68,7 @@ class Stopwatch:
             self.profiler.stop()
             steps = done - first
             kernels = [each for each in self.profiler.key_averages() if each.device_type.name == "CUDA"]
+            kernels = [each for each in kernels if not each.is_user_annotation]  # a range would count them twice
             rows = [(each.device_time_total / steps / 1000, each.count / steps, each.key) for each in kernels]
             self.result["profile"] = sorted(rows, reverse=True)
             Path(self.job["result"]).write_text(json.dumps(self.result))

@@ -154,7 +154,7 @@ def prepare(name: str, arguments: argparse.Namespace, scratch: Path) -> dict[str
 
     # The peers get the rows already tokenised, in the order in which zeroloop takes them.
     reading = Settings(**settings | {"dataset": (str(source),), "preprocessing_num_workers": 1})
-    rows, _ = data.load(reading, model_setup.load_tokenizer(reading) if workload.pages else tokenizer)
+    rows, _ = data.load(reading, model_setup.load_tokenizer(reading))
     batch = workload.rows_a_step
     steps = math.ceil(len(rows) / batch) if name == SHORT else workload.warm_up + 3 * workload.window
     numbers = [step % workload.fresh_steps + 1 for step in range(steps)]
@@ -164,7 +164,7 @@ def prepare(name: str, arguments: argparse.Namespace, scratch: Path) -> dict[str
         "settings": settings,
         "rows": str(path),
         "steps": steps,
-        "warm_up": workload.warm_up,
+        "warm_up": steps if name == SHORT else workload.warm_up,
         "window": workload.window,
     }
 

@@ -124,7 +124,7 @@ def full_on_stage_2():
 
 def bf16_optimizer_state():
     with mock.patch.object(fused, "SEGMENT_ELEMENTS", 1000):
-        compare("llama", False, finetuning_type="full", learning_rate=1e-3, optimizer_precision="bf16")
+        compare("llama", finetuning_type="full", learning_rate=1e-3, optimizer_precision="bf16")
 
 
 def four_bits():

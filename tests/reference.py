@@ -48,6 +48,8 @@ def plain_loop(
     tokenizer = AutoTokenizer.from_pretrained(folder)
     rows = [encode(tokenizer, messages) for messages in conversations]
     model = AutoModelForCausalLM.from_pretrained(folder, **loading)
+    for each in model.parameters() if working else ():  # the masters start from the weights as they are loaded
+        each.data = each.data.to(working).float()
     if lora is not None:
         torch.manual_seed(seed)
         model = get_peft_model(model, LoraConfig(**{"r": 16, "lora_alpha": 32, "target_modules": "all-linear"} | lora))

@@ -105,7 +105,7 @@ def why_no_graphs(model: Model, run: Job) -> str | None:
         return "they would keep memory that the vision tower needs between them"
     if not has_varlen(run.device, DTYPES[run.settings.precision], model.fused.layers[0].head_size):
         return "they need variable-length attention, in 16 bits on Ampere or later"
-    return "they would hold a second copy of a large gradient" if len(model.fused.segments) > 1 else None
+    return None
 
 
 def positions_depend_on_length(model: Model, longest: int) -> bool:

@@ -84,8 +84,8 @@ class FusedDecoder:
         return [flat for _, flats in self.segments for flat in flats]
 
     def capture(self, longest: int) -> None:
-        ((span, flats),) = self.segments
-        self.graphs = Graphs(partial(self.run, span, flats, None), flats, self.plan.tokens, longest)
+        segments = [(partial(self.run, span, flats, None), flats) for span, flats in self.segments]
+        self.graphs = Graphs(segments, self.plan.tokens, longest)
 
     def __call__(self, embeddings: Tensor, position_ids: Tensor, packing: Packing, positions: Tensor) -> Tensor:
         """The last hidden states at `positions`."""
@@ -103,8 +103,9 @@ class FusedDecoder:
                 x = layer.forgetful(x, now, lambda: embeddings)[0]
             return self.decoder.norm(x[positions])
         host = HostStack(x.device) if self.plan.offload and x.is_cuda else None
-        for span, flats in self.segments:
-            x = Through.apply(self.graphs or partial(self.run, span, flats, host), now, x, *flats)
+        replays = self.graphs.stand_ins(x, now) if self.graphs else None
+        for number, (span, flats) in enumerate(self.segments):
+            x = Through.apply(replays[number] if replays else partial(self.run, span, flats, host), now, x, *flats)
         return self.decoder.norm(x.index_select(0, positions))
 
     def rotary(self, embeddings: Tensor, position_ids: Tensor) -> dict[str, tuple[Tensor, Tensor]]:

@@ -1,4 +1,4 @@
-"""The layers' forward and backward passes as CUDA graphs, one pair for each rounded size of micro-batch.
+"""The layers' forward and backward passes as CUDA graphs, one set for each rounded size of micro-batch.
 
 Only the layers are captured. The embeddings, the head and the loss run as ordinary Python at every step.
 """
@@ -6,6 +6,7 @@ Only the layers are captured. The embeddings, the head and the loss run as ordin
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from zeroloop.compute.blocks import Back, Pass
 from zeroloop.config.messages import notice
 
 Layers = Callable[[Tensor, Pass], tuple[Tensor, Back]]
+Segment = tuple[Layers, Sequence[Tensor]]  # some layers, and the flat parameters that hold their trained weights
 
 
 def rounded(tokens: int) -> int:
@@ -24,48 +26,61 @@ def rounded(tokens: int) -> int:
 
 
 class Graphs:
-    """All pairs share their buffers and one pool of memory, since only one is ever between its two passes."""
+    """A set is one graph forward, and one back for each segment, whose gradients DeepSpeed takes before the next.
 
-    def __init__(self, layers: Layers, flats: Sequence[Tensor], most_tokens: int, longest: int) -> None:
-        self.layers, self.flats, self.most = layers, flats, -(-most_tokens // 64) * 64
+    All sets share their buffers and one pool of memory, since only one is ever between its two passes.
+    """
+
+    def __init__(self, segments: Sequence[Segment], most_tokens: int, longest: int) -> None:
+        self.segments, self.most = segments, -(-most_tokens // 64) * 64
         self.longest = max(longest, self.most // 16, 64)  # the rounding forms a sequence too
-        self.pairs: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]] = {}
+        self.sets: dict[Hashable, list[torch.cuda.CUDAGraph]] = {}
         self.waiting: Callable[[], object] = lambda: None  # the way back that a caller still holds
         self.failed = False
 
-    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Back]:
+    @torch.no_grad()
+    def stand_ins(self, x: Tensor, now: Pass) -> list[Layers] | None:
+        """What to call in place of each segment's layers, or None if this micro-batch must run without graphs."""
         tokens, sequences = len(x), len(now.packing.boundaries) - 1
         if self.failed or self.waiting() or tokens > self.most or now.packing.longest > self.longest:
-            return self.layers(x, now)
-        if not self.pairs:
+            return None
+        if not self.sets:
             self.allocate(x, now)
         # The largest goes first, so that the others fit into the blocks it leaves in the pool.
-        size = min(rounded(tokens), self.most) if self.pairs else self.most
+        size = min(rounded(tokens), self.most) if self.sets else self.most
         slots = 1 << (sequences - 1).bit_length()
         fixed = self.fill(x, now, size, slots)
         key = size, slots, now.adapters, now.row_keys is None  # a replay sees no Python state but this
-        if key not in self.pairs:
+        if key not in self.sets:
             try:
-                self.pairs[key] = self.capture(size, fixed)
+                self.sets[key] = self.capture(size, fixed)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 notice(f"The layers cannot be captured in a CUDA graph, and run without: {str(error).splitlines()[0]}")
                 self.failed = True
-                return self.layers(x, now)
-        forward, backward = self.pairs[key]
-        forward.replay()
+                return None
+        return [partial(self.replay, self.sets[key], size, number) for number in range(len(self.segments))]
+
+    def replay(
+        self, graphs: list[torch.cuda.CUDAGraph], size: int, number: int, x: Tensor, now: Pass
+    ) -> tuple[Tensor, Back]:
+        """Values pass between segments inside `self.result`. What autograd carries there is only a token."""
+        tokens, first, last = len(x), number == 0, number == len(self.segments) - 1
 
         def back(dy: Tensor) -> Tensor:
-            self.result[:tokens] = dy
-            self.result[tokens:size] = 0
-            backward.replay()
+            if last:
+                self.result[:tokens] = dy
+                self.result[tokens:size] = 0
+            graphs[-1 - number].replay()
             # Copies, because autograd may adopt a gradient as `.grad`, where the next replay would overwrite it.
-            now.gradients.update({flat: gradient.clone() for flat, gradient in self.gradients.items()})
-            return self.result[:tokens].clone()
+            now.gradients.update({flat: self.gradients[flat].clone() for flat in self.segments[number][1]})
+            return self.result[:tokens].clone() if first else dy
 
-        self.waiting = weakref.ref(back)
-        return self.result[:tokens].clone(), back
+        if first:
+            graphs[0].replay()
+            self.waiting = weakref.ref(back)
+        return self.result[:tokens].clone() if last else x, back
 
     def allocate(self, x: Tensor, now: Pass) -> None:
         def room(like: Tensor) -> Tensor:
@@ -75,7 +90,9 @@ class Graphs:
         self.rotary = {kind: (room(cos), room(sin)) for kind, (cos, sin) in now.rotary.items()}
         self.row_keys = room(now.packing.boundaries)
         self.boundaries = now.packing.boundaries.new_zeros(2 * self.most + 2)
-        self.gradients = {flat: torch.empty_like(flat) for flat in self.flats}
+        places = {flat: (place, len(flat)) for _, flats in self.segments for place, flat in enumerate(flats)}
+        buffers = {place: x.new_empty(place[1]) for place in set(places.values())}  # segments take turns in them
+        self.gradients = {flat: buffers[place] for flat, place in places.items()}
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(x.device)
 
     def fill(self, x: Tensor, now: Pass, size: int, slots: int) -> Pass:
@@ -97,29 +114,33 @@ class Graphs:
             gradients=self.gradients,
         )
 
-    def capture(self, size: int, fixed: Pass) -> tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]:
+    def capture(self, size: int, fixed: Pass) -> list[torch.cuda.CUDAGraph]:
         backs: list[Back] = []
 
         def forward() -> None:
-            self.result[:size], back = self.layers(self.input[:size], fixed)
-            backs.append(back)
+            x = self.input[:size]
+            for layers, _ in self.segments:
+                x, back = layers(x, fixed)
+                backs.append(back)
+            self.result[:size] = x
 
         def backward() -> None:
             self.result[:size] = backs.pop()(self.result[:size])
 
-        pair = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        works, graphs = [forward, *[backward] * len(self.segments)], []
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            if not self.pairs:  # kernels are compiled and workspaces made at first use, which cannot be captured
-                forward()
-                backward()
+            if not self.sets:  # kernels are compiled and workspaces made at first use, which cannot be captured
+                for work in works:
+                    work()
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
-            for graph, work in zip(pair, (forward, backward), strict=True):
+            for work in works:
+                graphs.append(graph := torch.cuda.CUDAGraph())
                 graph.capture_begin(self.pool, capture_error_mode="thread_local")  # NCCL's watchdog runs meanwhile
                 try:
                     work()
                 finally:
                     graph.capture_end()
         torch.cuda.current_stream().wait_stream(self.stream)
-        return pair
+        return graphs

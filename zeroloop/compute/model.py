@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -172,9 +173,13 @@ class Model(nn.Module):
         ]
         return base.router_aux_loss_coef * torch.stack(losses).float()[batch.sequence].sum()
 
+    @cached_property
+    def names(self) -> dict[nn.Parameter, str]:
+        return {each: name for name, each in self.model.named_parameters()}
+
     def members(self, parameter: nn.Parameter) -> list[tuple[str, int, tuple[int, ...]]]:
         """The name, offset and shape of each of `self.model`'s parameters within one that the optimizer holds."""
-        names, found = {each: name for name, each in self.model.named_parameters()}, []
+        names, found = self.names, []
         if parameter in names:
             return [(names[parameter], 0, tuple(getattr(parameter, "ds_shape", parameter.shape)))]
         for piece in self.fused.pieces if self.fused else ():
