@@ -72,6 +72,13 @@ def test_a_signal_saves_and_ends_every_rank(project, how):
     assert len(project.starts()) == 1
 
 
+def test_a_node_that_shuts_down_saves_and_is_started_again(project):
+    start = held_at_step_2(project)
+    project.processes("launch.node")[0].terminate()
+    output = start.ends()
+    assert output.index("Stopped at step 3.") < output.index("is shutting down") < output.index("step 4 on")
+
+
 def test_a_second_ctrl_c_does_not_wait_for_a_stuck_step(project):
     start = project.launch("start", "--faults=hang@2").shows("step 1 on")
     start.process.send_signal(signal.SIGINT)

@@ -122,6 +122,18 @@ def test_a_bare_deepspeed_refuses_a_mistyped_hostfile(tmp_path):
         project.kill_everything()
 
 
+@pytest.mark.slow
+def test_nodes_of_unequal_size_get_their_ranks_in_order_from_a_machine_that_is_not_one(pair):
+    project = pair[0]
+    project.program("ssh", 'for last; do :; done; exec env -i PATH="$PATH" sh -c "$last"')
+    (project.folder / "train.py").write_text(
+        "import os; from zeroloop.config.hostfile import check_launcher; check_launcher()\n"
+        "os.write(1, '{RANK} is {LOCAL_RANK} of {LOCAL_SIZE} with {HF_HOME}\\n'.format_map(os.environ).encode())"
+    )
+    output = project.launch("start", "--hostfile", write(project, "a slots=1\nb slots=2"), HF_HOME="/m").ends()
+    assert {"0 is 0 of 1 with /m", "[b] 1 is 0 of 2 with /m", "[b] 2 is 1 of 2 with /m"} <= set(output.splitlines())
+
+
 def write(project, text):
     (project.folder / "hostfile").write_text(text)
     return "hostfile"

@@ -1,5 +1,7 @@
 """DeepSpeed's hostfile, and the mistakes in it that its launcher lets through."""
 
+import base64
+import json
 import os
 import re
 from contextlib import suppress
@@ -41,9 +43,20 @@ def check_launcher() -> None:
     if "CROSS_SIZE" not in os.environ:  # only DeepSpeed's launcher sets it
         return
     with suppress(psutil.Error):
-        for parent in psutil.Process().parents()[1:2]:
-            if (named := hostfile_in(parent.cmdline())) is not None:
-                read_hostfile(named)
+        parents = psutil.Process().parents()
+        if parents:
+            mend_local_rank(parents[0].cmdline())
+        if parents[1:] and (named := hostfile_in(parents[1].cmdline())) is not None:
+            read_hostfile(named)
+
+
+def mend_local_rank(command: list[str]) -> None:
+    """DeepSpeed's launcher takes the rank modulo the node's slots, which is out of order if the nodes' slots differ."""
+    for word in command:
+        if word.startswith("--world_info="):
+            nodes = list(json.loads(base64.urlsafe_b64decode(word.partition("=")[2])).values())
+            earlier = sum(map(len, nodes[: int(os.environ["CROSS_RANK"])]))
+            os.environ["LOCAL_RANK"] = str(int(os.environ["RANK"]) - earlier)
 
 
 def hostfile_in(command: list[str]) -> str | None:

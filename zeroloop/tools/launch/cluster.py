@@ -117,11 +117,10 @@ class Cluster:
         return [*(self.peers[node] for node in sorted(self.peers)), *self.callers]
 
     def reports(self) -> dict[str, dict[str, Any]]:
-        news = (
-            {"status": {}, "exits": [None], "lost": peer.link.lost and peer.link.why} | peer.news
-            for peer in self.everyone()
-        )
-        return dict(zip(self.names, news, strict=False))
+        return {
+            name: {"status": {}, "exits": [None], "lost": peer.link.lost and peer.link.why, **peer.news}
+            for name, peer in zip(self.names, self.everyone(), strict=False)
+        }
 
     def why_missing(self, missing: list[int]) -> str:
         """Nothing, if they are only being called."""
