@@ -166,7 +166,7 @@ def warn_if_it_cannot_learn_to_stop(model: Any, stop_ids: set[int]) -> None:
         for token in sorted(stop_ids):
             row = head.weight[token]
             likeness = torch.cat([torch.cosine_similarity(part, row[None]) for part in head.weight.split(4096)])
-            if (likeness > 0.99).sum() > 1 or not row.any():
+            if (likeness > 0.999).sum() > 1 or not row.any():
                 name = next(name for name, module in model.named_modules() if module is head).rsplit(".", 1)[-1]
                 notice(
                     f"The end-of-turn token ({token}) looks untrained in this model, and LoRA leaves it frozen, so "

@@ -35,6 +35,12 @@ def test_follows_a_plain_loop(tmp_path, models, precision, dtype, stage, ranks):
     assert "Warning" not in outcome.output
 
 
+def test_rounding_in_a_deep_model_is_not_taken_for_another_architecture(tmp_path, models):
+    deep = models(num_hidden_layers=64, hidden_size=64, initializer_range=0.35)
+    output = short_run(tmp_path, deep, precision="bf16", max_steps=1, save_nothing=True).succeeded().output
+    assert "fused layers" in output.split("without")[0]
+
+
 def test_a_precision_that_the_device_lacks_falls_back(tmp_path, models):
     def refuse_fp16(_):
         get_accelerator().is_fp16_supported = lambda: False

@@ -30,8 +30,17 @@ def unpackable_structure(model: Any) -> str | None:
     return None if type(head) is nn.Linear else "its head is not a plain linear layer"
 
 
+def distance(result: Tensor, expected: Tensor) -> float:
+    return ((result.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
 def differs(result: Tensor, expected: Tensor, tolerance: float) -> bool:
-    return not (result.float() - expected.float()).norm() <= tolerance * expected.float().norm()
+    return not distance(result, expected) <= tolerance  # so that NaN differs
+
+
+def nudge(values: Tensor) -> Tensor:
+    """Move floating-point values by about one step of bf16."""
+    return values * (1 + 2**-7) if values.is_floating_point() else values
 
 
 @torch.no_grad()
@@ -53,11 +62,14 @@ def mismatch(model: Any, head: Head, decode: Decode, device: torch.device, visio
     def stand_in(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
         # A ramp shows any scale or cap that the model applies afterwards, however small its real logits are.
         seen.extend((inputs[0], torch.linspace(-64, 64, logits.shape[-1], device=device).to(logits.dtype)))
-        return seen[1].expand_as(logits).clone()
+        return seen[-1].expand_as(logits).clone()
 
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN is slow to start
     with model.get_output_embeddings().register_forward_hook(stand_in), sdpa_kernel(kernels):
         logits = model(**inputs, use_cache=False).logits[0, 0]
+        # Once the first roundings differ, all do. That noise grows with depth, to a tenth and more in 16 bits.
+        with model.get_input_embeddings().register_forward_hook(lambda module, given, output: nudge(output)):
+            model(**{name: nudge(each) for name, each in inputs.items()}, use_cache=False)
     exact = logits.dtype == torch.float32 and model.dtype == torch.float32
     expected = seen and seen[1].float() * head.scale
     if not seen or differs(head.cap * torch.tanh(expected / head.cap) if head.cap else expected, logits, 0.01):
@@ -74,6 +86,7 @@ def mismatch(model: Any, head: Head, decode: Decode, device: torch.device, visio
     # Another neighbour changes no shape, so it shows a leak far below the rounding that the second check allows.
     if differs(results[0], results[1], 1e-5 if exact else 0.02):
         return "one row would see another"
-    if differs(results[0], seen[0].reshape(len(row), -1)[:-1], 1e-3 if exact else 0.1):
+    rounding = 1e-3 if exact else max(0.1, 2 * distance(seen[2], seen[0]))
+    if differs(results[0], seen[0].reshape(len(row), -1)[:-1], rounding):
         return "its layers give another result on rows end to end"
     return None
