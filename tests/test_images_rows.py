@@ -1,11 +1,13 @@
 """Rows with images: their shapes, their files, and what is known to be wrong before step 1."""
 
 import base64
+import importlib.util
 import io
 import json
 import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 from PIL import Image, ImageFile
 from rows_support import byte_tokenizer
 from test_images_support import MAX_PIXELS, exchange, mixed_rows, noise, own_inputs, tiny_model, write_jsonl
+from transformers import AutoProcessor
 
 import data
 import model_setup
@@ -278,3 +281,32 @@ def test_preview_shows_the_limits_and_counts_image_tokens(tmp_path, load, capsys
     assert "Images are resized to between 1,024 and 12,544 pixels" in shown
     assert "<|vision_start|><|image_pad|>*6<|vision_end|>What?" in shown
     assert json.loads((tmp_path / "preview.jsonl").read_text())["images"] == [str(tmp_path / "a.png")]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+def test_qwens_own_templates_give_the_ids_of_apply_chat_template(load, name):
+    template = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
+    question = [{"type": "text", "text": "Look:\n"}, {"type": "image"}, {"type": "text", "text": " What?"}]
+    messages = exchange(question, "A", [{"type": "image"}], "B")
+    rows = load([{"messages": messages, "images": ["a.png"] * 2}], chat_template=str(template))
+    own, (sequence,) = rows.processor.own, rows[0]
+    text = own.apply_chat_template(messages, chat_template=template.read_text())
+    assert sequence["input_ids"].tolist() == own(text=text, images=[noise(84, 56)] * 2)["input_ids"][0]
+    assert own.decode(sequence["labels"][sequence["labels"] != -100]) == "A<|im_end|>B<|im_end|>"
+
+
+def test_the_limits_beat_those_in_a_released_processors_config(tmp_path, tmp_path_factory):
+    model = shutil.copytree(tiny_model(tmp_path_factory.getbasetemp()), tmp_path / "model")
+    (model / "processor_config.json").unlink()
+    kinds = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
+    (model / "preprocessor_config.json").write_text(json.dumps(kinds | {"min_pixels": 3136, "max_pixels": 12845056}))
+    processor = model_setup.load_tokenizer(Settings(model_name_or_path=str(model)))
+    processor.save_pretrained(tmp_path / "final")
+    for each in (processor, AutoProcessor.from_pretrained(tmp_path / "final")):
+        assert each.image_processor(noise(1000, 1000))["image_grid_thw"].tolist() == [[1, 54, 54]]  # 756 x 756
+
+
+def test_a_second_start_reads_no_image(load, monkeypatch):
+    first = load([row()])
+    monkeypatch.setattr(Image, "open", lambda *_, **__: pytest.fail("read again"))
+    assert load([row()]).fingerprint == first.fingerprint

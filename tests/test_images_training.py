@@ -20,7 +20,7 @@ from test_images_support import (
     tiny_model,
     write_jsonl,
 )
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLPatchMerger
 
 import train
@@ -213,3 +213,51 @@ def test_adapters_on_the_32b_shape():
     hidden, inner, keys = sizes["hidden_size"], sizes["intermediate_size"], 128 * sizes["num_key_value_heads"]
     sides = 2 * (hidden + hidden) + 2 * (hidden + keys) + 3 * (hidden + inner)
     assert planned_shape(AutoConfig.from_pretrained(folder), Settings()).trained == 16 * 64 * sides == 134_217_728
+
+
+@slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"precision": "bf16"},
+        {"precision": "bf16", "freeze_vision_tower": False, "stage": 3, "ranks": 2},
+        {"quantization_bit": 4},
+        {"additional_target": "merger"},
+    ],
+    ids=str,
+)
+def test_other_precisions_and_a_whole_projector_stay_near_the_plain_loss(tmp_path, root, settings):
+    model, rows = tiny_model(root), mixed_rows(tmp_path)
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    output = run(tmp_path, model, **settings).succeeded().output
+    first = [own_inputs(model, "qwen2_5_vl", rows[index], tmp_path) for index in rows_of_step(1, len(rows), BATCH, 42)]
+    packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    loading = {"quantization_config": packing} if "quantization_bit" in settings else {}
+    expected = mean_loss(AutoModelForImageTextToText.from_pretrained(model, **loading), first).item()
+    assert logged(tmp_path / "out")[0] == pytest.approx(expected, rel=0.005)
+    assert "rows end to end" in fast_line(output)
+    assert any("merger" in name for name in final_weights(tmp_path / "out")) == ("additional_target" in settings)
+
+
+@slow
+def test_real_smolvlm_on_llava_rows_as_they_are(tmp_path):
+    source, name = SHARED / "data" / "llava_single_images.json", "HuggingFaceTB/SmolVLM-256M-Instruct"
+    if not source.is_file():
+        pytest.skip("the sample datasets are not beside the checkout")
+    settings = {"dataset": source, "image_max_pixels": 512 * 512, "max_steps": 2, "learning_rate": 1e-3}
+    run(tmp_path, name, **settings).succeeded()
+    processor, rows = AutoProcessor.from_pretrained(tmp_path / "out" / "final"), []
+    for row in json.loads(source.read_text()):
+        question, answer = (turn["value"] for turn in row["conversations"])
+        image = {"type": "image", "path": str(source.parent / row["image"])}
+        messages = exchange([{"type": "text", "text": question.removesuffix("<image>")}, image], answer)
+        messages[1]["content"] = [{"type": "text", "text": answer}]
+        inputs = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
+        count = len(processor.tokenizer.encode(f" {answer}<end_of_utterance>", add_special_tokens=False))
+        labels = torch.full_like(inputs["input_ids"], -100)
+        labels[0, -count - 1 : -1] = inputs["input_ids"][0, -count - 1 : -1]  # a newline follows
+        rows.append({**inputs, "labels": labels})
+    with torch.no_grad():
+        expected = mean_loss(AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32), rows).item()
+    first, second = logged(tmp_path / "out")
+    assert second < first == pytest.approx(expected, abs=1e-4)
