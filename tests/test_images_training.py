@@ -119,6 +119,12 @@ def test_the_general_path(tmp_path, root, kind, tuning, ranks, stage, trained):
 
 
 @slow
+def test_zero3_with_everything_offloaded(tmp_path, root):
+    offloaded = write_ds_config(tmp_path, 3, offload=True)
+    compare(tmp_path, root, "qwen2_5_vl", "lora", 2, 3, deepspeed=offloaded, gradient_checkpointing=True)
+
+
+@slow
 def test_text_alone_lies_end_to_end_in_a_model_whose_images_could_not(tmp_path, root):
     rows = [row for row in mixed_rows(tmp_path) if not row["images"]]
     assert "rows end to end" in fast_line(compare(tmp_path, root, "gemma3", "lora", 2, 3, rows=rows))
@@ -196,6 +202,23 @@ def test_an_image_that_is_damaged_mid_run_gives_a_checkpoint_and_its_name(tmp_pa
     victim.write_bytes(good)
     assert "Resuming from out/checkpoint-6" in run(tmp_path, tiny_model(root), ranks, **settings).succeeded().output
     assert len(logged(tmp_path / "out")) == 8
+
+
+@slow
+def test_an_image_that_was_damaged_from_the_start_is_mended_as_the_message_says(tmp_path, root):
+    for number in range(4):
+        noise(56, 56, number).save(tmp_path / f"{number}.png")
+    write_jsonl(tmp_path / "rows.jsonl", [{"question": "?", "answer": "a", "image": f"{n}.png"} for n in range(4)])
+    run(tmp_path, tiny_model(root), global_batch_size=1, output_dir="whole").succeeded()
+    victim = tmp_path / f"{rows_of_step(3, 4, 1, 42)[0]}.png"
+    good = victim.read_bytes()
+    victim.write_bytes(good[:900])
+    assert (
+        "add --resume_from_checkpoint out/checkpoint-2" in run(tmp_path, tiny_model(root), global_batch_size=1).output
+    )
+    victim.write_bytes(good)
+    run(tmp_path, tiny_model(root), global_batch_size=1, resume_from_checkpoint="out/checkpoint-2").succeeded()
+    torch.testing.assert_close(final_weights(tmp_path / "out"), final_weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
 def test_an_adapter_for_a_frozen_module_is_refused(tmp_path, root):

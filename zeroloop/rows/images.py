@@ -55,9 +55,8 @@ class Picture:
                 raise ValueError("it is not what it was when the rows were prepared")
         except Exception as error:  # each of Pillow's decoders fails in ways of its own
             raise DamagedImage(
-                f"{self.row}: the image {self.path or 'in this row'} is damaged ({reason(error)}). Put a good copy "
-                "in its place, and start again. If that is not the very file that the run began with, the data "
-                "has changed, so add resume_from_checkpoint."
+                f"{self.row}: the image {self.path or 'in this row'} is damaged ({reason(error)}). "
+                "Put a good copy in its place, and start again."
             ) from None
         return upright
 

@@ -31,7 +31,10 @@ def stopping_at_damage(steps: Iterator[T], run: Any) -> Iterator[T]:
             run.settings.save_strategy, run.settings.save_steps = "steps", 1
         yield current[0]
         if fault and not run.settings.save_nothing:
-            fault += f" The run so far is saved in {run.folder / f'checkpoint-{run.step}'}."
+            fault += (
+                f" Step {run.step} is saved. Unless that copy is the very file that the run began with, the data has "
+                f"changed, so add --resume_from_checkpoint {run.folder / f'checkpoint-{run.step}'}"
+            )
         current = following
     if fault:
         raise UserError(fault)
