@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from zeroloop.compute.attention import has_varlen
-from zeroloop.compute.probe import differs
+from zeroloop.compute.probe import differs, distance, nudge
 from zeroloop.config.messages import notice
 
 # The tower hands over all windows at once, with their boundaries, only to an implementation with "flash" in its name.
@@ -35,14 +35,15 @@ def attend_within_windows(
     return torch.cat(parts, 2).transpose(1, 2), None
 
 
-def use_shortcuts(tower: Any, features: Callable[[], Tensor]) -> None:
-    """Keep them only if the tower's `features` of a sample stay what they were."""
-    expected, convolution, before = features(), tower.patch_embed.proj, tower.config._attn_implementation
+def use_shortcuts(tower: Any, features: Callable[[dict[str, Tensor]], Tensor], pixels: dict[str, Tensor]) -> None:
+    """Keep them only if the tower's `features` of these pixels stay what they were."""
+    expected, convolution, before = features(pixels), tower.patch_embed.proj, tower.config._attn_implementation
+    noise = distance(features({name: nudge(each) for name, each in pixels.items()}), expected)
     AttentionInterface.register(IMPLEMENTATION, attend_within_windows)
     tower.config._attn_implementation = IMPLEMENTATION
     if type(convolution) is nn.Conv3d:  # its kernel is as large as its input, which makes it a matrix product
         vars(convolution)["forward"] = lambda x: F.linear(x.flatten(1), convolution.weight.flatten(1), convolution.bias)
-    if differs(features(), expected, 1e-3 if expected.dtype == torch.float32 else 0.1):
+    if differs(features(pixels), expected, 1e-3 if expected.dtype == torch.float32 else max(0.1, 2 * noise)):
         notice("The vision tower gives another result with its windows side by side, so it takes them one by one.")
         tower.config._attn_implementation = before
         vars(convolution).pop("forward", None)

@@ -56,7 +56,7 @@ class Vision:
     def speed_up(self) -> None:
         pixels = self.sample_pixels  # which refuses a model that cannot be fed, before its first step
         if self.settings.fast_paths and self.model.config.model_type in tower.FAMILIES:
-            tower.use_shortcuts(self.model.get_encoder("image"), lambda: self.features(pixels))
+            tower.use_shortcuts(self.model.get_encoder("image"), self.features, pixels)
 
     def on_device(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Pixels wait on the host until their own pass, since a whole step's can take gigabytes."""
