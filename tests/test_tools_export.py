@@ -87,8 +87,6 @@ def test_an_image_text_model_exports_with_its_processor(tmp_path, method):
         out = tmp_path / str(number)
         assert_close(AutoModelForImageTextToText.from_pretrained(out).state_dict(), wanted.state_dict())
         assert AutoProcessor.from_pretrained(out).image_processor.size["longest_edge"] == 5000
-    for command in ("generate", "evaluate"):
-        refused(zeroloop(tmp_path, command, run), "text models only")
 
 
 def test_dtype_is_that_of_the_files_and_of_the_config(tmp_path, run, models):

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from peft import PeftModel
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, BitsAndBytesConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from zeroloop.compute.batch import UNTRAINED, Batch
 from zeroloop.compute.device import DTYPES, Job, choose_precision
-from zeroloop.compute.loading import explain_failure, keep_4bit_weights_trainable, takes_images
+from zeroloop.compute.loading import auto_class, explain_failure, keep_4bit_weights_trainable, takes_images
 from zeroloop.compute.model import Model, Output
 from zeroloop.config.messages import UserError, notice, require, say
 
@@ -34,14 +34,11 @@ def load_config(name: str, settings: Any) -> Any:
         return AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
 
 
-def refuse_images(name: str, settings: Any) -> None:
-    if takes_images(load_config(name, settings)):
-        raise UserError("This takes text models only. Open final/, or an export, with Transformers' own classes.")
-
-
 def load_tokenizer(name: str, settings: Any) -> Any:
     """Or an image-text model's processor. An adapter from elsewhere may have none, and then its base's serves."""
     kind = AutoProcessor if takes_images(load_config(name, settings)) else AutoTokenizer
+    for module in ("PIL", "torchvision") if kind is AutoProcessor else ():
+        require(module, "images", "An image-text model")
     adapter_alone = Path(name, "adapter_config.json").is_file() and not Path(name, "tokenizer_config.json").is_file()
     name = settings.model_name_or_path if adapter_alone else name
     with explain_failure(name, "tokenizer"):
@@ -63,7 +60,7 @@ def load_saved(name: str, settings: Any, device_map: Any = "auto") -> Any:
     base = settings.model_name_or_path if adapter else name
     with explain_failure(base, "weights"):
         # On a CPU, `auto` would look for a disk to spill to.
-        model = AutoModelForCausalLM.from_pretrained(
+        model = auto_class(load_config(base, settings)).from_pretrained(
             base, device_map=device_map if torch.cuda.is_available() else "cpu", **options
         )
     keep_4bit_weights_trainable(model)  # the repacked kind rounds otherwise, and fails on some shapes
@@ -71,9 +68,18 @@ def load_saved(name: str, settings: Any, device_map: Any = "auto") -> Any:
 
 
 def complete(
-    model: Any, tokenizer: Any, prompts: Sequence[list[int]], stop_ids: set[int], new_tokens: int, **options: Any
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[list[int]],
+    stop_ids: set[int],
+    new_tokens: int,
+    pictures: Sequence[Any] = (),
+    **options: Any,
 ) -> list[str]:
-    """Each prompt's continuation, up to the end of its turn. It is greedy unless `options` say otherwise."""
+    """Each prompt's continuation, up to the end of its turn. It is greedy unless `options` say otherwise.
+
+    `pictures` are those of all the prompts, in order.
+    """
     config, longest = model.config.get_text_config(), max(map(len, prompts))
     if not getattr(config, "rope_parameters", None) and (context := getattr(config, "max_position_embeddings", None)):
         if longest >= context:
@@ -84,8 +90,11 @@ def complete(
     own = model.generation_config.eos_token_id
     stops = sorted({*stop_ids, tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
     padding = stops[0] if stops else 0
+    input_ids = torch.tensor([[padding] * (longest - len(each)) + each for each in prompts], device=model.device)
+    for name, value in (pictures[0].processor.pixels(pictures, input_ids) if pictures else {}).items():
+        options[name] = value.to(model.device, model.dtype if value.is_floating_point() else value.dtype)
     output = model.generate(
-        input_ids=torch.tensor([[padding] * (longest - len(each)) + each for each in prompts], device=model.device),
+        input_ids=input_ids,
         attention_mask=torch.tensor([[0] * (longest - len(p)) + [1] * len(p) for p in prompts], device=model.device),
         max_new_tokens=new_tokens,
         eos_token_id=stops or None,
@@ -119,7 +128,6 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
 @torch.no_grad()
 def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch], torch.Tensor]) -> None:
     """Write each row's first sequence, summed loss and trained tokens under `loss_of` to `loss_file`."""
-    refuse_images(settings.loss_of, settings)
     device = default_device()
     saved = load_saved(settings.loss_of, settings, {"": device})
     if rows.largest_id >= saved.config.get_text_config().vocab_size:
@@ -128,13 +136,14 @@ def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch]
     unsharded = {"zero_optimization": {"stage": 1}}
     job: Any = SimpleNamespace(settings=replace(settings, fast_paths=False), device=device, ds_config=unsharded)
     model = Model(saved, torch.optim.SGD(saved.parameters()), job)
-    model.start()
+    model.start(images=rows.has_images)
     model.eval()
     lines = []
     for index in tqdm(range(len(rows)), "Loss", unit=" rows", delay=1, leave=False):
         batch = Batch.of(rows[index]).to(device)
         line = {name: rows[index][0][name].tolist() for name in ("input_ids", "labels")}
         line |= {"loss": summed_loss(model(batch), batch).item(), "trained": len(batch.targets)}
+        line["images"] = [vars(picture) | {"processor": None} for picture in rows[index][0].get("images", ())]
         lines.append(json.dumps(line) + "\n")
     try:
         Path(settings.loss_file).write_text("".join(lines))

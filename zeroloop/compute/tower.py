@@ -31,7 +31,7 @@ def attend_within_windows(
         return mixed[None], None
     lengths = edges.diff().tolist()
     windows = zip(*(each.split(lengths, 2) for each in (query, key, value)), strict=True)
-    parts = [F.scaled_dot_product_attention(*window, dropout_p=dropout, scale=scale) for window in windows]
+    parts = [F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale) for q, k, v in windows]
     return torch.cat(parts, 2).transpose(1, 2), None
 
 

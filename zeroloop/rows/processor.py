@@ -1,5 +1,6 @@
 """A model's own processor: the tokens that stand for an image, and the tensors of its pixels."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -22,7 +23,7 @@ class Processor:
         return self.own(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
 
     def text_of(self, picture: Picture) -> str:
-        """What the processor writes for the picture, learnt from a blank of its size. Also sets its `tokens`."""
+        """What the processor writes for the picture, learnt from a blank of its size. It notes its `tokens`."""
         from PIL import Image
 
         width, height = picture.size
@@ -35,7 +36,7 @@ class Processor:
                 self.texts[key] = text, ids.count(self.token_id)
         except ValueError as error:
             raise BadRow(f"the model cannot take {picture.name}, of {width} x {height}: {error}. Crop it.") from None
-        text, picture.tokens = self.texts[key]
+        (text, picture.tokens), picture.processor = self.texts[key], self
         return text
 
     def within(self, sequence: Mapping[str, Any]) -> list[Picture]:
@@ -62,8 +63,8 @@ class Processor:
                     "that is typed in an answer or in plain text; an edited data.py must keep a sequence's `images`."
                 )
 
-    def pixels(self, pictures: Sequence[Picture]) -> dict[str, Any]:
-        """The model's inputs, but those that have a value for each token, as if one row held all the pictures."""
+    def pixels(self, pictures: Sequence[Picture], input_ids: Any = None) -> dict[str, Any]:
+        """The model's inputs as if one row held all the pictures. Given `input_ids`, also their marks in those."""
         with ThreadPoolExecutor(DECODERS) as pool:
             inputs = self.call(list(pool.map(Picture.decode, pictures)))
         if (inputs["input_ids"] == self.token_id).sum() != sum(picture.tokens for picture in pictures):
@@ -71,14 +72,22 @@ class Processor:
                 f"{type(self.own).__name__} gives {pictures[0].name} another length than its size implies. "
                 "Set micro_batch_tokens to 1, and turn off any cropping by content in the processor's config."
             )
-        per_token = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-        return {name: value for name, value in inputs.items() if name not in per_token}
+        marks = inputs.keys() & {"token_type_ids", "mm_token_type_ids"}
+        pixels = {name: value for name, value in inputs.items() if name not in {"input_ids", "attention_mask", *marks}}
+        return pixels if input_ids is None else pixels | dict.fromkeys(marks, (input_ids == self.token_id).long())
 
-    def limits(self) -> str:
+    def limits(self) -> dict[str, int]:
+        """The settings that would give this processor its sizes, where any would."""
         size = self.own.image_processor.size
         least, most = size.get("shortest_edge"), size.get("longest_edge")
         if self.by_area and least and most:
-            return f"resized to between {least:,} and {most:,} pixels"
-        if most and not least:
-            return f"resized to {most:,} pixels along the longer side"
+            return {"image_min_pixels": least, "image_max_pixels": most}
+        return {"image_max_pixels": most**2} if most and not least else {}
+
+    def resizing(self) -> str:
+        limits = self.limits()
+        if "image_min_pixels" in limits:
+            return "resized to between {image_min_pixels:,} and {image_max_pixels:,} pixels".format(**limits)
+        if limits:
+            return f"resized to {math.isqrt(limits['image_max_pixels']):,} pixels along the longer side"
         return "resized as the model's processor sees fit; image_max_pixels and image_min_pixels do not apply to it"

@@ -53,7 +53,7 @@ def report(rows: Rows, held_out: Rows | None) -> None:
         if seen := int(np.isin(held_out.entries["digest"], rows.entries["digest"]).sum()):
             lines.append(f"  {seen:,} of them also occur in training, which flatters eval_loss")
     if rows.has_images or (held_out and held_out.has_images):
-        lines.append(f"Images are {rows.processor.limits()}")
+        lines.append(f"Images are {rows.processor.resizing()}")
     say("\n".join(lines))
 
 
@@ -95,11 +95,15 @@ def show_rows(rows: Rows, count: int, tokenizer: Any) -> None:
                 zip(trained, sequence["input_ids"].tolist(), strict=True), lambda pair: pair[0]
             ):
                 text = tokenizer.decode([token for _, token in run], clean_up_tokenization_spaces=False)
-                if "images" in sequence:  # a run of hundreds of image tokens is shown as one, with their count
-                    text = re.sub(r"(<[^<>]+>)\1{3,}", lambda same: f"{same[1]}*{same[0].count(same[1])}", text)
+                text = counted(text) if "images" in sequence else text
                 pieces.append(opening + text + closing if marked else text)
             encoding = sys.stdout.encoding or "utf-8"
             say("".join(pieces).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def counted(text: str) -> str:
+    """A run of hundreds of image tokens as one, with their count."""
+    return re.sub(r"(<[^<>]+>)\1{3,}", lambda same: f"{same[1]}*{same[0].count(same[1])}", text)
 
 
 def as_json(value: Any) -> Any:

@@ -13,10 +13,13 @@ import numpy as np
 import yaml
 from tqdm import tqdm
 
-from zeroloop.compute.answers import complete, load_saved, load_tokenizer, refuse_images
+from zeroloop.compute.answers import complete, load_saved, load_tokenizer
 from zeroloop.config import Settings, UserError, notice, say
 from zeroloop.config.parse import split_arguments
 from zeroloop.rows import UNTRAINED
+from zeroloop.rows.images import Picture
+from zeroloop.rows.processor import Processor
+from zeroloop.rows.report import counted
 from zeroloop.run import files, identity
 from zeroloop.run.ranks import silence_libraries
 from zeroloop.tools import project, scores, trained
@@ -45,16 +48,23 @@ def main(arguments: Sequence[str]) -> None:
     recipe = recipe_of(source, flags)
 
     with as_folder(source) as saved:
-        refuse_images(saved, source.settings)
+        tokenizer, processor = load_tokenizer(saved, source.settings), None
+        if hasattr(tokenizer, "image_processor"):
+            tokenizer, processor = tokenizer.tokenizer, Processor(tokenizer)
+            recipe |= processor.limits()  # which final/ keeps even away from its run
+            if flags.keys() & {"image_min_pixels", "image_max_pixels"}:
+                raise UserError("Images get the sizes that are saved with the model. Leave out the pixel limits.")
         name = source.settings.model_name_or_path if options.base else saved
         rows = measure(source, recipe, saved, [*rest, f"--loss_of={name}"])
         loss = sum(row["loss"] for row in rows) / sum(row["trained"] for row in rows)
         metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
-        fingerprint = files.digest([[row["input_ids"], row["labels"]] for row in rows])
+        fingerprint = files.digest(
+            [[row["input_ids"], row["labels"], *(image["digest"] for image in row["images"])] for row in rows]
+        )
         if baseline and baseline["tokens"] != fingerprint:
             raise UserError(f"{options.baseline} was measured on other rows or tokens. Measure it again on these.")
         source.settings.precision = flags.get("precision", "auto").strip().lower()
-        lines = predict(name, load_tokenizer(saved, source.settings), source.settings, rows, options)
+        lines = predict(name, tokenizer, processor, source.settings, rows, options)
 
     result = {"model": name if options.base else source.name, "rows": len(rows), "tokens": fingerprint}
     if output:  # first, so that a mistake in a scoring function loses no answer
@@ -84,7 +94,7 @@ def parser() -> Parser:
 def recipe_of(source: Trained, flags: dict[str, Any]) -> dict[str, Any]:
     """The run's settings that shape rows and loss, the user's own among them."""
     known = {each.name: each.metadata for each in fields(Settings)}
-    wanted = {*trained.OVERRIDES, *CHOICE_OF_ROWS, "skip_bad_rows", "token_cache_dir"}
+    wanted = {*trained.OVERRIDES, *CHOICE_OF_ROWS, "skip_bad_rows", "token_cache_dir", "media_dir"}
     recipe = {
         name: value
         for name, value in vars(source.settings).items()
@@ -122,10 +132,12 @@ def measure(source: Trained, recipe: dict[str, Any], saved: str, flags: Sequence
         return [json.loads(line) for line in losses.read_text().splitlines()]
 
 
-def predict(name: str, tokenizer: Any, settings: Any, rows: list[Row], options: Any) -> list[Row]:
+def predict(
+    name: str, tokenizer: Any, processor: Processor | None, settings: Any, rows: list[Row], options: Any
+) -> list[Row]:
     """A line for each row. Its prompt is all that precedes its last answer."""
     lines: list[Row] = []
-    prompts, stop_ids = {}, set()
+    prompts, pictures, stop_ids = {}, dict[int, list[Picture]](), set()
     for number, row in enumerate(rows):
         taught = np.flatnonzero(np.array(row["labels"]) != UNTRAINED)
         answer = np.split(taught, np.flatnonzero(np.diff(taught) > 1) + 1)[-1]
@@ -133,6 +145,10 @@ def predict(name: str, tokenizer: Any, settings: Any, rows: list[Row], options: 
         stop_ids |= {reference[-1]} & {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         texts = {"prompt": tokenizer.decode(prompt), "reference": tokenizer.decode(reference, skip_special_tokens=True)}
         lines.append(texts | {"prediction": None, "loss": row["loss"] / row["trained"]})
+        if processor and row["images"]:
+            images = [Picture(**image | {"processor": processor}) for image in row["images"]]
+            pictures[number] = processor.within({"input_ids": np.array(prompt), "images": images})
+            lines[-1] |= {"prompt": counted(texts["prompt"]), "images": [each.name for each in pictures[number]]}
         if prompt:
             prompts[number] = prompt
     if options.max_new_tokens and len(prompts) < len(rows):
@@ -144,7 +160,8 @@ def predict(name: str, tokenizer: Any, settings: Any, rows: list[Row], options: 
     order = sorted(prompts, key=lambda number: -len(prompts[number]))  # little padding, and the heaviest batch first
     for start in tqdm(range(0, len(order), options.batch_size), "Answering", unit=" batches", delay=1, leave=False):
         batch = order[start : start + options.batch_size]
-        answers = complete(model, tokenizer, [prompts[each] for each in batch], stop_ids, options.max_new_tokens)
+        shown = [picture for each in batch for picture in pictures.get(each, ())]
+        answers = complete(model, tokenizer, [prompts[each] for each in batch], stop_ids, options.max_new_tokens, shown)
         for number, text in zip(batch, answers, strict=True):
             lines[number]["prediction"] = text
     return lines

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from zeroloop.compute.answers import complete, load_saved, load_tokenizer, refuse_images
+from zeroloop.compute.answers import complete, load_saved, load_tokenizer
 from zeroloop.config import UserError
 from zeroloop.rows import BadRow, Conversation, Encoder
+from zeroloop.rows.images import Picture
+from zeroloop.rows.placeholders import PLACEHOLDER
 from zeroloop.rows.template import LAST, said
 from zeroloop.run.ranks import silence_libraries
 from zeroloop.tools import trained
@@ -22,6 +24,7 @@ def main(arguments: Sequence[str]) -> None:
     trained.add_flags(parser)
     parser.add_argument("--prompt", help="Answer this, and end. Without it, each line of input is a turn of one chat.")
     parser.add_argument("--system", help="A system message.")
+    parser.add_argument("--image", action="append", default=[], help="Show this with the first question. Repeatable.")
     parser.add_number("--max_new_tokens", int, 1, 512, "The longest answer.")
     parser.add_number("--temperature", float, 0, 0.0, "Sample at this temperature; 0 takes the likeliest token.")
     parser.add_number("--seed", int, 0, None, "Makes sampling repeatable.")
@@ -31,7 +34,6 @@ def main(arguments: Sequence[str]) -> None:
     silence_libraries()
     source = trained.find(options)
     with as_folder(source) as name:
-        refuse_images(name, source.settings)
         encoder = Encoder(load_tokenizer(name, source.settings), source.settings)
         source.settings.precision = "auto"  # a run in bf16 would crawl on most CPUs
         chat(load_saved(name, source.settings), encoder, options)
@@ -39,24 +41,28 @@ def main(arguments: Sequence[str]) -> None:
 
 def chat(model: Any, encoder: Encoder, options: Any) -> None:
     torch.manual_seed(torch.seed() if options.seed is None else options.seed % 2**64)
-    how = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
+    how: dict[str, Any] = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
     how["streamer"] = TextStreamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
     messages = [said("system", options.system)] if options.system else []
+    images = options.image
     for question in [options.prompt] if options.prompt else typed_lines():
-        messages.append(said("user", question))
-        prompt = prompt_of(messages, encoder)
+        if images and PLACEHOLDER not in question:
+            question = PLACEHOLDER * len(images) + question
+        messages.append(said("user", question, images=images) if images else said("user", question))
+        images, (prompt, how["pictures"]) = [], prompt_of(messages, encoder)
         (answer,) = complete(model, encoder.tokenizer, [prompt], encoder.stop_ids, options.max_new_tokens, **how)
         messages.append(said("assistant", answer.strip()))
 
 
-def prompt_of(messages: list[dict[str, Any]], encoder: Encoder) -> list[int]:
-    """The very tokens that would precede an answer in training. This also teaches `encoder` what ends one."""
+def prompt_of(messages: list[dict[str, Any]], encoder: Encoder) -> tuple[list[int], list[Picture]]:
+    """The very tokens and images that would precede an answer in training. It teaches `encoder` what ends one."""
     weighted = [message | {"weight": 1} for message in (*messages, LAST)]
     try:
-        input_ids, answers = encoder.tokenize(encoder.render(Conversation(weighted, [], lambda _: None)))
+        rendered = encoder.render(Conversation(weighted, [], lambda _: None))
+        input_ids, answers = encoder.tokenize(rendered)
     except BadRow as error:
         raise UserError(f"Cannot make a prompt of this: {error}") from None
-    return input_ids[: answers[-1].start].tolist()
+    return input_ids[: answers[-1].start].tolist(), rendered.images
 
 
 def typed_lines() -> Iterator[str]:
