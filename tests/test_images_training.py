@@ -76,9 +76,7 @@ def fast_line(output):
 
 
 EVERY_LAYOUT = [
-    pytest.param(
-        *case, marks=[] if case in {("lora", 1, 1, False), ("full", 2, 2, True), ("lora", 2, 3, True)} else slow
-    )
+    pytest.param(*case, marks=[] if case in {("lora", 1, 1, False), ("full", 2, 2, True)} else slow)
     for case in (
         (tuning, ranks, stage, trained)
         for tuning in ("lora", "full")

@@ -73,11 +73,6 @@ def vision_parts(model: Any) -> dict[str, str]:
         return {}
     names = {module: name for name, module in model.named_modules()}
     tower, text = model.get_encoder("image"), (model.get_decoder(), model.get_output_embeddings())
-    if text[0] in (model, model.base_model) or not hasattr(model.config, "image_token_id"):
-        raise UserError(
-            f"{type(model).__name__} does not show which part is its language model, or which token an image's. "
-            "Choose a model like Qwen2.5-VL or SmolVLM."
-        )
 
     def members(module: Any) -> list[str]:
         own = [*module.named_children(), *module.named_parameters(recurse=False)]

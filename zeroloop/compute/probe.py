@@ -71,7 +71,7 @@ def mismatch(model: Any, head: Head, decode: Decode, device: torch.device, visio
         with model.get_input_embeddings().register_forward_hook(lambda module, given, output: nudge(output)):
             model(**{name: nudge(each) for name, each in inputs.items()}, use_cache=False)
     exact = logits.dtype == torch.float32 and model.dtype == torch.float32
-    expected = seen and seen[1].float() * head.scale
+    expected = seen[1].float() * head.scale if seen else logits
     if not seen or differs(head.cap * torch.tanh(expected / head.cap) if head.cap else expected, logits, 0.01):
         return "it changes its logits in a way of its own"
 

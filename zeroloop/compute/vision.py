@@ -21,6 +21,12 @@ SAMPLE_SIZE = (168, 112)  # small, yet more than one of Qwen's windows, and not 
 
 class Vision:
     def __init__(self, model: Any, run: Job) -> None:
+        # Without a known language model, all of it would count as the projector, and be frozen.
+        if model.get_decoder() in (model, model.base_model) or not hasattr(model.config, "image_token_id"):
+            raise UserError(
+                f"{type(model).__name__} does not show which part is its language model, or which token an image's. "
+                "Choose a model like Qwen2.5-VL or SmolVLM."
+            )
         self.model, self.settings, self.device = model, run.settings, run.device
         self.token_id, parts = model.config.image_token_id, tuple(f"{name}." for name in vision_parts(model))
         self.trained = any(
