@@ -42,17 +42,33 @@ def load(engine: DeepSpeedEngine, run: Run) -> int:
     if found is None:
         return run.begin()
 
+    run.state.update(restore(engine, shards, found))
+    say(f"Resuming from {found.path}{'' if found.fits(shards) else ', through its index'}.")
+    return run.begin(found.manifest)
+
+
+def restore(engine: DeepSpeedEngine, shards: Shards, found: Checkpoint) -> dict[str, Any]:
+    """Put a verified checkpoint into the engine. Returns the `run.state` that was saved with it."""
     if found.fits(shards):
         with found.verified_files() as folder, shards.keeping_hyperparameters():
             engine.load_checkpoint(str(folder.parent), tag=folder.name, load_module_strict=False)
     else:  # other ranks, stage, offload or precision: each rank copies its pieces out by parameter name
         shards.fill(found.index)
-    saved = found.client_state(run.device)
+    saved = found.client_state(shards.run.device)
     shards.finish_loading(saved["extras"])
-    run.state.update(saved["run_state"])
+    return saved["run_state"]
 
-    say(f"Resuming from {found.path}{'' if found.fits(shards) else ', through its index'}.")
-    return run.begin(found.manifest)
+
+def load_best(engine: DeepSpeedEngine, run: Run) -> None:
+    """Go back to the weights with the lowest eval_loss."""
+    shards, best = Shards(engine, run), Checkpoint(run.folder / f"checkpoint-{run.best['step']}")
+    if fault := best.verify(shards):
+        raise UserError(
+            f"{best.path} is the best checkpoint, but {fault}. Restore it and start again, "
+            "or finish with the last step's weights by --load_best_model_at_end false."
+        )
+    restore(engine, shards, best)
+    say(f"The lowest eval_loss was {run.best['loss']:.4f}, so final/ gets the weights of step {run.best['step']}.")
 
 
 def newest_good(shards: Shards, run: Run) -> Checkpoint | None:
@@ -77,16 +93,19 @@ def newest_good(shards: Shards, run: Run) -> Checkpoint | None:
 
 
 def prune(run: Run) -> None:
-    """Delete the oldest checkpoints. One with a damaged manifest stays, as does one that the run went on from."""
+    """Delete the oldest checkpoints. The best stays, as do a damaged manifest and one that the run went on from."""
     checkpoints = [each for each in Checkpoint.all_in(run.folder) if each.manifest and not each.differences(run)]
     for saved_by, limit in {"step": run.settings.save_total_limit, "clock": KEPT_BY_CLOCK}.items():
         alike = [each for each in checkpoints if each.manifest["saved_by"] == saved_by]
         for old in alike[:-limit] if limit else []:
-            old.delete()
+            if old.manifest["step"] != run.best.get("step"):
+                old.delete()
 
 
 def save_final(engine: DeepSpeedEngine, run: Run, tokenizer: Any) -> None:
     """Write what `from_pretrained` opens. The run is finished once final/ exists."""
+    if run.best and run.best["step"] != run.total_steps:
+        load_best(engine, run)
     if not run.settings.save_nothing:
         shards, model = Shards(engine, run), engine.module.model
         adapter = run.settings.finetuning_type == "lora"

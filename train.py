@@ -11,7 +11,7 @@ The same command continues a run that was stopped, on any number of GPUs.
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,7 +66,8 @@ def train(run: Run, settings: Settings) -> None:
     compute.prepare(engine, run, rows, held_out)  # fits the micro-batch to the memory, and tries the heaviest
     done = checkpoint.load(engine, run)
 
-    for step, batches, count in data.steps(rows, run, after=done):
+    steps = dry_run(engine, rows, run) if settings.dry_run else data.steps(rows, run, after=done)
+    for step, batches, count in run.timed(steps, engine):
         set_learning_rate(optimizer, step, run)
         loss = torch.zeros((), device=run.device)
         for index, batch in enumerate(batches):
@@ -113,7 +114,9 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: Run) -> 
     settings, done = run.settings, step - 1
     warmup = settings.warmup_steps or math.ceil(settings.warmup_ratio * run.total_steps)
     progress = (done - warmup) / max(1, run.total_steps - warmup)
-    if done < warmup:
+    if run.scheduler:  # from the DeepSpeed config
+        share = run.scheduler.share(step)
+    elif done < warmup:
         share = done / warmup
     elif settings.lr_scheduler_type == "cosine":
         share = (1 + math.cos(math.pi * progress)) / 2
@@ -123,6 +126,20 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: Run) -> 
         share = 1.0
     for group in optimizer.param_groups:
         group["lr"] = share * settings.learning_rate * group.get("lr_scale", 1.0)
+
+
+def dry_run(engine: deepspeed.DeepSpeedEngine, rows: Rows, run: Run) -> Iterator[tuple[int, list[Batch], int]]:
+    """The heaviest step, which the loop saves; a load; and that step again, now beside the optimizer's state."""
+
+    def weight(step: int) -> tuple[int, int]:
+        lengths = rows.lengths[data.rows_of_step(step, len(rows), run.settings.global_batch_size, run.settings.seed)]
+        return lengths.max(), lengths.sum()
+
+    heaviest = max(range(1, min(run.total_steps, run.steps_per_epoch) + 1), key=weight)
+    step = next(data.steps(rows, run, after=heaviest - 1))
+    yield step
+    checkpoint.load(engine, run)
+    yield step
 
 
 def reseed(*key: int) -> None:

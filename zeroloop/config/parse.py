@@ -16,10 +16,11 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 import yaml
 
-from zeroloop.config.engine import adopt_ds_config
+from zeroloop.config.foreign import without_foreign_keys
 from zeroloop.config.hostfile import check_launcher
 from zeroloop.config.messages import UserError, nearest, say
 from zeroloop.config.settings import Settings
+from zeroloop.config.stated import Stated, stated_by_ds_config
 from zeroloop.config.text import read_text
 
 S = TypeVar("S", bound=Settings)
@@ -39,20 +40,39 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
     if "help" in flags:
         say(help_text(kind))
         raise SystemExit(0)
-    values = (read_recipe(kind, Path(recipe)) if recipe else {}) | convert_all(kind, flags, "on the command line")
+    values = read_recipe(kind, Path(recipe)) if recipe else {}
+    values |= convert_all(kind, flags, "on the command line", values.get("precision"))
     defaults: dict[str, Any] = {}
     if quick_start and not values.keys() & {"model_name_or_path", "dataset"}:
         defaults = read_recipe(kind, quick_start)
         if "val_size" in values:
             defaults.pop("eval_dataset", None)
-        if values.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
-            defaults.pop("global_batch_size", None)
+        if "warmup_ratio" in values:
+            defaults.pop("warmup_steps", None)
     settings = kind(**(defaults | values))
     settings.given = set(values)
-    adopt_ds_config(settings)
+    if settings.deepspeed:
+        adopt(settings, stated_by_ds_config(settings))
+    factors = settings.per_device_train_batch_size or settings.gradient_accumulation_steps
+    if factors and "global_batch_size" not in {*settings.given, *settings.stated_by}:
+        settings.global_batch_size = None  # the quick start's
     settings.check()
     settings.output_dir = settings.output_dir or default_output_dir(settings)
     return settings
+
+
+def adopt(settings: Settings, stated: Stated) -> None:
+    """Let a file's values replace our defaults, but never a value that the user typed."""
+    known, hints = {each.name: each for each in fields(settings)}, get_type_hints(type(settings))
+    for name, (source, written) in stated.items():
+        text = written if isinstance(written, list) else str(written)
+        value, typed = convert(known[name], hints[name], text, f"({source})"), getattr(settings, name)
+        agrees = sorted(typed) == sorted(value) if isinstance(value, tuple) else typed in (value, "auto")
+        if name in settings.given and not agrees:
+            cure = ', or write "auto" in the config' * source.endswith(f" in {settings.deepspeed}")
+            raise UserError(f"{name} is {typed}, but {source} makes it {value}. Drop the setting{cure}.")
+        setattr(settings, name, value)
+        settings.stated_by[name] = source
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
@@ -82,7 +102,7 @@ def read_recipe(kind: type[Settings], path: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise UserError(f"The recipe {path} is not valid YAML: {problem}. Write one `setting: value` a line.") from None
-    if not isinstance(content, dict):
+    if tree is None or not isinstance(content, dict):
         raise UserError(f"The recipe {path} holds no settings. Write one `setting: value` a line.")
     written: dict[str, Any] = {}
     for key, _ in tree.value:
@@ -104,8 +124,18 @@ def beside(recipe: Path, name: str) -> str:
     return os.path.relpath(recipe.parent / name) if not glob.glob(name) and glob.glob(other) else name
 
 
-def convert_all(kind: type[Settings], written: dict[str, Any], where: str) -> dict[str, Any]:
+def convert_all(kind: type[Settings], written: dict[str, Any], where: str, precision: Any = None) -> dict[str, Any]:
+    """`precision` is that of the recipe beneath, which `--bf16 false` or `--fp16 false` takes back."""
     known, hints = {each.name: each for each in fields(kind)}, get_type_hints(kind)
+    written = without_foreign_keys(written, known, where)
+    for name in sorted(written.keys() & {"bf16", "fp16"}):  # the Trainer's way to give the precision
+        switch = written.pop(name)
+        if (on := BOOLEANS.get(str(switch).strip().lower())) is None:
+            raise UserError(f"{name} {where} is {switch!r}. It takes true or false.")
+        if on and written.get("precision", "auto") not in (name, "auto"):
+            raise UserError(f"Both {name} and {written['precision']} are asked for {where}. Keep one of them.")
+        if on or (precision == name and "precision" not in written):
+            written["precision"] = name if on else "auto"
     for name in written:
         if name not in known:
             raise UserError(f"Unknown setting {name} {where}.{nearest(name, known)} --help lists them all.")
@@ -142,12 +172,14 @@ def read_as(kind: Any, written: Any) -> Any:
     if kind is bool:
         return BOOLEANS[str(written).strip().lower()]
     if get_origin(kind) is tuple and isinstance(written, list) and all(isinstance(item, str) for item in written):
-        return tuple(item.strip() for item in written)
+        return tuple(item.strip() for item in written if item.strip().lower() not in NOTHING)
     if not isinstance(written, str):
         raise ValueError(written)
     text = written.strip()
     if get_origin(kind) is tuple:
-        parts = [text] if os.path.exists(text) else text.split(",")  # a file's name may hold a comma
+        parts = (
+            [] if text == "[]" else [text] if os.path.exists(text) else text.split(",")
+        )  # a file's name may hold a comma
         return tuple(part.strip() for part in parts if part.strip().lower() not in NOTHING)
     if get_origin(kind) is Literal:
         return {str(option): option for option in get_args(kind)}[text.lower()]
@@ -184,11 +216,11 @@ def default_output_dir(settings: Settings) -> str:
     So it is made of what was typed, and a setting that is left at its default, as a new one is, does not enter it.
     """
     batch, untouched = ("per_device_train_batch_size", "gradient_accumulation_steps"), type(settings)()
-    typed = {}
+    typed: dict[str, Any] = {"deepspeed": sections} if (sections := settings.defining_sections()) else {}
     for each in fields(settings):
         value = getattr(settings, each.name)
         if (each.metadata.get("defines_run") or each.name in batch) and value != getattr(untouched, each.name):
-            names = value if isinstance(value, tuple) else (value,)
+            names: Any = value if isinstance(value, tuple) else (value,)
             typed[each.name] = [os.path.relpath(name) for name in names] if each.metadata.get("path") else value
     digest = hashlib.sha256(json.dumps(typed, sort_keys=True).encode()).hexdigest()[:8]
     words = Path(settings.model_name_or_path).name, Path(settings.dataset[0]).name.split(".")[0], digest

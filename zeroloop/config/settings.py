@@ -1,6 +1,7 @@
 """Every setting, with its type, default and help."""
 
 import datetime
+import json
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -120,12 +121,19 @@ class Settings:
     save_steps: int = setting(500, "Steps between checkpoints.", least=1)
     save_minutes: float = setting(30.0, "Also save by the clock, keeping the newest two; 0 does not.", least=0)
     save_total_limit: int | None = setting(None, "Keep only this many of the checkpoints saved by step.", least=1)
+    load_best_model_at_end: bool = setting(False, "Save at each evaluation, and make final/ from the lowest eval_loss.")
     max_skipped_steps: int = setting(25, "Stop after this many non-finite steps in a row.", least=1)
     resume_from_checkpoint: str | None = setting(
         None, "Go on from this checkpoint, even with another rate, length or data."
     )
     overwrite_output_dir: bool = setting(False, "Move a different, finished run aside. Nothing is deleted.")
     show_answers: int = setting(0, "At the end, answer this many held-out prompts before and after.", least=0)
+
+    # Monitors
+    report_to: tuple[str, ...] = setting((), "Also send the log to tensorboard, to wandb, or to both.")
+    logging_dir: str | None = setting(None, "TensorBoard's folder. Default: tensorboard/ in output_dir.")
+    run_name: str | None = setting(None, "The run's name in Weights & Biases. Default: that of output_dir.")
+    plot_loss: bool = setting(False, "Draw the losses in training_loss.png, at each save and at the end.")
 
     # Benchmarks
     random_weights: bool = defining(False, "Build the model on the device from its config alone.")
@@ -134,16 +142,27 @@ class Settings:
     # Modes
     preview: int = setting(0, "Print this many rows with the trained tokens marked, and stop.", least=0)
     preview_file: str | None = setting(None, "Write every prepared row to this file as a JSON line, and stop.")
+    dry_run: bool = setting(False, "Try the heaviest step, a save and a load, keep nothing, and stop.")
+    profile: bool = setting(False, "Record steps 3 to 5 with torch.profiler, print the top operators, and stop.")
+    profile_dir: str = setting("profiles", "The folder that `profile` writes its traces to.")
     loss_of: str | None = setting(None, "Write each held-out row's loss under this saved model or adapter, and stop.")
     loss_file: str = setting("losses.jsonl", "The file that `loss_of` writes, a JSON line for each row.")
 
     def __post_init__(self) -> None:
         # What the user typed, as opposed to a default: a DeepSpeed config may override only the latter.
         self.given = {each.name for each in fields(self) if getattr(self, each.name) != each.default}
+        self.stated_by: dict[str, str] = {}  # the settings that such a config or an adapter gave, and where
+        self.sections: dict[str, Any] = {}  # what the config's optimizer, scheduler and monitors say beyond those
         if self.lora_alpha is None:
             self.lora_alpha = 2.0 * self.lora_rank
         if self.learning_rate is None:
             self.learning_rate = 2e-4 if self.finetuning_type == "lora" else 2e-5
+
+    def defining_sections(self) -> str | None:
+        """What a DeepSpeed config adds to the run's identity. Its optimizer differs from ours only in how it decays."""
+        names = ("optimizer", "scheduler") if self.weight_decay else ("scheduler",)
+        found = {name: self.sections[name] for name in names if name in self.sections}
+        return json.dumps(found, sort_keys=True) if found else None
 
     def check(self) -> None:
         """Refuse values that are wrong only together."""
@@ -165,6 +184,17 @@ class Settings:
             raise UserError(f"image_min_pixels is above image_max_pixels, {self.image_max_pixels}. Lower it.")
         if not self.num_train_epochs and not self.max_steps:
             raise UserError("num_train_epochs is 0, so nothing would be trained. Raise it, or set max_steps.")
+        if self.load_best_model_at_end:
+            if not (self.val_size or self.eval_dataset) or self.eval_strategy == "no":
+                raise UserError(
+                    "load_best_model_at_end needs evaluations. Set val_size or eval_dataset, with an eval_strategy."
+                )
+            if self.save_nothing:
+                raise UserError("load_best_model_at_end needs checkpoints, which save_nothing forbids. Keep one.")
+        if unknown := set(self.report_to) - {"tensorboard", "wandb"}:
+            raise UserError(f"report_to names {', '.join(sorted(unknown))}. It takes tensorboard, wandb, both or none.")
+        if self.dry_run and self.profile:
+            raise UserError("dry_run and profile each take steps of their own choice. Run one after the other.")
         try:
             datetime.date.fromisoformat(self.template_date)
         except ValueError:

@@ -17,7 +17,7 @@ from zeroloop.run.status import STATUS
 
 FORMAT = 1  # of run.json and of a checkpoint's manifest
 RECORD, RECIPE, LOG, CODE, FINAL = "run.json", "recipe.yaml", "trainer_log.jsonl", "code", "final"
-MANIFEST, LOCK = "manifest.json", ".lock"
+MANIFEST, LOCK, PLOT, BOARD = "manifest.json", ".lock", "training_loss.png", "tensorboard"
 PARTIAL = ".partial"  # what is being written or deleted, and so never counts
 LATEST = Path("runs", "latest")
 
@@ -114,9 +114,9 @@ def move_aside(folder: Path, after: int = 0) -> Path:
     """Move the run, or what it did after a step, to a folder inside its own, which may be a mount point."""
     aside = unused(folder / "previous")
     aside.mkdir()
-    for name in (RECORD, RECIPE, LOG, STATUS, CODE):
+    for name in (RECORD, RECIPE, LOG, STATUS, CODE, PLOT, BOARD):
         if (folder / name).exists():
-            (shutil.copytree if name == CODE else shutil.copy)(folder / name, aside / name)
+            (shutil.copytree if name in (CODE, BOARD) else shutil.copy)(folder / name, aside / name)
     # final/ goes last: a crash half-way must not leave what looks like an unfinished run.
     for name in [*(f"checkpoint-{step}" for step in checkpoint_steps(folder) if step > after), FINAL]:
         if (folder / name).exists():

@@ -16,6 +16,7 @@ ROOT_FILES = ("train.py", "model_setup.py", "data.py", "checkpoint.py")
 PACKAGES = ("zeroloop", "torch", "deepspeed", "transformers", "peft", "datasets", "tokenizers", "safetensors")
 SEEN_IN_THE_TOKENS = ("dataset", "dataset_dir", "chat_template")
 BY_CONTENT = {"model_name_or_path": "the model's config or weights", "dataset": "the training rows' tokens"}
+BY_CONTENT |= {"adapter_name_or_path": "the adapter that it starts from"}
 SAMPLE = 1024  # bytes read at each sampled place
 
 
@@ -30,7 +31,7 @@ def identify(settings: Settings, tokens: str) -> dict[str, Any]:
         if each.metadata.get("defines_run") and each.name not in (*identity, *SEEN_IN_THE_TOKENS):
             value = values[each.name]
             identity[each.name] = path_fingerprint(value) if each.metadata.get("path") and value else value
-    return identity
+    return identity | {"deepspeed": settings.defining_sections()}
 
 
 def differences(saved: dict[str, Any], current: dict[str, Any], settings: Settings) -> dict[str, str]:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from zeroloop.config import say
 from zeroloop.run.files import write_text
 from zeroloop.run.folder import LOG
+from zeroloop.run.monitors import Monitors
 
 if TYPE_CHECKING:
     from zeroloop.run.run import Run
@@ -32,7 +33,8 @@ class Log:
         # A node that was replaced has no log, and takes another's.
         lines = max(run.gather(self.lines_up_to(done) if run.keeps_folder else []), key=len)
         run.in_folder(write_text, self.path, "".join(lines))
-        hidden = None if run.rank == 0 else True  # None: unless it is a terminal
+        self.monitors = run.together(Monitors, run, done, progress.get("wandb_id"))
+        hidden = None if run.rank == 0 and not run.trial else True  # None: unless it is a terminal
         self.bar = tqdm(total=run.total_steps, initial=done, unit="step", disable=hidden, dynamic_ncols=True)
         self.last_event = self.window_start = time.monotonic()
         self.start = self.window_start - progress.get("elapsed", 0.0)
@@ -57,7 +59,7 @@ class Log:
                 self.tokens += sum(batch.lengths)
                 self.flops += engine.module.flops(batch)
         self.steps += 1
-        if step % run.settings.logging_steps == 0 or step == run.total_steps:
+        if step % run.settings.logging_steps == 0 or step == run.total_steps or run.trial:
             self.write_step(step, engine)
         now = time.monotonic()
         took, self.last_event = now - self.last_event, now
@@ -125,12 +127,18 @@ class Log:
         if self.run.keeps_folder:
             with self.run.writing(), self.path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
+        self.monitors.write(line)
         return line
 
     def progress(self) -> dict[str, Any]:
         """What a checkpoint needs to continue the log."""
         self.collect()
-        return {"sums": self.sums, "elapsed": round(time.monotonic() - self.start, 1)}
+        elapsed = round(time.monotonic() - self.start, 1)
+        return {"sums": self.sums, "elapsed": elapsed, "wandb_id": self.monitors.wandb_id}
+
+    def close(self, failed: bool = False) -> None:
+        self.bar.close()
+        self.monitors.close(failed)
 
 
 def clock(seconds: float) -> str:

@@ -96,7 +96,16 @@ def open_folder(run: "Run", rows: Any, held_out: Any) -> None:
 def asked_batch(run: "Run") -> int:
     typed, per_device, accumulation = (run.asked[name] for name in BATCH)
     implied = (per_device or 1) * (accumulation or 1) * run.ranks if per_device or accumulation else None
-    if typed and implied and typed != implied and not os.path.exists(run.folder / folder.RECORD):
+    # As in DeepSpeed, a factor that is left out takes whatever value makes up the global batch.
+    clash = typed and implied and (typed != implied if per_device and accumulation else typed % implied)
+    if clash and not any(run.gather(os.path.exists(run.folder / folder.RECORD))):
+        sources = {name: run.settings.stated_by.get(name) for name in BATCH if run.asked[name]}
+        if any(sources.values()) and not all(sources.values()):
+            total, *factors = (f"{source or name} ({run.asked[name]})" for name, source in sources.items())
+            raise UserError(
+                f"{total} does not agree with {' x '.join(factors)} x ranks ({run.ranks}). "
+                'Drop the setting, or write "auto" in the config.'
+            )
         notice(f"A step takes global_batch_size, {typed} rows, not per-device size x accumulation x ranks, {implied}.")
     return typed or implied or DEFAULT_BATCH
 
@@ -206,6 +215,7 @@ def refusal(place: Path, finished: bool, changes: list[str]) -> str:
 
 def report_changes(run: "Run", saved: dict[str, Any], edited: list[str]) -> None:
     quiet = {*run.record["identity"], *identity.SEEN_IN_THE_TOKENS, *ONCE_ONLY, "resume_from_checkpoint"}
+    quiet.remove("deepspeed")  # only two of its sections define the run
     changes = [f"an edited {name}" for name in edited]
     for part in ("asked", "packages"):
         before, now = saved.get(part, {}), run.record[part]

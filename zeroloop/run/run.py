@@ -1,11 +1,12 @@
 """One start of a run, as the root files see it."""
 
 import json
+import math
 import os
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
@@ -14,13 +15,16 @@ import torch
 import torch.distributed as dist
 
 from zeroloop.config import UserError, messages, say
-from zeroloop.run import folder, identity
+from zeroloop.run import folder, identity, monitors
+from zeroloop.run.brought import Scheduler, check_ds_config
 from zeroloop.run.ending import NON_FINITE_CURE, Ending, Interrupted, explain, refuse_before_joining
 from zeroloop.run.files import read_json, sync, write_text
 from zeroloop.run.log import Log
 from zeroloop.run.opening import open_folder
+from zeroloop.run.phases import Phases
 from zeroloop.run.ranks import Ranks, measure_memory, silence_libraries
 from zeroloop.run.status import FIGURES, FINISHED, REFUSED, RUNNING, STATUS, STOP, STOPPED, Status
+from zeroloop.run.trial import Trial
 
 T = TypeVar("T")
 
@@ -52,6 +56,9 @@ class Run:
         self.state: dict[str, Any] = {}  # yours: the first rank's is saved, and restored on all
         self.finished = False
         self.source: Path | None = None  # resume_from_checkpoint, until the run has a checkpoint of its own
+        self.scheduler: Scheduler | None = None  # the DeepSpeed config's, once the run is open
+        self.best: dict[str, Any] = {}  # under load_best_model_at_end, the `step` with the lowest eval `loss`
+        self.trial = Trial(self) if settings.dry_run or settings.profile else None
         self.step = self.skipped = self.skipped_in_a_row = 0
 
         self.asked = identity.values_of(settings)  # before anything is resolved
@@ -76,6 +83,10 @@ class Run:
             if self.ranks > 1:
                 self.ending.watcher.start()
             self.look_around()
+            self.together(check_ds_config, self.settings)
+            self.together(monitors.check_packages, self)
+            if self.trial:
+                self.folder = self.trial.scratch_folder()
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -96,10 +107,12 @@ class Run:
         self.interruptible = False
         self.ending.dismiss()
         if self.journal:
-            self.journal.bar.close()
+            self.journal.close(failed=error is not None)
         try:
             if error is None:
                 message = "" if self.finished else f"Stopped at step {self.step}. The same command continues the run."
+                if self.trial:
+                    message = self.trial.verdict or "Stopped. Nothing was kept."
                 self.record_end(FINISHED if self.finished else STOPPED, message)
                 self.gather(None)  # every node's status is written before the first rank exits
                 if message:
@@ -120,7 +133,9 @@ class Run:
 
     def record_end(self, state: str, message: str) -> None:
         with suppress(OSError, UserError):
-            if self.opened:
+            if self.trial:
+                self.trial.tidy()
+            elif self.opened:
                 (self.folder / STOP).unlink(missing_ok=True)
             elif state == REFUSED and self.peers.local_rank == 0 and "output_dir" in self.settings.given:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -181,6 +196,12 @@ class Run:
         open_folder(self, rows, held_out)
         self.opened, self.evaluates = True, bool(held_out)
         self.total_tokens = int(rows.lengths.sum() * self.total_steps / self.steps_per_epoch)
+        self.held_out = held_out.fingerprint if held_out else None
+        if "scheduler" in self.settings.sections and not self.finished:
+            self.scheduler = Scheduler(self.settings, self.total_steps)
+        if self.trial:  # it is nobody's latest run, and without total_steps a supervisor takes it for none
+            self.status.update(phase="loading")
+            return
         self.status.update(phase="loading", total_steps=self.total_steps)
         if self.finished:
             last = read_json(self.folder / STATUS) or {}
@@ -199,11 +220,19 @@ class Run:
             progress = {"elapsed": progress["elapsed"]}  # its half-made log line and its skips are another run's
         self.step = manifest["step"] if manifest else 0
         self.skipped, self.skipped_in_a_row = progress.get("skipped", (0, 0))
+        best = progress.get("best") or {}
+        # Losses on other held-out rows do not compare, and a run that went on elsewhere has left its best behind.
+        kept = any(self.gather((self.folder / f"checkpoint-{best.get('step')}").is_dir()))
+        self.best = best if kept and self.settings.load_best_model_at_end and best["rows"] == self.held_out else {}
         self.earlier_status = None
         self.write_record()
+        if self.journal:  # a dry run begins twice
+            self.journal.close()
         self.journal, self.saved_at = Log(self, self.step, progress), time.monotonic()
         own = (self.folder / f"checkpoint-{self.step}").is_dir()
         self.status.update(phase="training", step=self.step, last_checkpoint=f"checkpoint-{self.step}" if own else None)
+        if self.trial:
+            self.trial.begin()
         return self.step
 
     def write_record(self) -> None:
@@ -212,7 +241,7 @@ class Run:
         self.in_folder(folder.write_record, self.folder, self.record)
 
     def progress(self) -> dict[str, Any]:
-        return self.log_in_use().progress() | {"skipped": [self.skipped, self.skipped_in_a_row]}
+        return self.log_in_use().progress() | {"skipped": [self.skipped, self.skipped_in_a_row], "best": self.best}
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -251,6 +280,7 @@ class Run:
             raise
         self.in_folder(folder.commit, self.folder, name)
         self.in_folder(shutil.rmtree, draft.parent)  # DeepSpeed leaves its converters there
+        self.log_in_use().monitors.flush()
         self.saved_at = time.monotonic()
         self.status.update(**{} if name == folder.FINAL else {"last_checkpoint": name})
         self.log_in_use().back_to_training()
@@ -262,6 +292,10 @@ class Run:
             raise RuntimeError("The log starts with checkpoint.load. Call that before the first step.")
         return self.journal
 
+    def timed(self, steps: Iterable[T], engine: Any) -> Iterator[T]:
+        """The same steps, with their phases marked for profilers. After the first few it says where the time goes."""
+        return Phases(self, engine).over(steps)
+
     def log(self, step: int, loss: torch.Tensor, engine: Any, batches: Sequence[Any], **metrics: Any) -> None:
         """Count a step. The loss and each metric are this rank's share: a line holds their sums' means."""
         skipped = not engine.was_step_applied()
@@ -271,10 +305,15 @@ class Run:
 
     def log_evaluation(self, step: int, loss: float) -> None:
         self.log_in_use().evaluation(step, loss)
+        if self.settings.load_best_model_at_end and loss < self.best.get("loss", math.inf):
+            self.best = {"step": step, "loss": loss, "rows": self.held_out}
 
     def agree(self, step: int) -> Due:
         """What is due after this step. Every rank gets the same answer, whichever saw a signal or the time."""
         settings, last = self.settings, step == self.total_steps
+        if self.trial:
+            save, over = self.trial.after_step(*self.peers.any(self.signalled is not None))
+            return Due(False, save, over)
         if self.skipped_in_a_row >= settings.max_skipped_steps or (last and self.skipped == step):
             raise UserError(
                 f"The gradients of {self.skipped_in_a_row} steps in a row, up to step {step}, were not finite, "
@@ -290,6 +329,7 @@ class Run:
         if evaluate:
             self.status.update(phase="evaluating")
         save = self.on_schedule(step, settings.save_strategy, settings.save_steps) or ((stop or late) and not last)
+        save = save or (evaluate and settings.load_best_model_at_end)  # any evaluated step may turn out the best
         return Due(evaluate, save and not settings.save_nothing, stop and not last)
 
     def on_schedule(self, step: int, strategy: str, every: int) -> bool:
