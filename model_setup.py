@@ -103,7 +103,12 @@ def load_model(model_config: Any, run: Run) -> Any:
         else:
             options |= {} if sharded else {"device_map": {"": run.device}}
             options |= {"quantization_config": quantization} if quantization else {}
-            model = compute.auto_class(model_config).from_pretrained(settings.model_name_or_path, **options)
+            name, loader = settings.model_name_or_path, compute.auto_class(model_config)
+            model, found = loader.from_pretrained(name, output_loading_info=True, **options)
+            if missing := sorted(found["missing_keys"]):  # Transformers would fill them with random numbers
+                raise UserError(
+                    f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Fetch it again."
+                )
     del sharding
     if sharded:
         compute.gather_experts_together(model)

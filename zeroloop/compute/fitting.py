@@ -74,13 +74,7 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
 
     plan, no_graphs = fit(layout), why_no_graphs(model, run)
     if not no_graphs:
-        graphed = fit(replace(layout, graphs=True))
-        if plan.tokens > memory.AMPLE_TOKENS and model.fused and model.fused.layers[0].head_size <= 128:
-            no_graphs = "rows this long have a faster attention kernel outside them"
-        elif graphed.recomputed > plan.recomputed or graphed.offload:
-            no_graphs = "memory is too tight"
-        else:
-            plan, layout = graphed, replace(layout, graphs=True)
+        layout, plan, no_graphs = memory.try_graphs(model.shape, layout, plan, fit)
 
     if settings.micro_batch_tokens == "auto":
         padded_rows = plan.tokens // longest  # padding can make every row as long as the longest
@@ -103,7 +97,7 @@ def why_no_graphs(model: Model, run: Job) -> str | None:
         return reason
     if model.sees_images:
         return "they would keep memory that the vision tower needs between them"
-    if not has_varlen(run.device, DTYPES[run.settings.precision], model.fused.layers[0].head_size):
+    if not has_varlen(run.device, DTYPES[run.settings.precision], model.shape.head_size):
         return "they need variable-length attention, in 16 bits on Ampere or later"
     return None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from deepspeed.utils import set_z3_leaf_modules
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -20,7 +21,7 @@ def explain_failure(name: str, part: str) -> Iterator[None]:
     """Turn the many ways in which Transformers fails to find or read a model into one message."""
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         if "trust_remote_code" in str(error):
             cure = "It brings code of its own: read that, then set trust_remote_code."

@@ -50,6 +50,7 @@ def shape_of(model: Any) -> Shape:
         head_trained=any(each.requires_grad for each in head.parameters()),
         sandwich=any(name.endswith("post_feedforward_layernorm") for name, _ in model.named_modules()),
         idle=round(idle),
+        head_size=head_size,
         window=first_of(config, "sliding_window", default=0),
         window_layers=windows,
         **tower_sizes(model),

@@ -1,6 +1,6 @@
 """The memory formula: what a model of a given shape needs on one device, and how to make it fit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,6 @@ TILE_TOKENS = 4096  # a recomputed layer takes its MLP this many tokens at a tim
 CHUNK_LOGITS = 2**29  # the head holds at most this many logits at a time
 SEGMENT_ELEMENTS = 2**29  # more trained weights than this are handed to DeepSpeed a layer at a time
 GROUP_ELEMENTS = 2**28  # the most in one of the optimizer's groups, unless one parameter has more
-HEADROOM = 0.96  # the allocator cannot use every byte
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Shape:
     head_trained: bool
     sandwich: bool = False  # a norm after each block too
     idle: int = 0  # in the experts that a token does not visit
+    head_size: int = 128
     window: int = 0
     window_layers: int = 0
     tower: int = 0  # what a vision tower holds for each token at its busiest
@@ -169,6 +169,11 @@ def peak_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float = 
     return state_bytes(shape, layout) + (passes + update if layout.graphs else max(passes, update))
 
 
+def usable(budget: float, layout: Layout) -> float:
+    """The allocator cannot use every byte, and several ranks need room for NCCL's buffers besides."""
+    return budget * (0.96 if layout.ranks == 1 else 0.91)
+
+
 def savings(shape: Shape, layout: Layout, checkpointing: bool | str) -> Iterator[Plan]:
     """The ways to save memory that the setting allows, fastest first."""
     lean = Plan(0, lean=layout.fused, chunk_logits=CHUNK_LOGITS // 4)
@@ -198,9 +203,21 @@ def fit(
     for floor in (enough, fewest):
         for plan in plans:
             for tokens in [*range(most, floor, -256), floor]:
-                if peak_bytes(shape, layout, replace(plan, tokens=tokens), trained_share) <= HEADROOM * budget:
+                if peak_bytes(shape, layout, replace(plan, tokens=tokens), trained_share) <= usable(budget, layout):
                     return replace(plan, tokens=tokens)
     return replace(plans[-1], tokens=fewest)
+
+
+def try_graphs(
+    shape: Shape, layout: Layout, plan: Plan, fit_to: Callable[[Layout], Plan]
+) -> tuple[Layout, Plan, str | None]:
+    """The layout and the plan with CUDA graphs, which hold memory of their own; or as they were, and the reason."""
+    if plan.tokens > AMPLE_TOKENS and shape.head_size <= 128:
+        return layout, plan, "rows this long have a faster attention kernel outside them"
+    graphed = fit_to(replace(layout, graphs=True))
+    if graphed.recomputed > plan.recomputed or graphed.offload:
+        return layout, plan, "memory is too tight"
+    return replace(layout, graphs=True), graphed, None
 
 
 def candidate_configs(settings: Settings, ranks: int) -> Iterator[dict[str, Any]]:
@@ -222,6 +239,6 @@ def recommend(shape: Shape, settings: Settings, ranks: int, fused: bool, budget:
     for candidate in candidate_configs(settings, ranks):
         layout = Layout.of(candidate, settings, ranks, fused)
         plan = fit(shape, layout, settings, budget, longest, longest, 1.0)
-        if peak_bytes(shape, layout, plan) <= HEADROOM * budget:
+        if peak_bytes(shape, layout, plan) <= usable(budget, layout):
             break
     return candidate

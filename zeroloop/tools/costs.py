@@ -1,7 +1,7 @@
 """What a ZeRO config costs besides the GPU memory of `config.memory`: host memory, traffic, disk and time."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from zeroloop.compute.shape import count_flops
@@ -74,10 +74,8 @@ def estimate(ds_config: dict[str, Any], work: Work, machine: Machine) -> Cost:
         return memory.fit(shape, layout, work.settings, budget, work.tokens, rows * work.tokens, share)
 
     plan, least = fit(layout, budget), memory.peak_bytes(shape, layout, fit(layout, 0), share)
-    graphed = fit(replace(layout, graphs=True), budget)
-    small = shape.trained <= memory.SEGMENT_ELEMENTS and plan.tokens <= memory.AMPLE_TOKENS and layout.width == 2
-    if layout.fused and small and graphed.recomputed <= plan.recomputed and not graphed.offload:
-        plan, layout = graphed, replace(layout, graphs=True)  # as training does, and graphs hold memory of their own
+    if layout.fused and layout.width == 2:
+        layout, plan, _ = memory.try_graphs(shape, layout, plan, lambda graphed: fit(graphed, budget))
     passes = math.ceil(rows / (plan.tokens // work.tokens))
 
     offloaded = 16 * shape.trained * layout.offload_optimizer  # masters, moments and gradients
@@ -92,7 +90,7 @@ def estimate(ds_config: dict[str, Any], work: Work, machine: Machine) -> Cost:
     if need > room or (not machine.unified and host > (machine.host_bytes or math.inf)):
         verdict = "too large" if need > room else "host too small"
     else:
-        verdict = "fits" if need <= memory.HEADROOM * room else "too tight"
+        verdict = "fits" if need <= memory.usable(room, layout) else "too tight"
 
     traffic, seconds = traffic_bytes(shape, layout, passes), None
     if machine.flops:
