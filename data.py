@@ -116,7 +116,8 @@ def evaluation(rows: Rows, run: Any) -> tuple[Iterator[Batch], int]:
 def micro_batches(rows: Rows, chosen: np.ndarray, run: Any) -> Iterator[Batch]:
     """This rank's share of the chosen rows. ZeRO's collectives need equally many passes on every rank."""
     lengths = rows.lengths[chosen]
-    for part in deal(lengths, run.rank, run.ranks, run.settings.micro_batch_tokens):
+    room = np.full_like(lengths, lengths.max()) if run.padded else lengths  # padding can make any row the longest
+    for part in deal(room, run.rank, run.ranks, run.settings.micro_batch_tokens):
         if part:
             yield Batch.of([sequence for index in chosen[part] for sequence in rows[index]])
         else:

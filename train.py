@@ -73,7 +73,7 @@ def train(run: Run, settings: Settings) -> None:
         for index, batch in enumerate(batches):
             reseed(settings.seed, step, run.rank, index)
             # `count` is the step's trained tokens on all ranks, so no split of the rows can change the loss.
-            part = summed_loss(engine(batch), batch) / count
+            part = batch.weight * summed_loss(engine(batch), batch) / count
             engine.backward(part * run.ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks
             loss += part.detach()
         engine.step()
@@ -103,7 +103,7 @@ def evaluate(engine: deepspeed.DeepSpeedEngine, rows: Rows, run: Run) -> float:
     batches, count = data.evaluation(rows, run)
     loss = torch.zeros((), device=run.device)
     for batch in batches:
-        loss += summed_loss(engine(batch), batch) / count
+        loss += batch.weight * summed_loss(engine(batch), batch) / count
     engine.train()
     torch.distributed.all_reduce(loss)
     return loss.item()

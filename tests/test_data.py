@@ -38,7 +38,12 @@ def path(tmp_path):
 
 def run_on(rank, ranks, total_steps=0, **values):
     return SimpleNamespace(
-        rank=rank, ranks=ranks, device=torch.device("cpu"), total_steps=total_steps, settings=Settings(**values)
+        padded=False,
+        rank=rank,
+        ranks=ranks,
+        device=torch.device("cpu"),
+        total_steps=total_steps,
+        settings=Settings(**values),
     )
 
 

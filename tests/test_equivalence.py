@@ -9,7 +9,7 @@ from transformers import BitsAndBytesConfig
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
 
 import model_setup
-from zeroloop.compute import fused, layer
+from zeroloop.compute import Model, fused, layer
 from zeroloop.config import memory
 
 # Nine rows in steps of four: the third step has one row, fewer than the ranks, and the fourth starts an epoch.
@@ -118,6 +118,23 @@ def test_the_model_is_asked_not_looked_up(tmp_path, models, monkeypatch, owner, 
     output = compare(tmp_path, models(), "full", stage=stage)
     assert "rows are padded" in output
     assert reason in output
+
+
+def test_llama_ignores_a_window_in_its_config(tmp_path, models):
+    assert "fused layers" in compare(tmp_path, models(sliding_window=24), "full").split("without")[0]
+
+
+def test_padding_counts_towards_the_token_budget(tmp_path, models):
+    def watch(_):
+        def padded(self, batch, padded=Model.padded):
+            print("padded to", len(batch.lengths) * max(batch.lengths))
+            return padded(self, batch)
+
+        Model.padded = padded
+
+    settings = {"micro_batch_tokens": 400, "eval_dataset": "rows.jsonl"}
+    output = compare(tmp_path, models("bloom"), "full", before=watch, **settings)
+    assert 200 < max(int(line.split()[-1]) for line in output.splitlines() if line.startswith("padded to")) <= 400
 
 
 def test_rows_go_alone_when_positions_depend_on_the_longest(tmp_path, models):

@@ -1,14 +1,17 @@
 """A user's mistake ends every rank with status 2 and one message that names the cause, without a traceback."""
 
+import os
 import shutil
 
 import pytest
 import torch
-from harness import conversations, logged, run_train, write_ds_config, write_rows
+from harness import conversations, final_weights, logged, run_train, write_ds_config, write_rows
 from safetensors.torch import load_file, save_file
+from transformers.activations import ACT2FN
 
 import model_setup
 import train
+from zeroloop import compute
 
 
 @pytest.fixture
@@ -39,6 +42,8 @@ def refused(outcome, *words):
         ({"deepspeed": "absent.json"}, ["absent.json", "No such file"]),
         ({"lora_target": "query"}, ["no module query", "q_proj"]),
         ({"lora_target": "input_layernorm"}, ["lora_target"]),
+        ({"lora_target": "all,lm_head"}, ["all stands alone", "additional_target"]),
+        ({"additional_target": "all"}, ["no module all"]),
         ({"quantization_bit": 4, "finetuning_type": "full"}, ["4-bit", "lora"]),
         ({"optimizer_precision": "bf16"}, ["needs precision bf16"]),
     ],
@@ -106,19 +111,74 @@ def test_a_gradient_that_flat_parameters_would_miss(attempt):
     attempt(before=penalise_weights, fast_paths=False).succeeded()
 
 
-def test_a_hook_on_a_layer_is_never_bypassed(attempt, tmp_path):
-    def silence_an_mlp(_):
+def halve_in_training(module, _, output):  # so that no comparison of outputs beforehand could notice it
+    return output / (1 + module.training)
+
+
+EDITS = {
+    "layer hook": lambda decoder, _: decoder.layers[0].mlp.register_forward_hook(halve_in_training),
+    "head hook": lambda _, head: head.register_forward_hook(halve_in_training),
+    "decoder hook": lambda decoder, _: decoder.register_forward_hook(lambda *_: None),
+    "weight hook": lambda decoder, _: decoder.layers[0].mlp.up_proj.weight.register_hook(torch.zeros_like),
+    "dropout": lambda decoder, _: setattr(decoder.layers[0].self_attn, "attention_dropout", 0.5),
+    "shared": lambda decoder, _: setattr(decoder.layers[0].mlp, "up_proj", decoder.layers[1].mlp.up_proj),
+    "activation": lambda decoder, _: setattr(decoder.layers[0].mlp, "act_fn", ACT2FN["gelu"]),
+}
+
+
+def editing(edit):
+    def before(_):
         def build(*given, build=model_setup.build_model):
             model = build(*given)
-            # Only in training, so that no comparison of outputs beforehand could notice it.
-            model.get_decoder().layers[0].mlp.register_forward_hook(lambda mlp, _, y: y * (not mlp.training))
+            edit(model.get_decoder(), model.get_output_embeddings())
             return model
 
         model_setup.build_model = build
 
-    assert "layers.0.mlp is replaced or hooked" in attempt(before=silence_an_mlp).succeeded().output
-    attempt(output_dir="unhooked").succeeded()
-    assert logged(tmp_path / "out") != pytest.approx(logged(tmp_path / "unhooked"), abs=1e-3)
+    return before
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_the_model_is_never_bypassed(attempt, edit):
+    output = attempt(before=editing(EDITS[edit]), finetuning_type="full", precision="bf16").succeeded().output
+    assert "fused layers" in output.split("without")[1]
+    assert ("rows are padded" in output) == (edit == "head hook")
+
+
+def test_a_trained_weight_that_the_adapter_would_lack(attempt):
+    unfreeze = editing(lambda decoder, _: decoder.norm.weight.requires_grad_(True))
+    refused(attempt(before=unfreeze), "norm.weight", "additional_target")
+
+
+def test_filler_counts_for_nothing_in_any_loss(attempt, tmp_path):
+    def edit(_):  # not finite where a log-probability is 0, and not 0 where there is none
+        train.summed_loss = lambda output, batch: 7 - (-output.log_probs.exp()).log1p().sum()
+
+    for ranks in (1, 2):
+        attempt(ranks, edit, max_samples=2, val_size=1, output_dir=f"on-{ranks}").succeeded()
+    for field in ("loss", "grad_norm", "eval_loss"):
+        assert logged(tmp_path / "on-2", field) == pytest.approx(logged(tmp_path / "on-1", field), rel=1e-4)
+
+
+def test_one_ranks_missing_kernels_hold_for_all(attempt):
+    def only_the_first_has_them(rank):
+        compute.model.choose_operations = lambda run: (compute.model.Operations(), "no compiler" if rank else None)
+
+    assert "kernels (no compiler)" in attempt(2, only_the_first_has_them).succeeded().output
+
+
+def test_nodes_whose_deepspeed_configs_differ(attempt, tmp_path):
+    def own_folder(rank):
+        (folder := tmp_path / f"node-{rank}").mkdir()
+        write_ds_config(folder, 2 + rank).rename(folder / "zero.json")
+        os.chdir(folder)
+
+    refused(attempt(2, own_folder, deepspeed="zero.json"), "differs", "DeepSpeed config")
+
+
+def test_default_adapters_on_a_state_space_model(attempt, tmp_path, models):
+    attempt(model_name_or_path=models("mamba")).succeeded()
+    assert {name.split(".")[-3] for name in final_weights(tmp_path / "out")} >= {"in_proj", "x_proj"}
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,7 @@ def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch]
     # Training's own wrapper, for its chunked head and its router loss. It takes an optimizer, which never steps.
     unsharded = {"zero_optimization": {"stage": 1}}
     job: Any = SimpleNamespace(settings=replace(settings, fast_paths=False), device=device, ds_config=unsharded)
+    job.gather = lambda value: [value]  # a single rank
     model = Model(saved, torch.optim.SGD(saved.parameters()), job)
     model.start(images=rows.has_images)
     model.eval()

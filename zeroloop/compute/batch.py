@@ -23,8 +23,13 @@ class Batch:
     sequence: Tensor  # [N], which sequence each belongs to
     columns: dict[str, Tensor]  # [N] each: your own per-token columns, at the targets
     lengths: list[int]  # [S], on the host so that reading them never waits for the device
-    filler: bool = False  # stands in on a rank with nothing to do; the engine gives it no weight
+    filler: bool = False  # stands in on a rank with nothing to do
     images: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors, which stay on the host
+
+    @property
+    def weight(self) -> float:
+        """What to multiply its loss by."""
+        return 0.0 if self.filler else 1.0
 
     @classmethod
     def of(cls, sequences: Sequence[Mapping[str, Any]], filler: bool = False) -> "Batch":

@@ -4,7 +4,7 @@ Each is called with its input, and returns its output and a function that takes 
 input's, adding the weights' gradients on the way.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -180,7 +180,7 @@ class SideBySide:
 def project(modules: Sequence[Any], groups: dict[Tensor, int], generator: torch.Generator) -> Projection | SideBySide:
     """`groups` gives each trained parameter's place in the optimizer: only those that share one can be joined."""
 
-    def kind(module: Any) -> Hashable:
+    def kind(module: Any) -> tuple[Any, ...]:
         base, adapter = base_of(module), adapter_of(module)
         lora = adapter and (groups.get(adapter[0]), groups.get(adapter[1]), len(adapter[0]), *adapter[2:])
         return type(base), groups.get(base.weight), base.bias is None, groups.get(base.bias), lora

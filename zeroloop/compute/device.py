@@ -23,8 +23,17 @@ class Job(Protocol):
     device: torch.device
     memory: int
     ds_config: dict[str, Any]
+    total_steps: int
     total_tokens: int
     folder: Any
+    padded: bool
+
+    def gather(self, value: Any) -> list[Any]: ...
+
+
+def on_any_rank(run: Job, reason: str | None) -> str | None:
+    """Ranks that took different paths would plan different micro-batches and hang, so one's reason holds for all."""
+    return next(filter(None, run.gather(reason)), None)
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:

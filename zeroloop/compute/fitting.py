@@ -63,7 +63,8 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     layout = replace(layout, whole_logits=bool(model.no_packing), kernels=not model.no_kernels)
     per_rank = math.ceil(settings.global_batch_size / run.ranks)
     longest, wanted = int(rows.lengths.max()), int(np.sort(rows.lengths)[-per_rank:].sum())
-    if model.no_packing:
+    run.padded = bool(model.no_packing)
+    if run.padded:
         wanted = longest * per_rank
     if run.device.type == "cpu" and settings.micro_batch_tokens == "auto":
         wanted = min(wanted, memory.EFFICIENT_TOKENS)
@@ -72,14 +73,12 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     def fit(layout: Layout) -> Plan:
         return memory.fit(model.shape, layout, settings, budget_of(run), longest, wanted, share)
 
-    plan, no_graphs = fit(layout), why_no_graphs(model, run)
+    plan, no_graphs = fit(layout), model.agreed(why_no_graphs(model, run))
     if not no_graphs:
         layout, plan, no_graphs = memory.try_graphs(model.shape, layout, plan, fit)
 
     if settings.micro_batch_tokens == "auto":
-        padded_rows = plan.tokens // longest  # padding can make every row as long as the longest
-        few = model.no_packing and padded_rows < per_rank
-        settings.micro_batch_tokens = padded_rows * int(rows.lengths.min()) if few else plan.tokens
+        settings.micro_batch_tokens = plan.tokens
     if positions_depend_on_length(model, max(rows.longest, held_out.longest if held_out else 0)):
         notice("This model rescales its positions by the longest row in a batch, so each row goes alone.")
         settings.micro_batch_tokens = 1
@@ -137,8 +136,8 @@ def try_heaviest(engine: Any, rows: Any, tokens: int, reserved: int, device: tor
     """Run out of memory now, if ever. The loss is zero, so the first step's gradient is what it would have been."""
     order = np.argsort(rows.lengths)[::-1]
     chosen = order[: max(1, int(np.searchsorted(np.cumsum(rows.lengths[order]), tokens, side="right")))]
-    batch = Batch.of([sequence for index in chosen for sequence in rows[index]], filler=True).to(device)
+    batch = Batch.of([sequence for index in chosen for sequence in rows[index]]).to(device)
     room_for_the_optimizer = torch.empty(reserved, dtype=torch.uint8, device=device)
     output = engine(batch)
-    engine.backward(output.log_probs.sum() + output.router_loss, scale_wrt_gas=False)
+    engine.backward(0 * (output.log_probs.sum() + output.router_loss), scale_wrt_gas=False)
     del room_for_the_optimizer

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from zeroloop.compute.attention import Packing
 from zeroloop.compute.blocks import Back, Pass, adapter_of, random_keys
@@ -15,10 +16,11 @@ from zeroloop.compute.graphs import Graphs, Layers
 from zeroloop.compute.layer import Layer, activation_of
 from zeroloop.compute.offload import HostStack
 from zeroloop.compute.operations import ACTIVATIONS, Operations
+from zeroloop.compute.probe import hooked
 from zeroloop.config.memory import SEGMENT_ELEMENTS, Plan
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen2_5_vl")
-PLAIN_MODULES = ("Linear", "Linear4bit", "Identity", "Dropout", "ModuleDict", "ParameterDict", "SiLU")
+PLAIN_MODULES = ("Linear", "Linear4bit", "Identity", "Dropout", "ModuleDict", "ParameterDict")
 
 
 def unfusable_config(config: Any) -> str | None:
@@ -31,11 +33,17 @@ def unfusable_config(config: Any) -> str | None:
 
 def unfusable_layers(decoder: Any) -> str | None:
     """The fused layers never call the modules, so anything added to one would be ignored without a word."""
+    weights = [each for _, each in decoder.layers.named_parameters(remove_duplicate=False)]
+    if len(set(weights)) < len(weights):
+        return "layers share a weight"
+    if hooked(decoder) or any(each._backward_hooks or each._post_accumulate_grad_hooks for each in weights):
+        return "the decoder or one of its weights is hooked"
+    activation = type(ACT2FN[activation_of(decoder.config)])
     for name, module in decoder.layers.named_modules(prefix="layers"):
         home, kind = type(module).__module__.split(".")[0], type(module).__name__
         known = home == "transformers" or (home in ("torch", "peft", "bitsandbytes") and kind in PLAIN_MODULES)
-        hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-        if module is not decoder.layers and (not known or any(hooks) or "forward" in vars(module)):
+        known = type(module) is activation if name.endswith(".act_fn") else known
+        if module is not decoder.layers and (not known or hooked(module) or vars(module).get("attention_dropout")):
             return f"{name} is replaced or hooked"
         if isinstance(module, LoraLayer) and (
             module.lora_variant or any(module.lora_bias.values()) or list(module.lora_A) != module.active_adapters[:1]
@@ -54,7 +62,7 @@ class Through(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         back, ctx.back = ctx.back, None
         if back is None:
             raise RuntimeError("Fused layers allow one backward pass for each forward pass. Set fast_paths to false.")

@@ -55,7 +55,7 @@ class ChunkedHead(torch.autograd.Function):
         return log_probs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, directions = ctx.saved_tensors
         upstream, d_weight, d_bias = upstream[:, None], None, None
         if any(ctx.needs_input_grad[1:3]):

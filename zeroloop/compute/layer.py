@@ -41,7 +41,10 @@ class Layer:
     def __init__(self, layer: Any, config: Any, number: int, groups: dict[Tensor, int]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self.kind = config.layer_types[number] if getattr(config, "layer_types", None) else "any"
-        self.window = None if self.kind == "full_attention" else getattr(config, "sliding_window", None)
+        unbounded = (
+            self.kind == "full_attention" or config.model_type == "llama"
+        )  # which ignores a window in its config
+        self.window = None if unbounded else getattr(config, "sliding_window", None)
         self.head_size, self.scale, self.activation = attention.head_dim, attention.scaling, activation_of(config)
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from deepspeed.utils import set_z3_leaf_modules
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
@@ -107,6 +108,18 @@ def forget_unused_renamings(model: Any) -> None:
         model._weight_conversions = [each for each in model._weight_conversions if each.was_used()]
 
 
+def refuse_what_the_adapter_would_lack(model: Any) -> None:
+    """PEFT saves only its own weights. Any other that was trained would be missing from final/ without a word."""
+    if not isinstance(model, PeftModel):
+        return
+    saved = set(
+        get_peft_model_state_dict(model, model.state_dict(keep_vars=True), save_embedding_layers=False).values()
+    )
+    for name, each in model.named_parameters():
+        if each.requires_grad and each not in saved:
+            raise UserError(f"{name} is trained, but an adapter cannot hold it. Name its module in additional_target.")
+
+
 def keep_4bit_weights_trainable(model: nn.Module) -> None:
     """On a CPU with AVX-512, bitsandbytes repacks its weights for inference at the first evaluation, for good."""
     for module in model.modules():
@@ -124,7 +137,9 @@ def random_model(config: Any, device: torch.device, sharded: bool, quantization:
         return model
     bitsandbytes = require("bitsandbytes", "4bit", "quantization_bit")
     head = model.get_output_embeddings()
-    linear = {name: each for name, each in model.named_modules() if type(each) is nn.Linear and each is not head}
+    linear: dict[str, Any] = {
+        name: each for name, each in model.named_modules() if type(each) is nn.Linear and each is not head
+    }
     for name in linear:
         model.set_submodule(name, nn.Identity())
     model.to_empty(device=device)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +13,17 @@ from torch.nn.utils.rnn import pad_sequence
 from zeroloop.compute import probe
 from zeroloop.compute.attention import Packing, packed, use_packed_attention
 from zeroloop.compute.batch import Batch
-from zeroloop.compute.device import Job, choose_operations, measure_flops
+from zeroloop.compute.device import Job, choose_operations, measure_flops, on_any_rank
 from zeroloop.compute.flat import split_large_groups
 from zeroloop.compute.fused import FusedDecoder, unfusable_config, unfusable_layers
 from zeroloop.compute.head import Head
-from zeroloop.compute.loading import forget_unused_renamings, keep_4bit_weights_trainable, takes_images
+from zeroloop.compute.loading import (
+    forget_unused_renamings,
+    keep_4bit_weights_trainable,
+    refuse_what_the_adapter_would_lack,
+    takes_images,
+)
+from zeroloop.compute.operations import Operations
 from zeroloop.compute.shape import count_flops, shape_of
 from zeroloop.compute.vision import Vision
 from zeroloop.config.messages import UserError
@@ -38,11 +44,16 @@ class Model(nn.Module):
 
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer, run: Job) -> None:
         super().__init__()
-        self.model, self.device = model, run.device
+        self.model, self.device, self.agreed = model, run.device, partial(on_any_rank, run)
+        if len(precisions := set(run.gather(run.settings.precision))) > 1:
+            raise UserError(f"The ranks' devices chose {' and '.join(sorted(precisions))}. Set precision to fp16.")
+        refuse_what_the_adapter_would_lack(model)
         keep_4bit_weights_trainable(model)
         forget_unused_renamings(self.base)
         self.shape = shape_of(self.base)
-        self.operations, self.no_kernels = choose_operations(run)
+        operations, no_kernels = choose_operations(run)
+        self.no_kernels = self.agreed(no_kernels)
+        self.operations = Operations() if self.no_kernels else operations
         self.peak_flops = measure_flops(run.device, self.base.dtype)
         text = self.base.config.get_text_config()
         self.head = Head(self.base.get_output_embeddings(), text, self.operations)
@@ -67,7 +78,7 @@ class Model(nn.Module):
         )
         if not self.no_fusing:
             self.fused = FusedDecoder(decoder, optimizer, self.operations)
-            self.no_fusing = self.mismatch()
+            self.no_fusing = self.agreed(self.mismatch())
             if self.no_fusing:
                 self.fused = None
             else:
@@ -91,7 +102,7 @@ class Model(nn.Module):
             for piece in self.fused.pieces:
                 piece.follow()
         elif not self.no_packing:
-            self.no_packing = self.mismatch()
+            self.no_packing = self.agreed(self.mismatch())
         if self.vision and self.sees_images:
             self.eval()
             self.vision.speed_up()
@@ -119,7 +130,7 @@ class Model(nn.Module):
             log_probs = self.head(hidden, batch.targets)
             starts = [sum(batch.lengths[:count]) for count in range(len(batch.lengths))] if self.routed else []
         router_loss = self.router_loss(router_logits, starts, batch) if self.routed else log_probs.new_zeros(())
-        return Output(0 * log_probs, 0 * router_loss) if batch.filler else Output(log_probs, router_loss)
+        return Output(log_probs, router_loss)
 
     def decode(self, batch: Batch, packing: Packing) -> tuple[Tensor, Any]:
         """The hidden states at the trained positions, and the routers' logits."""

@@ -17,6 +17,12 @@ Decode = Callable[[Batch, Packing], Tensor]  # the hidden states at the trained 
 LENGTH = 16
 
 
+def hooked(module: nn.Module) -> bool:
+    """Whether someone has added to what a call of the module does."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(hooks) or "forward" in vars(module)
+
+
 def unpackable_structure(model: Any) -> str | None:
     """What rules packing out before anything is run."""
     config, head = model.config.get_text_config(), model.get_output_embeddings()
@@ -27,7 +33,7 @@ def unpackable_structure(model: Any) -> str | None:
         return "its attention cannot be replaced"
     if getattr(head, "modules_to_save", None):  # PEFT's trained copy of the head
         (head,) = head.modules_to_save.values()
-    return None if type(head) is nn.Linear else "its head is not a plain linear layer"
+    return None if type(head) is nn.Linear and not hooked(head) else "its head is not a plain linear layer"
 
 
 def distance(result: Tensor, expected: Tensor) -> float:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeroloop.config import UserError, notice, say
+from zeroloop.config.engine import read_ds_config
 from zeroloop.run import folder, identity
 from zeroloop.run.files import digest, read_json
 from zeroloop.run.status import STATUS, STOP
@@ -110,11 +111,19 @@ def asked_batch(run: "Run") -> int:
     return typed or implied or DEFAULT_BATCH
 
 
+def layout_in(section: Any) -> Any:
+    """A DeepSpeed config without its paths, which each node may have of its own."""
+    if not isinstance(section, dict):
+        return section
+    return {key: layout_in(value) for key, value in section.items() if not key.endswith("_path")}
+
+
 def compare_nodes(run: "Run", held_out: str | None) -> None:
     skipped = {each.name for each in fields(run.settings) if each.metadata.get("path")} | {*MAY_DIFFER_BY_NODE}
     facts = {name: value for name, value in run.asked.items() if name not in skipped}
     facts |= {identity.BY_CONTENT.get(name, name): value for name, value in run.record["identity"].items()}
     facts |= {"resume_from_checkpoint": bool(run.settings.resume_from_checkpoint)}
+    facts |= {"the DeepSpeed config": run.settings.deepspeed and layout_in(read_ds_config(run.settings.deepspeed))}
     facts |= {"the held-out rows' tokens": held_out, "zeroloop's code": identity.package_fingerprint()}
     facts |= run.record["root_files"] | {f"the version of {name}": v for name, v in run.record["packages"].items()}
     first, *others = run.gather(facts)

@@ -46,6 +46,7 @@ class Run:
     memory: int  # bytes that one rank may use; the same on all ranks, and after a restart on the same hardware
     total_steps: int
     steps_per_epoch: int
+    padded = False  # whether the model pads a micro-batch's rows, which then take more room than their tokens
     total_tokens: int  # roughly, if the last epoch is not whole
 
     def __init__(self, settings: Any, root: Path) -> None:
