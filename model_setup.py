@@ -9,7 +9,8 @@ from typing import Any
 
 import deepspeed
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
@@ -31,6 +32,8 @@ def build_model(run: Run, rows: Rows, held_out: Rows | None) -> Any:
     if settings.finetuning_type == "lora":
         torch.manual_seed(settings.seed)  # again, since loading draws more or fewer numbers by ZeRO stage
         model = add_adapters(model, settings)
+        if settings.adapter_name_or_path:
+            load_adapter(model, settings.adapter_name_or_path)
         warn_if_it_cannot_learn_to_stop(model, rows.stop_ids)
     else:
         frozen = frozen_pattern(model, settings)
@@ -45,13 +48,17 @@ def build_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
 
     The loop sets the rate. A group may carry an `lr_scale` to multiply it by.
     """
-    decayed, others = [], []
+    brought = settings.sections.get("optimizer")  # a DeepSpeed config's "Adam" or "AdamW", which decays every parameter
+    decayed: list[torch.nn.Parameter] = []
+    others: list[torch.nn.Parameter] = []
     for _name, parameter in model.named_parameters():
         if parameter.requires_grad:
             shape = getattr(parameter, "ds_shape", parameter.shape)  # a sharded parameter's own shape is empty
-            (decayed if len(shape) > 1 else others).append(parameter)
+            (decayed if len(shape) > 1 or (brought and settings.weight_decay) else others).append(parameter)
     groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": others, "weight_decay": 0.0}]
-    return torch.optim.AdamW([group for group in groups if group["params"]], betas=(0.9, 0.999), eps=1e-8, fused=True)
+    kind = torch.optim.Adam if brought == "Adam" else torch.optim.AdamW
+    betas = (settings.adam_beta1, settings.adam_beta2)
+    return kind([group for group in groups if group["params"]], betas=betas, eps=settings.adam_epsilon, fused=True)
 
 
 def load_config(settings: Settings) -> Any:
@@ -147,6 +154,24 @@ def add_adapters(model: Any, settings: Settings) -> Any:
         if parameter.requires_grad:
             parameter.data = parameter.data.to(compute.DTYPES[settings.precision])
     return model
+
+
+def load_adapter(model: Any, folder: str) -> None:
+    """Fill the new adapters from saved ones. PEFT alone would pass over a weight that has no place, or no value."""
+    try:
+        saved = load_peft_weights(folder, "cpu", local_files_only=True)
+    except (OSError, ValueError, RuntimeError, SafetensorError):
+        raise UserError(f"{folder} has no readable adapter_model.safetensors. Copy the adapter again.") from None
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with deepspeed.zero.GatheredParameters(trained, modifier_rank=0):
+        own = get_peft_model_state_dict(model, save_embedding_layers=False)
+        shapes, wanted = ({name: each.shape for name, each in weights.items()} for weights in (saved, own))
+        if odd := sorted(name for name in shapes | wanted if shapes.get(name) != wanted.get(name)):
+            raise UserError(
+                f"The adapter in {folder} does not fit this model: {len(odd)} weights differ, such as {odd[0]}. "
+                "Name the base model that it was trained on, and the same lora_target and freeze_ settings."
+            )
+        set_peft_model_state_dict(model, saved)
 
 
 def check_vocabulary(model_config: Any, largest_id: int) -> None:

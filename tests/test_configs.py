@@ -145,8 +145,6 @@ def field_configs():
 @pytest.mark.slow
 @pytest.mark.parametrize("text", field_configs(), ids=range(len(field_configs())))
 def test_a_config_from_the_field_runs_as_it_is(tmp_path, models, monkeypatch, text):
-    if '"optimizer"' in text:
-        pytest.skip("an optimizer section is refused")
     for name in ("tensorboard", "wandb"):
         if name in text:
             pytest.importorskip(name)

@@ -11,6 +11,8 @@ from zeroloop import config
 from zeroloop.config import Settings, UserError, read_settings
 from zeroloop.config.engine import read_ds_config
 
+ADAM = {"type": "AdamW", "params": {"lr": 1e-3}}
+
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
@@ -44,6 +46,8 @@ def warmup(kind="WarmupLR", **params):
         ("", warmup(warmup_max_lr=3e-4), {"learning_rate": 3e-4, "warmup_steps": 1000}),
         ("", warmup("WarmupDecayLR"), {"learning_rate": 1e-3, "lr_scheduler_type": "linear"}),
         ("--learning_rate 5e-5", warmup("WarmupDecayLR", warmup_max_lr="auto"), {"learning_rate": 5e-5}),
+        ("", {"optimizer": ADAM} | warmup(warmup_max_lr=3e-4), {"learning_rate": 3e-4}),
+        ("", {"optimizer": {"type": "Adam", "params": {"betas": ["auto", 0.95]}}}, {"adam_beta2": 0.95}),
     ],
 )
 def test_a_config_beats_the_defaults(read, flags, ds, expected):
@@ -74,6 +78,9 @@ def test_a_config_beats_the_defaults(read, flags, ds, expected):
         ("", '{"train_batch_size": 8, "train_batch_size": 4}', "set twice"),
         ("", '{"train_batch_size": 8', "line 1: not valid JSON"),
         ("", "", "not valid JSON"),
+        ("--learning_rate 1e-4", {"optimizer": ADAM}, "learning_rate is 0.0001.*optimizer.params.lr.*0.001"),
+        ("", {"optimizer": {"type": "Lamb"}}, "Lamb. Choose Adam or AdamW"),
+        ("", {"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad.*not supported"),
     ],
 )
 def test_conflicts_and_faults_are_refused_by_name(read, flags, ds, words):

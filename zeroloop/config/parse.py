@@ -20,7 +20,7 @@ from zeroloop.config.foreign import without_foreign_keys
 from zeroloop.config.hostfile import check_launcher
 from zeroloop.config.messages import UserError, nearest, say
 from zeroloop.config.settings import Settings
-from zeroloop.config.stated import Stated, stated_by_ds_config
+from zeroloop.config.stated import Stated, stated_by_adapter, stated_by_ds_config
 from zeroloop.config.text import read_text
 
 S = TypeVar("S", bound=Settings)
@@ -53,6 +53,8 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
     settings.given = set(values)
     if settings.deepspeed:
         adopt(settings, stated_by_ds_config(settings))
+    if settings.adapter_name_or_path and not settings.loss_of:  # that mode loads a saved model instead
+        adopt(settings, stated_by_adapter(settings))
     factors = settings.per_device_train_batch_size or settings.gradient_accumulation_steps
     if factors and "global_batch_size" not in {*settings.given, *settings.stated_by}:
         settings.global_batch_size = None  # the quick start's

@@ -42,6 +42,7 @@ class Settings:
     lora_dropout: float = defining(0.0, "Dropout on the adapters' input.", least=0, below=1)
     lora_target: tuple[str, ...] = defining(("all",), "Modules to adapt. `all` is every linear layer but the head.")
     additional_target: tuple[str, ...] = defining((), "Modules trained in full beside the adapters, such as lm_head.")
+    adapter_name_or_path: str | None = defining(None, "Start from the LoRA adapter in this folder.", path=True)
     quantization_bit: Literal[4] | None = defining(None, "Keep the frozen weights in 4 bits (LoRA, ZeRO 1 or 2).")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
         "auto", "Working precision. `auto` is bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU."
@@ -95,6 +96,9 @@ class Settings:
     warmup_ratio: float = defining(0.0, "The share of the steps over which the rate rises.", least=0, below=1)
     warmup_steps: int = defining(0, "The same as a count, which beats the ratio.", least=0)
     weight_decay: float = defining(0.0, "AdamW's decay, on matrices only.", least=0)
+    adam_beta1: float = defining(0.9, "AdamW's decay of the mean gradient.", least=0, below=1)
+    adam_beta2: float = defining(0.999, "AdamW's decay of the mean squared gradient.", least=0, below=1)
+    adam_epsilon: float = defining(1e-8, "What AdamW adds to its divisor.", least=0)
     max_grad_norm: float = defining(1.0, "Clip the gradient to this norm; 0 does not clip.", least=0)
     seed: int = defining(42, "Decides the order of the rows, the adapters' start and dropout.", least=0)
 
