@@ -4,6 +4,7 @@
 #                stop [DIR]              save at the next step, and end every rank
 #                status [DIR]            step, loss, speed, time left, last checkpoint and nodes
 #                logs [DIR]              follow the output
+#                nsys [recipe.yaml] ...  five steps under Nsight Systems, which touch no run
 #                prefetch [recipe.yaml]  fetch the model and data; needs no torch
 #                setup [COMMAND]         only install what a command needs, and print the Python that has it
 #                test [--all] [pytest's arguments]
@@ -21,6 +22,7 @@ refuse() { echo "error: $1" >&2; exit 2; }
 
 case ${1:-help} in
     start | resume | stop | status | logs | prefetch | setup | test) ;;
+    nsys) command -v nsys >/dev/null || refuse "nsys is not on PATH. Install Nsight Systems, or use start --profile." ;;
     help | -h | --help) usage; exit ;;
     *) usage >&2; refuse "There is no command named $1. Give one of those above." ;;
 esac
@@ -33,11 +35,17 @@ python=${PYTHON:-$(command -v python3 || echo python)}
 export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
 "$python" -c 'import zeroloop.tools.launch' 2>/dev/null ||
     refuse "$python has no zeroloop. Activate the Python that has it, or install it: pip install /path/to/its/checkout"
-if [ "$1" = setup ]; then purpose=${2:-start}; else purpose=$1; fi
+if [ "$1" = setup ]; then purpose=${2:-start}; elif [ "$1" = nsys ]; then purpose=start; else purpose=$1; fi
 python=$("$python" -m zeroloop.tools.launch.install "$here" "$purpose")
 
 case $1 in
     setup) echo "$python" ;;
+    nsys)
+        mkdir -p profiles
+        export ZEROLOOP_NSYS=1  # torch.profiler stands aside, since only one of the two can watch the GPU
+        exec nsys profile --trace cuda,nvtx --sample none --cpuctxsw none --output "profiles/$(date +%Y%m%d-%H%M%S)" \
+            "$python" -m zeroloop.tools.launch "$here" start "${@:2}" --profile
+        ;;
     prefetch) exec "$python" -m zeroloop.tools.prefetch "${@:2}" ;;
     test)
         [ -d "$here/tests" ] || refuse "$here has no tests. Run them in zeroloop's checkout."

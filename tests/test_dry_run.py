@@ -43,7 +43,7 @@ def test_a_run_in_the_folder_is_untouched_and_a_supervisor_sees_no_run(tmp_path,
     job.run(lambda rank: os.environ.update(ZEROLOOP_STATUS=str(status)), dry_run=True, learning_rate=1e-3)
     assert contents(job.folder) == before
     told = json.loads(status.read_text())
-    assert (told["state"], told["total_steps"]) == ("finished", None)
+    assert (told["state"], told["step"], told["total_steps"]) == ("finished", None, None)
 
 
 def test_a_failure_is_reported_and_leaves_nothing(tmp_path, models):

@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import shutil
 import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import logged, write_ds_config
+from harness import flags, logged, write_ds_config
+from launch_support import Project
 from run_support import Job, assert_identical, at_step, die, patch, stop_at
 
 import data
@@ -168,3 +170,21 @@ def test_the_verdict_on_a_long_job(capsys, seconds, expected):
     line = capsys.readouterr().out
     assert "data 1%, compute 90%, communication 0%, optimizer 9%" in line and expected in line
     assert ("drop quantization_bit" in line) == ("poor" in expected)
+
+
+def test_under_nsys_the_steps_run_without_torch_s_profiler(tmp_path, models):
+    output = Job(tmp_path, models(), profile=True).run(lambda rank: os.environ.update(ZEROLOOP_NSYS="1"))
+    assert re.findall(r"step (\d)/8", output) == list("12345")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["rows.jsonl", "zero1.json"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nsys"), reason="needs Nsight Systems")
+def test_launch_sh_wraps_the_steps_in_nsys(tmp_path, models):
+    project, job = Project(tmp_path / "project", real=True), Job(tmp_path / "job", models())
+    try:
+        assert "The profiled steps are done" in project.launch("nsys", *flags(**job.settings)).ends()
+    finally:
+        project.kill_everything()
+    assert len(list(project.folder.glob("profiles/*.nsys-rep"))) == 1
+    assert not (project.folder / "out").exists()

@@ -65,7 +65,8 @@ class Log:
         took, self.last_event = now - self.last_event, now
         self.seconds_per_step += (took - self.seconds_per_step) * (0.3 if self.seconds_per_step else 1)
         left = self.seconds_per_step * (run.total_steps - step)
-        run.status.update(phase="training", step=step, seconds_per_step=self.seconds_per_step, seconds_left=left)
+        progress = {} if run.trial else {"step": step, "seconds_left": left}
+        run.status.update(phase="training", seconds_per_step=self.seconds_per_step, **progress)
         self.bar.update()
 
     def collect(self) -> None:

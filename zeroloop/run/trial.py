@@ -28,7 +28,8 @@ class Trial:
         return self.scratch
 
     def begin(self) -> None:
-        if self.run.settings.profile:
+        self.run.status.update(step=None)  # a supervisor would take it for a run's progress
+        if self.run.settings.profile and not os.environ.get("ZEROLOOP_NSYS"):  # as `launch.sh nsys` sets it
             self.profiler = self.run.together(profiling.start_profiler, self.run)
 
     def after_step(self, signalled: bool) -> tuple[bool, bool]:
@@ -42,7 +43,8 @@ class Trial:
             return False, True
         if self.steps < (2 if settings.dry_run else profiling.STEPS):
             return settings.dry_run and not settings.save_nothing, False
-        self.verdict = self.judge() if settings.dry_run else f"The traces are in {settings.profile_dir}."
+        traces = f"The traces are in {settings.profile_dir}." if self.profiler else "The profiled steps are done."
+        self.verdict = self.judge() if settings.dry_run else traces
         run.finished = True
         return False, True
 
