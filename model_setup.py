@@ -129,20 +129,25 @@ def frozen_pattern(model: Any, settings: Settings) -> str:
 
 def add_adapters(model: Any, settings: Settings) -> Any:
     modules, frozen = [name for name, _ in model.named_modules()], frozen_pattern(model, settings)
-    for target in {*settings.lora_target, *settings.additional_target} - {"all", "all-linear"}:
+    named = [target for target in settings.lora_target if target not in ("all", "all-linear")]
+    if named and len(named) < len(settings.lora_target):
+        raise UserError(f"In lora_target, all stands alone. List every module, or put {named[0]} in additional_target.")
+    for target in (*named, *settings.additional_target):
         found = [name for name in modules if name == target or name.endswith(f".{target}")]
         if not found:
             leaves = sorted({name.rsplit(".", 2)[-2] for name, _ in model.named_parameters() if "." in name})
             raise UserError(f"The model has no module {target} to train. Choose among: {', '.join(leaves)}.")
         if target in settings.lora_target and all(re.fullmatch(frozen, name) for name in found):
             raise UserError(f"{target} is frozen. Set freeze_vision_tower or freeze_multi_modal_projector to false.")
+    # A state-space block hands its last weight straight to a kernel, which would pass an adapter by.
+    bypassed = [re.escape(name.removesuffix("conv1d") + "out_proj") for name in modules if name.endswith(".conv1d")]
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         lora_dropout=settings.lora_dropout,
-        target_modules="all-linear" if {"all", "all-linear"} & {*settings.lora_target} else list(settings.lora_target),
-        exclude_modules=frozen or None,
+        target_modules=named or "all-linear",
+        exclude_modules="|".join(filter(None, [frozen, *bypassed])) or None,
         modules_to_save=list(settings.additional_target) or None,
     )
     try:

@@ -140,7 +140,11 @@ def editing(edit):
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_of_the_model_is_never_bypassed(attempt, edit):
-    output = attempt(before=editing(EDITS[edit]), finetuning_type="full", precision="bf16").succeeded().output
+    output = (
+        attempt(before=editing(EDITS[edit]), finetuning_type="full", precision="bf16", save_nothing=True)
+        .succeeded()
+        .output
+    )
     assert "fused layers" in output.split("without")[1]
     assert ("rows are padded" in output) == (edit == "head hook")
 

@@ -13,6 +13,7 @@ from zeroloop.compute.device import Job
 def silence_memory_reports() -> None:
     """DeepSpeed's optimizers force a debugging report as they start, each with a full garbage collection."""
     warnings.filterwarnings("ignore", r"`torch\.distributed\.", FutureWarning)  # its calls, which no user can change
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     for name in ("bf16_optimizer", "zero.stage3", "zero.parameter_offload"):
         module: Any = importlib.import_module(f"deepspeed.runtime.{name}")
         module.see_memory_usage = lambda *arguments, **options: None

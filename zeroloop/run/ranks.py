@@ -80,7 +80,8 @@ class Ranks:
             rank=self.rank,
             world_size=self.count,
             timeout=default_pg_timeout,
-            device_id=device if kind == "cuda" else None,
+            # As in DeepSpeed: a bound device makes later groups split this one, which can fail on a single rank.
+            device_id=device if kind == "cuda" and self.count > 1 else None,
         )
         self.group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.count > 1 else None
         skip_shared_memory_op()
