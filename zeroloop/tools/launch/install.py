@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from zeroloop.tools.launch.gpus import visible_gpus
 
-PREFETCH = ("datasets", "tqdm", "pyyaml")
+PREFETCH = ("datasets", "tqdm", "pyyaml", "hjson")
 TORCH = ("torch", "torchvision")  # built for each other, and for the machine
 OURS, UNFINISHED = "made-by-launch.sh", "unfinished"  # marks in a virtual environment
 LAST_PYTHON = Path("runs", ".launch", "python")
