@@ -25,12 +25,12 @@ def table(outcome):
     return {name: dict(zip(COLUMNS, map(read, cells), strict=True)) for name, *cells in rows}
 
 
-def test_7b_full_on_two_cards_of_80e9_bytes_needs_zero3(tmp_path):
+def test_7b_full_on_two_80_gb_cards_needs_zero3(tmp_path):
     outcome = plan(
-        tmp_path, "7B", finetuning_type="full", cutoff_len=256, global_batch_size=2, gpus=2, gpu_memory_gib=80e9 / GIB
-    )
+        tmp_path, "7B", finetuning_type="full", cutoff_len=256, global_batch_size=2, gpus=2, gpu_memory_gib=79.6
+    )  # what an H100 sold as 80 GB has
     rows, count = table(outcome), SIZES["7B"][1]
-    assert [rows[name]["verdict"] for name in ("zero1", "zero2", "zero3")] == ["too large", "too large", "fits"]
+    assert [rows[name]["verdict"] for name in ("zero1", "zero2", "zero3")] == ["too large", "too tight", "fits"]
     assert "Recommended: zero3," in outcome.output
     assert f"{12 * count / GIB:.2f} GiB under every config" in outcome.output
     # The ZeRO paper: stage 3 moves the weights three times, of which a rank sends all but its own half.
