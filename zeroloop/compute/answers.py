@@ -141,10 +141,11 @@ def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch]
     model.eval()
     lines = []
     for index in tqdm(range(len(rows)), "Loss", unit=" rows", delay=1, leave=False):
-        batch = Batch.of(rows[index]).to(device)
-        line = {name: rows[index][0][name].tolist() for name in ("input_ids", "labels")}
+        row = rows[index]
+        batch = Batch.of(row).to(device)
+        line = {name: row[0][name].tolist() for name in ("input_ids", "labels")}
         line |= {"loss": summed_loss(model(batch), batch).item(), "trained": len(batch.targets)}
-        line["images"] = [vars(picture) | {"processor": None} for picture in rows[index][0].get("images", ())]
+        line["images"] = [vars(picture) | {"processor": None} for picture in row[0].get("images", ())]
         lines.append(json.dumps(line) + "\n")
     try:
         Path(settings.loss_file).write_text("".join(lines))

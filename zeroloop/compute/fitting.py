@@ -14,7 +14,7 @@ from zeroloop.compute.batch import Batch
 from zeroloop.compute.device import DTYPES, Job, choose_precision, why_no_warm_up
 from zeroloop.compute.fused import unfusable_config
 from zeroloop.compute.model import Model
-from zeroloop.compute.overheads import drop_copies_for_one_rank, silence_memory_reports
+from zeroloop.compute.overheads import drop_copies_for_one_rank, silence_distributed_warnings, silence_memory_reports
 from zeroloop.compute.shape import planned_shape
 from zeroloop.compute.summary import summarise
 from zeroloop.config import memory
@@ -31,6 +31,7 @@ def choose_ds_config(run: Job, model_config: Any, rows: Any) -> dict[str, Any]:
     """The user's DeepSpeed config or the fastest that fits, completed for the loop. Resolves the precision."""
     settings = run.settings
     silence_memory_reports()
+    silence_distributed_warnings()
     settings.precision = choose_precision(settings.precision, run.device)
     if run.device.type == "cuda":
         limit_allocator(run)

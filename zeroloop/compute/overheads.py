@@ -12,11 +12,15 @@ from zeroloop.compute.device import Job
 
 def silence_memory_reports() -> None:
     """DeepSpeed's optimizers force a debugging report as they start, each with a full garbage collection."""
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.", FutureWarning)  # its calls, which no user can change
-    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     for name in ("bf16_optimizer", "zero.stage3", "zero.parameter_offload"):
         module: Any = importlib.import_module(f"deepspeed.runtime.{name}")
         module.see_memory_usage = lambda *arguments, **options: None
+
+
+def silence_distributed_warnings() -> None:
+    """Torch warns about how DeepSpeed calls it, which no user can change."""
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.", FutureWarning)
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
 def drop_copies_for_one_rank(engine: Any, run: Job) -> None:
