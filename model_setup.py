@@ -11,11 +11,11 @@ import deepspeed
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoTokenizer
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from zeroloop import compute
-from zeroloop.config import Settings, UserError, notice, require
+from zeroloop.config import Settings, UserError, notice
 from zeroloop.rows import Rows
 from zeroloop.run import Run
 
@@ -92,15 +92,7 @@ def load_model(model_config: Any, run: Run) -> Any:
     settings = run.settings
     sharded = run.ds_config["zero_optimization"]["stage"] == 3
     options = {"dtype": compute.DTYPES[settings.precision], "trust_remote_code": settings.trust_remote_code}
-    quantization = None
-    if settings.quantization_bit:
-        require("bitsandbytes", "4bit", "quantization_bit")
-        quantization = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=options["dtype"],
-        )
+    quantization = compute.four_bits(options["dtype"]) if settings.quantization_bit else None
 
     # Transformers shards a model as it builds it, but only while this object is alive.
     sharding = HfDeepSpeedConfig(run.ds_config) if sharded else None
@@ -110,12 +102,7 @@ def load_model(model_config: Any, run: Run) -> Any:
         else:
             options |= {} if sharded else {"device_map": {"": run.device}}
             options |= {"quantization_config": quantization} if quantization else {}
-            name, loader = settings.model_name_or_path, compute.auto_class(model_config)
-            model, found = loader.from_pretrained(name, output_loading_info=True, **options)
-            if missing := sorted(found["missing_keys"]):  # Transformers would fill them with random numbers
-                raise UserError(
-                    f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Fetch it again."
-                )
+            model = compute.from_pretrained(settings.model_name_or_path, model_config, **options)
     del sharding
     if sharded:
         compute.gather_experts_together(model)

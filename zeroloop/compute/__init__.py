@@ -7,6 +7,8 @@ from zeroloop.compute.fitting import choose_ds_config, prepare
 from zeroloop.compute.loading import (
     auto_class,
     explain_failure,
+    four_bits,
+    from_pretrained,
     frozen_parts,
     gather_experts_together,
     load_processor,
@@ -23,6 +25,8 @@ __all__ = [
     "auto_class",
     "choose_ds_config",
     "explain_failure",
+    "four_bits",
+    "from_pretrained",
     "frozen_parts",
     "gather_experts_together",
     "load_processor",

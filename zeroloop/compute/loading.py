@@ -11,7 +11,7 @@ from deepspeed.utils import set_z3_leaf_modules
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from zeroloop.config.messages import UserError, require
@@ -44,6 +44,22 @@ def takes_images(config: Any) -> bool:
 def auto_class(config: Any) -> Any:
     """The class of Transformers that builds or loads this model."""
     return AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
+
+
+def four_bits(dtype: torch.dtype) -> Any:
+    """How frozen weights are quantised. An adapter learns to correct just this rounding, so the tools use it too."""
+    require("bitsandbytes", "4bit", "quantization_bit")
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def from_pretrained(name: str, config: Any, **options: Any) -> Any:
+    """Transformers' own, except that it refuses missing weights, which Transformers fills with random numbers."""
+    model, found = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
+    if missing := sorted(found["missing_keys"]):
+        raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Fetch it again.")
+    return model
 
 
 def load_processor(settings: Any, least: int, most: int) -> Any:
