@@ -1,6 +1,7 @@
 """`zeroloop evaluate` and `generate` answer about images as the model does on each row alone."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,8 @@ from test_images_support import mixed_rows, own_inputs, tiny_model, write_jsonl
 from test_images_training import run
 from test_tools_support import refused, zeroloop
 from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+from zeroloop.compute import answers
 
 NEW_TOKENS = 6
 
@@ -34,10 +37,14 @@ def own_answer(base, final, kind, row, folder):
 def test_evaluate_and_generate(tmp_path, tmp_path_factory, kind):
     base, rows = tiny_model(tmp_path_factory.getbasetemp(), kind), mixed_rows(tmp_path)
     write_jsonl(tmp_path / "rows.jsonl", rows)
-    run(tmp_path, base, max_steps=2, eval_dataset="rows.jsonl").succeeded()
+    short_answers = lambda _: setattr(answers, "NEW_TOKENS", NEW_TOKENS)  # noqa: E731
+    trained = run(tmp_path, base, before=short_answers, max_steps=2, eval_dataset="rows.jsonl", show_answers=3)
+    trained.succeeded()
     final = shutil.copytree(tmp_path / "out" / "final", tmp_path / "elsewhere")  # its pixel limits must travel with it
     expected = [own_answer(base, final, kind, row, tmp_path) for row in rows]
     assert len(set(expected)) > 1
+    assert re.findall(r"^after   (.*)", trained.output, re.M) == [" ".join(each.split()) for each in expected[:3]]
+    assert re.search(r"^images  .*1.png, .*2.png$", trained.output, re.M)
 
     short = ("--max_new_tokens", NEW_TOKENS)
     zeroloop(tmp_path, "evaluate", final, "--dataset", "rows.jsonl", "--output", "scores", *short).succeeded()

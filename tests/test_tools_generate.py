@@ -1,8 +1,14 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
-from harness import byte_tokenizer
+from harness import ROOT, byte_tokenizer
+from run_support import Job, patch
 from test_tools_support import greedy, plain, refused, trained_run, zeroloop
 
+from zeroloop.compute import answers
 from zeroloop.tools import generate
 
 TEMPLATE = (
@@ -60,3 +66,20 @@ def test_a_full_gpu_is_a_message(tmp_path, run):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     refused(zeroloop(tmp_path, "generate", run, before=lambda: setattr(generate, "load_saved", full)), "out of memory")
+
+
+def test_a_finished_run_stays_finished_if_its_answers_cannot_be_shown(tmp_path, models):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    job = Job(tmp_path, models(), max_steps=1, val_size=1, show_answers=1)
+    assert "zeroloop generate out" in job.run(patch(answers, "load_saved", full))
+    assert job.read("status.json")["state"] == "finished"
+
+
+@pytest.mark.slow
+def test_standard_output_holds_the_answer_alone(run, models):
+    command = [sys.executable, "-m", "zeroloop", "generate", run, "--prompt", "red", "--max_new_tokens", "10"]
+    environment = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert output == answer(plain(models(), run / "final"), ("user", "red")) + "\n"

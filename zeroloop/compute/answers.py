@@ -1,6 +1,8 @@
 """Using a saved model through plain Transformers and PEFT, as whoever gets the result will: answers and losses."""
 
 import json
+import textwrap
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +12,20 @@ from typing import Any
 import numpy as np
 import torch
 from peft import PeftModel
+from safetensors import SafetensorError
 from tqdm import tqdm
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from zeroloop.compute.batch import UNTRAINED, Batch
 from zeroloop.compute.device import DTYPES, Job, choose_precision
-from zeroloop.compute.loading import auto_class, explain_failure, keep_4bit_weights_trainable, takes_images
+from zeroloop.compute.loading import (
+    explain_failure,
+    four_bits,
+    from_pretrained,
+    keep_4bit_weights_trainable,
+    takes_images,
+)
 from zeroloop.compute.model import Model, Output
 from zeroloop.config.messages import UserError, notice, require, say
 
@@ -49,22 +58,29 @@ def load_saved(name: str, settings: Any, device_map: Any = "auto") -> Any:
     """A whole model, or an adapter on `model_name_or_path`, which is in 4 bits if it was so in training."""
     adapter, dtype = Path(name, "adapter_config.json").is_file(), choose_precision(settings.precision, default_device())
     options = {"dtype": DTYPES[dtype], "trust_remote_code": settings.trust_remote_code}
-    if settings.quantization_bit:
-        require("bitsandbytes", "4bit", "quantization_bit")
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=DTYPES[dtype],
-        )
+    options |= {"quantization_config": four_bits(DTYPES[dtype])} if settings.quantization_bit else {}
+    options["device_map"] = device_map if torch.cuda.is_available() else "cpu"  # `auto` would look for a disk
     base = settings.model_name_or_path if adapter else name
     with explain_failure(base, "weights"):
-        # On a CPU, `auto` would look for a disk to spill to.
-        model = auto_class(load_config(base, settings)).from_pretrained(
-            base, device_map=device_map if torch.cuda.is_available() else "cpu", **options
-        )
+        model = from_pretrained(base, load_config(base, settings), **options)
     keep_4bit_weights_trainable(model)  # the repacked kind rounds otherwise, and fails on some shapes
-    return PeftModel.from_pretrained(model, name) if adapter else model
+    return with_saved_adapter(model, name) if adapter else model
+
+
+def with_saved_adapter(base: Any, name: str, **options: Any) -> Any:
+    """PEFT only warns of a weight that has no place or no value, and then answers as the base would."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
+            return PeftModel.from_pretrained(base, name, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except (UserWarning, RuntimeError, ValueError, OSError, SafetensorError) as error:
+        reason = textwrap.shorten(str(error), 200, placeholder="...").rstrip(".")
+        raise UserError(
+            f"The adapter in {name} is damaged, or does not fit its base model: {reason}. "
+            "Copy it again, or name the model that it was trained from with --model_name_or_path."
+        ) from None
 
 
 def complete(
@@ -110,19 +126,34 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
     settings, final = run.settings, Path(run.folder) / "final"
     if not settings.show_answers or run.rank:
         return
-    if not held_out or settings.random_weights or not final.exists() or hasattr(tokenizer, "image_processor"):
-        notice("show_answers needs held-out rows, a text model with real weights and final/, so it shows nothing.")
+    if not held_out or settings.random_weights or not final.exists():
+        notice("show_answers needs held-out rows, a model with real weights and final/, so it shows nothing.")
         return
     unset_hf_deepspeed_config()  # or else one rank would load a shard, and wait for the others
-    sequences = [held_out[index][0] for index in range(min(settings.show_answers, len(held_out)))]
-    prompts = [each["input_ids"][: max(1, np.argmax(each["labels"] != UNTRAINED))].tolist() for each in sequences]
-    before, after = (
-        complete(load_saved(name, settings), tokenizer, prompts, held_out.stop_ids, NEW_TOKENS)
-        for name in (settings.model_name_or_path, str(final))
-    )
-    for texts in zip(tokenizer.batch_decode(prompts, skip_special_tokens=True), before, after, strict=True):
+    tokenizer = tokenizer.tokenizer if hasattr(tokenizer, "image_processor") else tokenizer
+    asked = [first_prompt(held_out[index][0]) for index in range(min(settings.show_answers, len(held_out)))]
+    prompts, pictures = [prompt for prompt, _ in asked], [each for _, images in asked for each in images]
+    try:
+        before, after = (
+            complete(load_saved(name, settings), tokenizer, prompts, held_out.stop_ids, NEW_TOKENS, pictures)
+            for name in (settings.model_name_or_path, str(final))
+        )
+    except (UserError, torch.OutOfMemoryError) as error:  # the engine still holds its memory, and the run is finished
+        reason = error if isinstance(error, UserError) else "a second model does not fit the memory."
+        notice(f"No answers are shown: {reason} For some, run: zeroloop generate {run.folder}")
+        return
+    for (prompt, images), *answers in zip(asked, before, after, strict=True):
+        texts = tokenizer.decode(prompt, skip_special_tokens=True), *answers
         question, old, new = (" ".join(text.split()) for text in texts)
-        say(f"\nprompt  {'...' * (len(question) > 110)}{question[-110:]}\nbefore  {old}\nafter   {new}")
+        shown = f"\nimages  {', '.join(each.name for each in images)}" if images else ""
+        say(f"{shown}\nprompt  {'...' * (len(question) > 110)}{question[-110:]}\nbefore  {old}\nafter   {new}")
+
+
+def first_prompt(sequence: dict[str, Any]) -> tuple[list[int], list[Any]]:
+    """The tokens before the first trained one, and the images among them."""
+    prompt = sequence["input_ids"][: max(1, np.argmax(sequence["labels"] != UNTRAINED))]
+    images = sequence.get("images")
+    return prompt.tolist(), images[0].processor.within({"input_ids": prompt, "images": images}) if images else []
 
 
 @torch.no_grad()

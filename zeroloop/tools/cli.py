@@ -1,5 +1,6 @@
 """The command line. Each tool is imported only when it is asked for, so that `doctor` runs on a broken install."""
 
+import logging
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print("usage: zeroloop COMMAND [--help]\n")
         print("\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items()))
         return
+    silence_the_choice_of_the_cpu()
     try:
         with plain_errors():
             if command not in COMMANDS:
@@ -36,3 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def silence_the_choice_of_the_cpu() -> None:
+    """DeepSpeed announces it on standard output as it is imported, where it would end up among a model's answers."""
+    logging.getLogger("DeepSpeed").addFilter(lambda line: "Setting accelerator to CPU" not in str(line.msg))

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from zeroloop.config import UserError, require
+from zeroloop.compute import four_bits
+from zeroloop.config import UserError
 from zeroloop.run.index import Index
 from zeroloop.run.saved import Checkpoint
 
@@ -86,8 +87,11 @@ def merged_tensors(wrapped: Any, rounded_from: torch.dtype | None) -> Tensors:
 
 
 def through_4_bits(matrix: Tensor) -> Tensor:
-    kernels = require("bitsandbytes", "4bit", "Merging a 4-bit run").functional
-    return kernels.dequantize_4bit(*kernels.quantize_4bit(matrix, quant_type="nf4", compress_statistics=True))
+    how = four_bits(matrix.dtype)
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    options = {"quant_type": how.bnb_4bit_quant_type, "compress_statistics": how.bnb_4bit_use_double_quant}
+    return dequantize_4bit(*quantize_4bit(matrix, **options))
 
 
 def write_shards(model: Any, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, target: Path) -> None:
