@@ -57,6 +57,8 @@ def test_failures_name_their_cure(tmp_path):
 
     failed(zeroloop(tmp_path, "doctor", before=lambda: sys.modules.update(deepspeed=None)), "deepspeed", "pip install")
     failed(with_patch(sys.modules["peft"], "get_peft_model", old_torchao), "pip uninstall torchao")
+    if trial.is_installed("zeroloop"):  # its metadata holds the ranges
+        failed(with_patch(sys.modules["deepspeed"], "__version__", "0.16.4"), "deepspeed", "0.16.4", ">=0.20.3")
     failed(with_patch(doctor, "visible_gpus", lambda: ["0"]), "nvidia-smi shows 1", "sees none")
     failed(with_patch(doctor, "visible_gpus", lambda: ["0"], "--num_gpus", 8), "Duplicate GPU")
     failed(with_patch(trial, "check_packages", lambda: signal.raise_signal(signal.SIGKILL)), "signal 9")
@@ -82,6 +84,13 @@ def test_a_node_that_refuses_ssh_is_named(tmp_path):
     failed(
         with_ssh(tmp_path, "echo Permission denied >&2; exit 255"), "second", "Permission denied", "without a password"
     )
+
+
+def test_nodes_get_the_variables_that_a_run_would_give_them_but_no_secret(tmp_path):
+    (tmp_path / ".deepspeed_env").write_text("NCCL_SOCKET_IFNAME=fast0\nOWN=1\nHF_TOKEN=a-long-secret\n")
+    failed(with_ssh(tmp_path, 'echo "$@" > asked; exit 255'), "second")
+    asked = (tmp_path / "asked").read_text()
+    assert "NCCL_SOCKET_IFNAME=fast0" in asked and "OWN=1" in asked and "a-long-secret" not in asked
 
 
 @pytest.mark.slow

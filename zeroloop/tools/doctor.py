@@ -35,6 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_number("--timeout", int, 1, 300, "Seconds after which work that has not ended counts as hanging.")
     options = parser.parse_args(arguments)
     layout = read_layout(options.hostfile, options.num_gpus)
+    os.environ.update(variables.needed())  # .deepspeed_env may choose the network that a run would use
     if not layout.hosts:
         check_host()
     sound = (check_nodes if layout.hosts else run_ranks)(layout, options.timeout)
@@ -105,7 +106,8 @@ def run_ranks(layout: Layout, timeout: int) -> bool:
 def check_nodes(layout: Layout, timeout: int) -> bool:
     """Run this command on all nodes at once, as if the rendezvous variables had been set on each."""
     names, slots = list(layout.hosts), [layout.slots or count for count in layout.hosts.values()]
-    shared = variables.saved() | {"NNODES": str(len(names)), "MASTER_PORT": str(layout.port or DEFAULT_PORT)}
+    shared = {name: value for name, value in variables.needed().items() if not variables.is_secret(name, value)}
+    shared |= {"NNODES": str(len(names)), "MASTER_PORT": str(layout.port or DEFAULT_PORT)}
     shared["MASTER_ADDR"] = layout.address or names[0].rpartition("@")[2]
 
     def visit(node: int, *arguments: str) -> subprocess.CompletedProcess[str]:

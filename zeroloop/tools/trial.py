@@ -5,7 +5,7 @@ import os
 import platform
 import time
 from collections.abc import Callable
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, requires, version
 from typing import Any
 
 from zeroloop.config import Settings, UserError
@@ -47,7 +47,7 @@ def run(variables: dict[str, Any], gpus: int) -> None:
 
 def check_packages() -> bool:
     def load(name: str) -> Callable[[], str]:
-        return lambda: str(importlib.import_module(name).__version__)
+        return lambda: supported(name, str(importlib.import_module(name).__version__))
 
     if not attempt("torch", load("torch"), TORCH_CURE):
         return False  # the others would only repeat it
@@ -60,6 +60,16 @@ def check_packages() -> bool:
         cure = "Only quantization_bit needs it. Upgrade it, or set BNB_CUDA_VERSION to a CUDA that it was built for."
         attempt("bitsandbytes", quantise, cure, fatal=False)
     return all(found)
+
+
+def supported(name: str, found: str) -> str:
+    """Another trainer in the same Python may have put its own versions in the place of ours."""
+    from packaging.requirements import Requirement
+
+    for wanted in map(Requirement, (is_installed("zeroloop") and requires("zeroloop")) or ()):
+        if wanted.name == name and not wanted.marker and not wanted.specifier.contains(found, prereleases=True):
+            raise ImportError(f"this is {found}, and zeroloop needs {wanted}")
+    return found
 
 
 def is_installed(name: str) -> bool:
