@@ -11,7 +11,7 @@ WORKDIR /opt/zeroloop
 RUN grep -v '^torch' constraints.txt > pins.txt \
     && python -m pip list --format=freeze | grep -E '^torch(vision)?==' >> pins.txt \
     && python -m pip uninstall -y torchao \
-    && PIP_CONSTRAINT='' python -m pip install --no-cache-dir -c pins.txt '.[kernels,plots]'
+    && PIP_CONSTRAINT='' python -m pip install --no-cache-dir -c pins.txt '.[images,kernels,monitors,plots]'
 
 # Only 4-bit training needs it, and it has no build for some pairs of CUDA and processor.
 RUN PIP_CONSTRAINT='' python -m pip install --no-cache-dir -c pins.txt bitsandbytes \

@@ -115,9 +115,7 @@ def test_a_damaged_best_checkpoint_costs_no_training(tmp_path, models):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["dolly_lora", "full_small", "full_7b_zero3", "full_7b_offload", "long_rows_qlora", "long_rows_full"]
-)
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("recipes/*.yaml")} - {"quickstart"}))
 def test_a_recipe_trains_a_tiny_model(tmp_path, models, name):
     rows = write_rows(tmp_path / "rows.jsonl", ROWS)
     own = {
