@@ -5,9 +5,9 @@ import signal
 
 import pytest
 import torch
-from harness import final_weights, write_ds_config
+from harness import ROOT, final_weights, write_ds_config
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_images_support import tiny_model
 from test_tools_support import logits, plain, refused, trained_run, zeroloop
 from torch.testing import assert_close
@@ -104,12 +104,41 @@ def test_an_unfinished_run_gives_its_newest_checkpoint_its_template_and_its_edit
     run = trained_run(tmp_path, models(), chat_template="own.jinja")
     wanted = final_weights(run)
     shutil.rmtree(run / "final")
+    (tmp_path / "own.jinja").write_text("edited since")
     code = run / "code" / "model_setup.py"
     code.write_text(code.read_text().replace("r=settings.lora_rank,", "r=settings.lora_rank, use_rslora=True,"))
     zeroloop(run, "export", ".", tmp_path / "out").succeeded()
     assert_close(tensors(tmp_path / "out"), wanted)
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
     assert json.loads((tmp_path / "out" / "adapter_config.json").read_text())["use_rslora"]
+
+    (tmp_path / "own.jinja").unlink()
+    copy = shutil.copytree(run / "checkpoint-1", tmp_path / "copy")
+    zeroloop(tmp_path, "export", copy, "away", "--model_name_or_path", models()).succeeded()
+    assert AutoTokenizer.from_pretrained(tmp_path / "away").chat_template == template
+
+
+def test_a_checkpoint_from_before_templates_were_kept_reads_the_file_and_says_so(tmp_path):
+    old = shutil.copytree(ROOT / "tests" / "format_v1", tmp_path / "old")
+    record = json.loads((old / "run" / "run.json").read_text())
+    record["settings"]["chat_template"] = "own.jinja"
+    (old / "run" / "run.json").write_text(json.dumps(record))
+    asked = "export", "run", "out", "--model_name_or_path", "model"
+    refused(zeroloop(old, *asked), "own.jinja", "--chat_template")
+    (old / "own.jinja").write_text("{{ messages }}")
+    assert "own.jinja is read again" in zeroloop(old, *asked).succeeded().output
+    assert AutoTokenizer.from_pretrained(old / "out").chat_template == "{{ messages }}"
+
+
+@pytest.mark.parametrize("command", [("export", "out", "--merge"), ("generate", "--prompt", "red")])
+def test_weights_that_a_model_or_an_adapter_lacks_are_never_made_up(tmp_path, run, models, command):
+    for whole, words in [(models(), "lack 1 weights"), (run / "final", "does not fit")]:
+        copy = shutil.copytree(whole, tmp_path / whole.name)
+        (file,) = copy.glob("*.safetensors")
+        save_file(dict(list(load_file(file).items())[1:]), file)
+        refused(zeroloop(tmp_path, command[0], copy, *command[1:], "--model_name_or_path", models()), words)
+    file.write_bytes(b"cut")
+    refused(zeroloop(tmp_path, command[0], copy, *command[1:], "--model_name_or_path", models()), "Copy it again")
 
 
 def test_a_checkpoint_that_has_left_its_run_needs_its_own_base(tmp_path, run, models):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from zeroloop.config import Settings, UserError
+from zeroloop.config.text import read_text
 from zeroloop.run.files import BLOCK, checksum, digest
 
 ROOT_FILES = ("train.py", "model_setup.py", "data.py", "checkpoint.py")
@@ -46,6 +47,11 @@ def differences(saved: dict[str, Any], current: dict[str, Any], settings: Settin
 
 def root_files(root: Path) -> dict[str, bytes]:
     return {name: (root / name).read_bytes() for name in ROOT_FILES if (root / name).is_file()}
+
+
+def own_template(settings: Settings) -> str | None:
+    """For the checkpoints, which hold no tokenizer, and outlast the file."""
+    return read_text(settings.chat_template, "chat template") if settings.chat_template else None
 
 
 def package_versions() -> dict[str, str]:

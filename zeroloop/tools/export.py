@@ -11,13 +11,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
+from peft import PeftConfig, get_peft_model_state_dict, load_peft_weights
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers.dynamic_module_utils import custom_object_save
 
-from zeroloop.compute import DTYPES, auto_class, explain_failure
-from zeroloop.compute.answers import load_config, load_tokenizer
+from zeroloop.compute import DTYPES, auto_class, explain_failure, from_pretrained
+from zeroloop.compute.answers import load_config, load_tokenizer, with_saved_adapter
 from zeroloop.config import UserError, say
 from zeroloop.rows.template import install_template
 from zeroloop.run import files, folder
@@ -83,6 +83,7 @@ def write_tokenizer(source: Trained, target: Path) -> None:
         tokenizer = source.model_setup().load_tokenizer(settings)
     else:
         tokenizer = load_tokenizer(source.name, settings)
+    tokenizer.chat_template = source.template or tokenizer.chat_template
     install_template(tokenizer, settings)
     tokenizer.save_pretrained(target)
 
@@ -126,7 +127,7 @@ def load(name: str, source: Trained, empty: bool = False) -> Any:
     config = load_config(name, source.settings)
     with explain_failure(name, "weights"):
         if not empty:
-            return auto_class(config).from_pretrained(name, dtype="auto", **trust)
+            return from_pretrained(name, config, dtype="auto", **trust)
         with torch.device("meta"):
             return auto_class(config).from_config(config, **trust)
 
@@ -134,7 +135,7 @@ def load(name: str, source: Trained, empty: bool = False) -> Any:
 def with_adapter(source: Trained, base: Any) -> Any:
     """The base in PEFT's wrapper, with the trained weights in fp32."""
     if not source.checkpoint:
-        return PeftModel.from_pretrained(base, source.name, torch_device="cpu")
+        return with_saved_adapter(base, source.name, torch_device="cpu")
     model = source.model_setup().add_adapters(base, SimpleNamespace(**vars(source.settings) | {"precision": "fp32"}))
     index = weights.index_of(source.checkpoint, model)
     tensors = {name: index.read(name) for name in index.shapes} | weights.buffers_of(source.checkpoint)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.text import read_text
 from zeroloop.run import folder, identity
 from zeroloop.run.files import read_json
 from zeroloop.run.saved import Checkpoint
@@ -26,6 +27,7 @@ class Trained:
     run: Path | None
     record: dict[str, Any]  # run.json, or as much of it as has travelled with the weights
     settings: Any  # those that it was trained with. `model_name_or_path` is the base, if it has one
+    template: str | None  # a checkpoint's, if that was not its base model's own
 
     @property
     def is_adapter(self) -> bool:
@@ -83,27 +85,40 @@ def find(options: Any) -> Trained:
     record = (folder.read_record(run) if run else read_json(path / ORIGIN)) or {}
     if checkpoint:
         verify(checkpoint)
-        same_run = record.get("identity") == checkpoint.manifest["identity"]
-        record |= {"identity": checkpoint.manifest["identity"]}
+    defining = checkpoint.manifest["identity"] if checkpoint else record.get("identity", {})
 
     values = identity.values_of(Settings()) | record.get("settings", {})
-    values |= {name: value for name, value in record.get("identity", {}).items() if name not in BY_PATH}
-    if not checkpoint:  # its tokenizer carries the template
-        values["chat_template"] = None
-    elif same_run and (kept := parent / folder.FINAL / "chat_template.jinja").is_file():
-        values["chat_template"] = str(kept)
-    elif not run and not options.chat_template:
-        notice(f"{path} lies outside its run, so it gets its base model's template. --chat_template gives another.")
+    values |= {name: value for name, value in defining.items() if name not in BY_PATH}
     adapter = read_json(path / "adapter_config.json") or {}
     values["model_name_or_path"] = values["model_name_or_path"] or adapter.get("base_model_name_or_path")
-    values = anchored(values, record)
-    values |= {name: value for name in OVERRIDES if (value := getattr(options, name))}
-    trained = Trained(str(path) if path.exists() else options.model, checkpoint, run, record, SimpleNamespace(**values))
+    values, template = anchored(values, record), None
+    if checkpoint and not options.chat_template:  # anything else has a tokenizer, which carries the template
+        template = template_of(checkpoint, run, record, values["chat_template"])
+    values |= {"chat_template": None} | {name: value for name in OVERRIDES if (value := getattr(options, name))}
+    name, settings = str(path) if path.exists() else options.model, SimpleNamespace(**values)
+    trained = Trained(name, checkpoint, run, record | {"identity": defining}, settings, template)
     if checkpoint or trained.is_adapter:
         trained.check_base()
     else:
         trained.settings.quantization_bit = None  # a merged model has that rounding in its weights
     return trained
+
+
+def template_of(checkpoint: Checkpoint, run: Path | None, record: dict[str, Any], file: str | None) -> str | None:
+    """None stands for the base model's own. A manifest from the first release lacks it, and then the run is asked."""
+    manifest, cure = checkpoint.manifest, "--chat_template gives another."
+    if "chat_template" in manifest:
+        return manifest["chat_template"]
+    if not run:
+        notice(f"{checkpoint.path} lies outside its run, so it gets its base model's template. {cure}")
+    elif record["identity"] == manifest["identity"] and (kept := run / folder.FINAL / "chat_template.jinja").is_file():
+        return read_text(kept, "chat template")
+    elif file and not os.path.isfile(file):
+        raise UserError(f"{checkpoint.path} was trained with {file}, which is gone. Name a copy with --chat_template.")
+    elif file:
+        notice(f"{file} is read again, so it must be as it was in training. {cure}")
+        return read_text(file, "chat template")
+    return None
 
 
 def anchored(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
