@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 from harness import ROOT, conversations, flags, logged, run_train, write_rows
 from test_tools_support import refused, zeroloop
@@ -30,6 +31,14 @@ def test_a_mistyped_command_gets_the_nearest(tmp_path):
 def test_prefetch_is_reached(tmp_path, models):
     job = flags(model_name_or_path=models(), dataset=write_rows(tmp_path / "rows.jsonl", conversations(1)))
     assert "rows.jsonl" in zeroloop(tmp_path, "prefetch", *job).succeeded().output
+
+
+def test_a_download_that_times_out_without_a_word_is_a_message(tmp_path):
+    def stall(*_, **__):
+        raise TimeoutError
+
+    stalling = lambda: setattr(huggingface_hub, "snapshot_download", stall)  # noqa: E731
+    refused(zeroloop(tmp_path, "prefetch", before=stalling), "cannot be fetched: TimeoutError")
 
 
 def test_init_copies_the_project_and_overwrites_nothing(tmp_path):

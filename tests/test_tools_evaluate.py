@@ -5,7 +5,10 @@ import sys
 import pytest
 import torch
 from harness import byte_tokenizer, conversations, logged, write_rows
+from run_support import patch
 from test_tools_support import greedy, plain, refused, trained_run, zeroloop
+
+from zeroloop.tools import evaluate as tool
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +31,24 @@ def prompt_of(messages):
 
 
 def test_the_loss_on_the_held_out_rows_is_the_one_that_training_logged(tmp_path, run):
-    evaluate(tmp_path, run / "checkpoint-8", "--max_new_tokens", 0, "--output", "out").succeeded()
+    outcome = evaluate(tmp_path, run / "checkpoint-8", "--max_new_tokens", 0, "--output", "out").succeeded()
+    assert "note:" not in outcome.output
     metrics, lines = results(tmp_path / "out")
     loss = logged(run, "eval_loss")[-1]
     assert metrics == pytest.approx({"loss": loss, "perplexity": math.exp(loss)}, rel=1e-4) and len(lines) == 3
+
+
+def test_another_draw_of_the_held_out_rows_is_reported(tmp_path, run):
+    assert "may have been trained on" in evaluate(tmp_path, run, "--seed", 1, "--max_new_tokens", 0).succeeded().output
+
+
+def test_flags_for_the_weights_reach_the_answers_too(tmp_path, run):
+    def spy(original, name, settings):
+        print("answers in", settings.precision, settings.quantization_bit)
+        return original(name, settings)
+
+    hook, asked = patch(tool, "load_saved", spy), ("--bf16", "--quantization_bit", 4, "--max_new_tokens", 1)
+    assert "answers in bf16 4" in evaluate(tmp_path, run, *asked, before=lambda: hook(0)).succeeded().output
 
 
 def test_loss_batched_answers_and_scores_equal_those_of_plain_peft(tmp_path, run, models):
@@ -116,6 +133,7 @@ def test_mistakes_are_refused_and_lose_no_answer(tmp_path, run, models):
     (tmp_path / "own.py").write_text("import json\nread = lambda p, r: json.loads(p)\ntext = lambda p, r: p\n")
     refused(evaluate(tmp_path, models()), "--dataset")
     refused(evaluate(tmp_path, run, "--datset", "x"), "Did you mean dataset?")
+    refused(evaluate(tmp_path, run, "--output_dir", "out"), "Did you mean --output?")
     refused(evaluate(tmp_path, run, "--preview", 1), "measured nothing")
     refused(evaluate(tmp_path, run, "--score", "own.py:other"), "no function other")
     refused(evaluate(tmp_path, run, "--baseline", "own.py"), "metrics.json")

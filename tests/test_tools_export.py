@@ -137,8 +137,16 @@ def test_weights_that_a_model_or_an_adapter_lacks_are_never_made_up(tmp_path, ru
         (file,) = copy.glob("*.safetensors")
         save_file(dict(list(load_file(file).items())[1:]), file)
         refused(zeroloop(tmp_path, command[0], copy, *command[1:], "--model_name_or_path", models()), words)
-    file.write_bytes(b"cut")
-    refused(zeroloop(tmp_path, command[0], copy, *command[1:], "--model_name_or_path", models()), "Copy it again")
+
+
+def test_a_damaged_adapter_is_named(tmp_path, run):
+    copy = shutil.copytree(run / "final", tmp_path / "copy")
+    for name in ("adapter_model.safetensors", "adapter_config.json"):
+        (copy / name).write_bytes(b"cut")
+        refused(zeroloop(tmp_path, "export", "copy", "out"), "adapter in copy is damaged")
+        shutil.copy(run / "final" / name, copy)
+    (copy / "adapter_model.safetensors").unlink()
+    refused(zeroloop(tmp_path, "export", "copy", "out"), "adapter in copy is damaged")
 
 
 def test_a_checkpoint_that_has_left_its_run_needs_its_own_base(tmp_path, run, models):
@@ -158,6 +166,7 @@ def test_mistakes_are_refused_and_leave_nothing(tmp_path, run):
     refused(zeroloop(tmp_path, "export", run, run / "final"), "exists")
     refused(zeroloop(tmp_path, "export", run, "out", "--merge", before=full_disk), "Cannot write")
     refused(zeroloop(tmp_path, "export", "./no/such/run", "out"), "no/such/run")
+    refused(zeroloop(tmp_path, "export", run / "checkpoint-9", "out"), "checkpoint-1, checkpoint-2, final")
     copy = shutil.copytree(run, tmp_path / "copy")
     shard = next(copy.glob("checkpoint-2/*optim_states.pt"))
     shard.write_bytes(shard.read_bytes()[:-8] + bytes(range(8)))

@@ -158,7 +158,7 @@ def first_prompt(sequence: dict[str, Any]) -> tuple[list[int], list[Any]]:
 
 @torch.no_grad()
 def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch], torch.Tensor]) -> None:
-    """Write each row's first sequence, summed loss and trained tokens under `loss_of` to `loss_file`."""
+    """Write each row's first sequence, summed loss and trained tokens under `loss_of`, and what rows it is `of`."""
     device = default_device()
     saved = load_saved(settings.loss_of, settings, {"": device})
     if rows.largest_id >= saved.config.get_text_config().vocab_size:
@@ -175,7 +175,7 @@ def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch]
         row = rows[index]
         batch = Batch.of(row).to(device)
         line = {name: row[0][name].tolist() for name in ("input_ids", "labels")}
-        line |= {"loss": summed_loss(model(batch), batch).item(), "trained": len(batch.targets)}
+        line |= {"loss": summed_loss(model(batch), batch).item(), "trained": len(batch.targets), "of": rows.fingerprint}
         line["images"] = [vars(picture) | {"processor": None} for picture in row[0].get("images", ())]
         lines.append(json.dumps(line) + "\n")
     try:

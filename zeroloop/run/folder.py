@@ -72,6 +72,11 @@ def checkpoint_steps(folder: Path) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
+def results(folder: Path) -> list[str]:
+    """The names of its checkpoints, oldest first, and then of final/."""
+    return [f"checkpoint-{step}" for step in checkpoint_steps(folder)] + [FINAL] * (folder / FINAL).is_dir()
+
+
 def check_format(content: dict[str, Any], path: Path) -> None:
     if content["format"] > FORMAT:
         raise UserError(f"{path} has format {content['format']}, which a later zeroloop wrote. Upgrade zeroloop.")

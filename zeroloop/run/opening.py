@@ -31,6 +31,7 @@ def open_folder(run: "Run", rows: Any, held_out: Any) -> None:
     record = run.record = {
         "format": folder.FORMAT,
         "identity": current,
+        "held_out": held_out.fingerprint if held_out else None,
         "root_files": {name: digest(content) for name, content in run.code.items()},
         "packages": identity.package_versions(),
         "given": {name: run.asked[name] for name in sorted(settings.given) if name not in ONCE_ONLY},
@@ -38,7 +39,7 @@ def open_folder(run: "Run", rows: Any, held_out: Any) -> None:
         "working_folder": os.getcwd(),
         "hardware": run.hardware,
     }
-    compare_nodes(run, held_out.fingerprint if held_out else None)
+    compare_nodes(run)
     take(run)
     saved, steps, finished = survey(run)
     source = find_source(run, saved)
@@ -118,13 +119,13 @@ def layout_in(section: Any) -> Any:
     return {key: layout_in(value) for key, value in section.items() if not key.endswith("_path")}
 
 
-def compare_nodes(run: "Run", held_out: str | None) -> None:
+def compare_nodes(run: "Run") -> None:
     skipped = {each.name for each in fields(run.settings) if each.metadata.get("path")} | {*MAY_DIFFER_BY_NODE}
     facts = {name: value for name, value in run.asked.items() if name not in skipped}
     facts |= {identity.BY_CONTENT.get(name, name): value for name, value in run.record["identity"].items()}
     facts |= {"resume_from_checkpoint": bool(run.settings.resume_from_checkpoint)}
     facts |= {"the DeepSpeed config": run.settings.deepspeed and layout_in(read_ds_config(run.settings.deepspeed))}
-    facts |= {"the held-out rows' tokens": held_out, "zeroloop's code": identity.package_fingerprint()}
+    facts |= {"the held-out rows' tokens": run.record["held_out"], "zeroloop's code": identity.package_fingerprint()}
     facts |= run.record["root_files"] | {f"the version of {name}": v for name, v in run.record["packages"].items()}
     first, *others = run.gather(facts)
     for rank, other in enumerate(others, start=1):
@@ -160,8 +161,7 @@ def take(run: "Run") -> None:
 
 def survey(run: "Run") -> tuple[dict[str, Any], list[int], bool]:
     """The record of the run that lies in the folder on any node, its checkpoints' steps, and whether it finished."""
-    mine = [f"checkpoint-{step}" for step in folder.checkpoint_steps(run.folder)]
-    mine += [folder.FINAL] if (run.folder / folder.FINAL).is_dir() else []
+    mine = folder.results(run.folder)
     names = {name for held in run.gather(mine) for name in held}
 
     def tidy() -> None:

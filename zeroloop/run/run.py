@@ -84,7 +84,6 @@ class Run:
             if self.ranks > 1:
                 self.ending.watcher.start()
             self.look_around()
-            self.template = self.first(self.together(identity.own_template, self.settings))
             self.together(check_ds_config, self.settings)
             self.together(monitors.check_packages, self)
             if self.trial:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from zeroloop.compute.answers import complete, load_saved, load_tokenizer
 from zeroloop.config import Settings, UserError, notice, say
-from zeroloop.config.parse import split_arguments
+from zeroloop.config.parse import convert_all, split_arguments
 from zeroloop.rows import UNTRAINED
 from zeroloop.rows.images import Picture
 from zeroloop.rows.processor import Processor
@@ -37,6 +37,8 @@ def main(arguments: Sequence[str]) -> None:
     stray, flags = split_arguments(rest)
     if stray:
         raise UserError(f"Unexpected argument {stray!r}. Give one model, and name the rows with --dataset.")
+    if "output_dir" in flags:
+        raise UserError("--output_dir is training's, and would do nothing here. Did you mean --output?")
     output, score = scores.check_output(options.output), scores.load_function(options.score)
     baseline = scores.read_baseline(options.baseline) if options.baseline else None
     if options.score and not options.max_new_tokens:
@@ -56,6 +58,8 @@ def main(arguments: Sequence[str]) -> None:
                 raise UserError("Images get the sizes that are saved with the model. Leave out the pixel limits.")
         name = source.settings.model_name_or_path if options.base else saved
         rows = measure(source, recipe, saved, [*rest, f"--loss_of={name}"])
+        if not flags.keys() & {"dataset", "eval_dataset"}:
+            warn_of_other_rows(source, rows[0]["of"])
         loss = sum(row["loss"] for row in rows) / sum(row["trained"] for row in rows)
         metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
         fingerprint = files.digest(
@@ -63,7 +67,8 @@ def main(arguments: Sequence[str]) -> None:
         )
         if baseline and baseline["tokens"] != fingerprint:
             raise UserError(f"{options.baseline} was measured on other rows or tokens. Measure it again on these.")
-        source.settings.precision = flags.get("precision", "auto").strip().lower()
+        of_weights = {name: flags[name] for name in flags.keys() & {"precision", "bf16", "fp16", "quantization_bit"}}
+        vars(source.settings).update({"precision": "auto"} | convert_all(Settings, of_weights, "on the command line"))
         lines = predict(name, tokenizer, processor, source.settings, rows, options)
 
     result = {"model": name if options.base else source.name, "rows": len(rows), "tokens": fingerprint}
@@ -130,6 +135,13 @@ def measure(source: Trained, recipe: dict[str, Any], saved: str, flags: Sequence
             raise UserError("train.py measured nothing. Leave out the flags of its other modes, such as --preview.")
         gc.collect()  # its model leaves the GPU before the one that answers comes
         return [json.loads(line) for line in losses.read_text().splitlines()]
+
+
+def warn_of_other_rows(source: Trained, found: str) -> None:
+    """`val_size` draws from the rows that are kept, so one row more or less there gives another draw."""
+    if source.record.get("held_out") not in (None, found):
+        leak = " Some may have been trained on; --dataset names others." if source.settings.val_size else ""
+        notice(f"These are not the rows or tokens that the run held out: the data, data.py or a flag differs.{leak}")
 
 
 def predict(

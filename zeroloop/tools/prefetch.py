@@ -15,8 +15,8 @@ from zeroloop.config import Settings, UserError, notice, plain_errors, read_sett
 from zeroloop.config.parse import split_arguments
 from zeroloop.config.text import read_text
 from zeroloop.rows.sources import find_sources
+from zeroloop.tools import project
 
-PACKAGE = Path(__file__).resolve().parents[1]
 # Configs, tokenizers, templates and remote code. A repository often holds its weights in several more formats.
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which Transformers looks for them
@@ -24,9 +24,10 @@ WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which Tr
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    recipes = (folder / "recipes" / "quickstart.yaml" for folder in (Path(), PACKAGE.parent, PACKAGE / "project"))
     with plain_errors():
-        settings = read_settings(with_own_settings(arguments), arguments, next(filter(Path.is_file, recipes), None))
+        settings = read_settings(
+            with_own_settings(arguments), arguments, project.root() / "recipes" / "quickstart.yaml"
+        )
         say(f"model  {fetch_model(settings.model_name_or_path, weights=not settings.random_weights)}")
         for names, held_out in ((settings.dataset, False), (settings.eval_dataset, True)):
             for name in names:
@@ -66,8 +67,9 @@ def fetch_model(name: str, weights: bool) -> Path:
             if all((folder / file).exists() for file in files):
                 return folder
     except Exception as error:  # the Hub's client passes on those of the network and the disk
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise UserError(
-            f"{name} is not a folder here, and cannot be fetched: {str(error).strip().splitlines()[0].rstrip('.')}. "
+            f"{name} is not a folder here, and cannot be fetched: {reason}. "
             "Check the name, the network and the disk; a gated model needs HF_TOKEN."
         ) from None
     if weights:

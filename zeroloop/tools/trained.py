@@ -7,6 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from peft import PeftConfig, load_peft_weights
+from safetensors import SafetensorError
+
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.text import read_text
 from zeroloop.run import folder, identity
@@ -67,18 +70,21 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="Run the code in the model's repository.")
 
 
-def find(options: Any) -> Trained:
+def locate(name: str) -> Path:
     """A run stands for its final/, or else for its newest checkpoint."""
-    path = Path(options.model).expanduser()
-    if (path / folder.FINAL).is_dir():
-        path /= folder.FINAL
-    elif steps := folder.checkpoint_steps(path):
-        path /= f"checkpoint-{steps[-1]}"
-    elif (path / folder.RECORD).exists():
-        raise UserError(
-            f"The run in {path} has no checkpoint and no final/ yet. Wait for one, or stop it, which saves."
-        )
+    path = Path(name).expanduser()
+    if held := folder.results(path):
+        return path / held[-1]
+    if (path / folder.RECORD).exists():
+        raise UserError(f"The run in {path} has no checkpoint and no final/ yet. Wait, or stop it, which saves.")
+    if not path.exists() and path.parent.name and (path.parent / folder.RECORD).exists():  # pruned, or still to come
+        others = ", ".join(folder.results(path.parent)) or "nothing yet"
+        raise UserError(f"The run in {path.parent} has no {path.name}. Name what it has: {others}.")
+    return path
 
+
+def find(options: Any) -> Trained:
+    path = locate(options.model)
     checkpoint = Checkpoint(path) if (path / folder.MANIFEST).exists() or any(path.glob("*_states.pt")) else None
     parent = path.resolve().parent
     run = parent if (checkpoint or path.resolve().name == folder.FINAL) and (parent / folder.RECORD).exists() else None
@@ -89,8 +95,9 @@ def find(options: Any) -> Trained:
 
     values = identity.values_of(Settings()) | record.get("settings", {})
     values |= {name: value for name, value in defining.items() if name not in BY_PATH}
-    adapter = read_json(path / "adapter_config.json") or {}
-    values["model_name_or_path"] = values["model_name_or_path"] or adapter.get("base_model_name_or_path")
+    if (path / "adapter_config.json").is_file():
+        named = base_of_adapter(path)
+        values["model_name_or_path"] = values["model_name_or_path"] or named
     values, template = anchored(values, record), None
     if checkpoint and not options.chat_template:  # anything else has a tokenizer, which carries the template
         template = template_of(checkpoint, run, record, values["chat_template"])
@@ -102,6 +109,18 @@ def find(options: Any) -> Trained:
     else:
         trained.settings.quantization_bit = None  # a merged model has that rounding in its weights
     return trained
+
+
+def base_of_adapter(path: Path) -> str | None:
+    """Its weights are tried here too, since PEFT would look on the Hub for those that are missing."""
+    try:
+        load_peft_weights(str(path), "cpu", local_files_only=True)
+        return PeftConfig.from_pretrained(str(path)).base_model_name_or_path
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError):
+        raise UserError(
+            f"The adapter in {path} is damaged: its adapter_config.json or adapter_model.safetensors cannot be read. "
+            "Copy it again."
+        ) from None
 
 
 def template_of(checkpoint: Checkpoint, run: Path | None, record: dict[str, Any], file: str | None) -> str | None:
