@@ -31,6 +31,7 @@ def open_folder(run: "Run", rows: Any, held_out: Any) -> None:
     record = run.record = {
         "format": folder.FORMAT,
         "identity": current,
+        "chat_template": run.first(run.together(identity.own_template, settings)),
         "held_out": held_out.fingerprint if held_out else None,
         "root_files": {name: digest(content) for name, content in run.code.items()},
         "packages": identity.package_versions(),

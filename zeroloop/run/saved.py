@@ -68,7 +68,7 @@ class Checkpoint:
             "step": step,
             "saved_by": "step" if run.on_schedule(step, settings.save_strategy, settings.save_steps) else "clock",
             "identity": run.record["identity"],
-            "chat_template": run.template,
+            "chat_template": run.record["chat_template"],
             "progress": run.first(run.progress()),
             "layout": shards.layout,
             "optimizer": shards.optimizer,
