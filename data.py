@@ -33,6 +33,7 @@ from zeroloop.rows import (
     shuffled,
     stopping_at_damage,
 )
+from zeroloop.run import Run
 
 Sequence = dict[str, Any]  # input_ids, labels (unshifted) and your own columns, all equally long; and any `images`
 
@@ -95,25 +96,31 @@ def rows_of_step(step: int, row_count: int, batch_size: int, seed: int) -> np.nd
     return shuffled(row_count, f"epoch {epoch} seed {seed}")[place * batch_size : (place + 1) * batch_size]
 
 
-def steps(rows: Rows, run: Any, after: int) -> Iterator[tuple[int, list[Batch], int]]:
-    """Each step after `after`: its number, this rank's micro-batches, and its trained tokens on all ranks."""
+def steps(rows: Rows, run: Run, after: int) -> Iterator[tuple[int, list[Batch], int]]:
+    """Each step after `after`: its number, this rank's micro-batches, and its `loss_count`."""
 
     def build(step: int) -> tuple[int, list[Batch], int]:
         chosen = rows_of_step(step, len(rows), run.settings.global_batch_size, run.settings.seed)
-        return step, list(micro_batches(rows, chosen, run)), int(rows.trained[chosen].sum())
+        return step, list(micro_batches(rows, chosen, run)), loss_count(rows, chosen)
 
+    # A thread builds the next steps while this one trains. If it meets a damaged image, the run saves and stops.
     with closing(ahead(map(build, range(after + 1, run.total_steps + 1)))) as built:
         for step, batches, count in stopping_at_damage(built, run) if rows.has_images else built:
             yield step, [batch.to(run.device) for batch in batches], count
 
 
-def evaluation(rows: Rows, run: Any) -> tuple[Iterator[Batch], int]:
-    """This rank's share of the held-out rows, and their trained tokens on all ranks."""
-    batches = ahead(micro_batches(rows, np.arange(len(rows)), run))
-    return (batch.to(run.device) for batch in batches), int(rows.trained.sum())
+def evaluation(rows: Rows, run: Run) -> tuple[Iterator[Batch], int]:
+    """This rank's share of the held-out rows, and the `loss_count` of them all."""
+    chosen = np.arange(len(rows))
+    return (batch.to(run.device) for batch in ahead(micro_batches(rows, chosen, run))), loss_count(rows, chosen)
 
 
-def micro_batches(rows: Rows, chosen: np.ndarray, run: Any) -> Iterator[Batch]:
+def loss_count(rows: Rows, chosen: np.ndarray) -> int:
+    """What the chosen rows' summed loss is divided by: their trained tokens, on all ranks together."""
+    return int(rows.trained[chosen].sum())
+
+
+def micro_batches(rows: Rows, chosen: np.ndarray, run: Run) -> Iterator[Batch]:
     """This rank's share of the chosen rows. ZeRO's collectives need equally many passes on every rank."""
     lengths = rows.lengths[chosen]
     room = np.full_like(lengths, lengths.max()) if run.padded else lengths  # padding can make any row the longest

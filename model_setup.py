@@ -1,7 +1,7 @@
 """From a name to a model that is ready to train: load, quantise, add adapters, and make the optimizer.
 
 What you freeze here with `requires_grad_(False)` stays frozen, and the optimizer's groups are chosen by the
-parameters' own names, whichever fast paths are on.
+parameters' own names, whichever fast paths are on. What you are likely to edit comes first, and the checks last.
 """
 
 import re
@@ -61,6 +61,48 @@ def build_optimizer(model: Any, settings: Settings) -> torch.optim.Optimizer:
     return kind([group for group in groups if group["params"]], betas=betas, eps=settings.adam_epsilon, fused=True)
 
 
+def add_adapters(model: Any, settings: Settings) -> Any:
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        lora_dropout=settings.lora_dropout,
+        target_modules=named_targets(model, settings) or "all-linear",
+        exclude_modules=never_adapted(model, settings),
+        modules_to_save=list(settings.additional_target) or None,
+    )
+    try:
+        model = get_peft_model(model, lora, autocast_adapter_dtype=False)
+    except ValueError as error:
+        raise UserError(f"PEFT cannot add these adapters: {error} Name linear layers in lora_target.") from None
+    # DeepSpeed keeps the fp32 masters, and wants every trained weight in the working precision.
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(compute.DTYPES[settings.precision])
+    return model
+
+
+def load_model(model_config: Any, run: Run) -> Any:
+    settings = run.settings
+    sharded = run.ds_config["zero_optimization"]["stage"] == 3
+    options = {"dtype": compute.DTYPES[settings.precision], "trust_remote_code": settings.trust_remote_code}
+    quantization = compute.four_bits(options["dtype"]) if settings.quantization_bit else None
+
+    # Transformers shards a model as it builds it, but only while this object is alive.
+    sharding = HfDeepSpeedConfig(run.ds_config) if sharded else None
+    with compute.explain_failure(settings.model_name_or_path, "weights"):
+        if settings.random_weights:
+            model = compute.random_model(model_config, run.device, sharded, quantization, **options)
+        else:
+            options |= {} if sharded else {"device_map": {"": run.device}}
+            options |= {"quantization_config": quantization} if quantization else {}
+            model = compute.from_pretrained(settings.model_name_or_path, model_config, **options)
+    del sharding
+    if sharded:
+        compute.gather_experts_together(model)
+    return model
+
+
 def load_config(settings: Settings) -> Any:
     with compute.explain_failure(settings.model_name_or_path, "config"):
         return AutoConfig.from_pretrained(settings.model_name_or_path, trust_remote_code=settings.trust_remote_code)
@@ -88,66 +130,6 @@ def load_tokenizer(settings: Settings) -> Any:
     return processor or tokenizer
 
 
-def load_model(model_config: Any, run: Run) -> Any:
-    settings = run.settings
-    sharded = run.ds_config["zero_optimization"]["stage"] == 3
-    options = {"dtype": compute.DTYPES[settings.precision], "trust_remote_code": settings.trust_remote_code}
-    quantization = compute.four_bits(options["dtype"]) if settings.quantization_bit else None
-
-    # Transformers shards a model as it builds it, but only while this object is alive.
-    sharding = HfDeepSpeedConfig(run.ds_config) if sharded else None
-    with compute.explain_failure(settings.model_name_or_path, "weights"):
-        if settings.random_weights:
-            model = compute.random_model(model_config, run.device, sharded, quantization, **options)
-        else:
-            options |= {} if sharded else {"device_map": {"": run.device}}
-            options |= {"quantization_config": quantization} if quantization else {}
-            model = compute.from_pretrained(settings.model_name_or_path, model_config, **options)
-    del sharding
-    if sharded:
-        compute.gather_experts_together(model)
-    return model
-
-
-def frozen_pattern(model: Any, settings: Settings) -> str:
-    """Matches the names in a frozen vision tower or projector. For a text model it is empty."""
-    return "|".join(rf"{re.escape(part)}(\..*)?" for part in compute.frozen_parts(model, settings))
-
-
-def add_adapters(model: Any, settings: Settings) -> Any:
-    modules, frozen = [name for name, _ in model.named_modules()], frozen_pattern(model, settings)
-    named = [target for target in settings.lora_target if target not in ("all", "all-linear")]
-    if named and len(named) < len(settings.lora_target):
-        raise UserError(f"In lora_target, all stands alone. List every module, or put {named[0]} in additional_target.")
-    for target in (*named, *settings.additional_target):
-        found = [name for name in modules if name == target or name.endswith(f".{target}")]
-        if not found:
-            leaves = sorted({name.rsplit(".", 2)[-2] for name, _ in model.named_parameters() if "." in name})
-            raise UserError(f"The model has no module {target} to train. Choose among: {', '.join(leaves)}.")
-        if target in settings.lora_target and all(re.fullmatch(frozen, name) for name in found):
-            raise UserError(f"{target} is frozen. Set freeze_vision_tower or freeze_multi_modal_projector to false.")
-    # A state-space block hands its last weight straight to a kernel, which would pass an adapter by.
-    bypassed = [re.escape(name.removesuffix("conv1d") + "out_proj") for name in modules if name.endswith(".conv1d")]
-    lora = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,
-        lora_dropout=settings.lora_dropout,
-        target_modules=named or "all-linear",
-        exclude_modules="|".join(filter(None, [frozen, *bypassed])) or None,
-        modules_to_save=list(settings.additional_target) or None,
-    )
-    try:
-        model = get_peft_model(model, lora, autocast_adapter_dtype=False)
-    except ValueError as error:
-        raise UserError(f"PEFT cannot add these adapters: {error} Name linear layers in lora_target.") from None
-    # DeepSpeed keeps the fp32 masters, and wants every trained weight in the working precision.
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(compute.DTYPES[settings.precision])
-    return model
-
-
 def load_adapter(model: Any, folder: str) -> None:
     """Fill the new adapters from saved ones. PEFT alone would pass over a weight that has no place, or no value."""
     try:
@@ -164,6 +146,35 @@ def load_adapter(model: Any, folder: str) -> None:
                 "Name the base model that it was trained on, and the same lora_target and freeze_ settings."
             )
         set_peft_model_state_dict(model, saved)
+
+
+def frozen_pattern(model: Any, settings: Settings) -> str:
+    """Matches the names in a frozen vision tower or projector. For a text model it is empty."""
+    return "|".join(rf"{re.escape(part)}(\..*)?" for part in compute.frozen_parts(model, settings))
+
+
+def never_adapted(model: Any, settings: Settings) -> str | None:
+    """Matches the modules that get no adapter, whatever `lora_target` says."""
+    # A state-space block hands its last weight straight to a kernel, which would pass an adapter by.
+    blocks = [name.removesuffix("conv1d") for name, _ in model.named_modules() if name.endswith(".conv1d")]
+    bypassed = [re.escape(f"{block}out_proj") for block in blocks]
+    return "|".join(filter(None, [frozen_pattern(model, settings), *bypassed])) or None
+
+
+def named_targets(model: Any, settings: Settings) -> list[str]:
+    """The modules in `lora_target`, or none for `all`. PEFT would pass over a misspelt one if any other matched."""
+    modules, frozen = [name for name, _ in model.named_modules()], frozen_pattern(model, settings)
+    named = [target for target in settings.lora_target if target not in ("all", "all-linear")]
+    if named and len(named) < len(settings.lora_target):
+        raise UserError(f"In lora_target, all stands alone. List every module, or put {named[0]} in additional_target.")
+    for target in (*named, *settings.additional_target):
+        found = [name for name in modules if name == target or name.endswith(f".{target}")]
+        if not found:
+            leaves = sorted({name.rsplit(".", 2)[-2] for name, _ in model.named_parameters() if "." in name})
+            raise UserError(f"The model has no module {target} to train. Choose among: {', '.join(leaves)}.")
+        if target in settings.lora_target and all(re.fullmatch(frozen, name) for name in found):
+            raise UserError(f"{target} is frozen. Set freeze_vision_tower or freeze_multi_modal_projector to false.")
+    return named
 
 
 def check_vocabulary(model_config: Any, largest_id: int) -> None:

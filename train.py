@@ -7,6 +7,7 @@
     bash launch.sh start recipe.yaml                  the same, restarted after a crash
 
 The same command continues a run that was stopped, on any number of GPUs.
+examples/edits/ shows how to change the loss, the optimizer and the rows.
 """
 
 import math
@@ -53,9 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def train(run: Run, settings: Settings) -> None:
+    # `on_each_node` and `together` just call the function, and end every rank if it finds a mistake on any.
     tokenizer = run.on_each_node(model_setup.load_tokenizer, settings)
     rows, held_out = run.on_each_node(data.load, settings, tokenizer)
-    run.open(rows, held_out)
+    run.open(rows, held_out)  # takes output_dir, and settles the global batch and the number of steps
     if run.finished:
         return
 
@@ -64,7 +66,7 @@ def train(run: Run, settings: Settings) -> None:
     model = compute.Model(model, optimizer, run)  # called with a batch, it returns log-probabilities
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=run.ds_config)
     compute.prepare(engine, run, rows, held_out)  # fits the micro-batch to the memory, and tries the heaviest
-    done = checkpoint.load(engine, run)
+    done = checkpoint.load(engine, run)  # also restores `run.state`, a dict for whatever you need after a resume
 
     steps = dry_run(engine, rows, run) if settings.dry_run else data.steps(rows, run, after=done)
     for step, batches, count in run.timed(steps, engine):
@@ -73,12 +75,13 @@ def train(run: Run, settings: Settings) -> None:
         for index, batch in enumerate(batches):
             reseed(settings.seed, step, run.rank, index)
             # `count` is the step's trained tokens on all ranks, so no split of the rows can change the loss.
+            # `batch.weight` is 1, or 0 for the filler that keeps a rank without rows in step with the others.
             part = batch.weight * summed_loss(engine(batch), batch) / count
             engine.backward(part * run.ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks
             loss += part.detach()
         engine.step()
 
-        run.log(step, loss, engine, batches)
+        run.log(step, loss, engine, batches)  # add metrics as keywords; like the loss, they are summed over ranks
         due = run.agree(step)  # all ranks decide alike on the clock and on signals
         if due.evaluate and held_out:
             run.log_evaluation(step, evaluate(engine, held_out, run))
@@ -128,6 +131,14 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: Run) -> 
         group["lr"] = share * settings.learning_rate * group.get("lr_scale", 1.0)
 
 
+def reseed(*key: int) -> None:
+    """Make dropout depend on the key alone, so a resume has no random state to restore."""
+    seed = random.Random(str(key)).getrandbits(63)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would visit every kind of device, slowly
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
 def dry_run(engine: deepspeed.DeepSpeedEngine, rows: Rows, run: Run) -> Iterator[tuple[int, list[Batch], int]]:
     """The heaviest step, which the loop saves; a load; and that step again, now beside the optimizer's state."""
 
@@ -140,14 +151,6 @@ def dry_run(engine: deepspeed.DeepSpeedEngine, rows: Rows, run: Run) -> Iterator
     yield step
     checkpoint.load(engine, run)
     yield step
-
-
-def reseed(*key: int) -> None:
-    """Make dropout depend on the key alone, so a resume has no random state to restore."""
-    seed = random.Random(str(key)).getrandbits(63)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed would visit every kind of device, slowly
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
 
 
 if __name__ == "__main__":
