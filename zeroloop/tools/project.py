@@ -13,7 +13,7 @@ from zeroloop.tools.flags import Parser
 
 PACKAGE = Path(__file__).resolve().parents[1]
 ORIGINAL = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parent  # in a wheel, or a checkout
-COPIED = (*ROOT_FILES, "launch.sh", "hostfile.example", "ds_configs", "recipes")
+COPIED = (*ROOT_FILES, "launch.sh", "hostfile.example", "ds_configs", "recipes", "examples/edits")
 
 
 def root() -> Path:
@@ -34,7 +34,7 @@ def train(arguments: Sequence[str]) -> None:
 
 
 def init(arguments: Sequence[str]) -> None:
-    parser = Parser("init", "Copy the loop, its launcher, configs and recipes into a folder. Nothing is overwritten.")
+    parser = Parser("init", "Copy the loop, with configs, recipes and example edits, to a folder. Overwrites nothing.")
     parser.add_argument("folder", metavar="DIR", type=Path)
     target = parser.parse_args(arguments).folder.expanduser()
     found = (path for name in COPIED for path in (ORIGINAL / name, *sorted((ORIGINAL / name).rglob("*"))))
