@@ -13,7 +13,7 @@ from zeroloop import compute
 from zeroloop.compute import fitting
 from zeroloop.compute.shape import planned_shape
 from zeroloop.config import Settings, memory
-from zeroloop.config.memory import GIB, Layout
+from zeroloop.config.memory import GIB, Layout, Load
 
 sys.path.append(str(ROOT / "benchmarks"))
 from workloads import SHAPES
@@ -31,8 +31,8 @@ def test_the_benchmarks_shapes_have_the_published_sizes():
 
 
 def test_less_memory_recomputes_more_and_never_more_than_it_must():
-    seven, layout = shape("qwen2.5-7b"), Layout()
-    plans = [memory.fit(seven, layout, Settings(), gib * GIB, 20_000, 20_000, 0.05) for gib in (130, 75, 50, 30, 18.5)]
+    seven, layout, load = shape("qwen2.5-7b"), Layout(), Load(20_000, 20_000, 20_000, 0.05)
+    plans = [memory.fit(seven, layout, Settings(), gib * GIB, load) for gib in (130, 75, 50, 30, 18.5)]
     assert [(plan.lean, plan.offload) for plan in plans] == [(False, False), *[(True, False)] * 3, (True, True)]
     assert all(a.recomputed < b.recomputed for a, b in itertools.pairwise(plans[1:]))
     one_fewer = replace(plans[2], recomputed=plans[2].recomputed - 1)
@@ -42,11 +42,23 @@ def test_less_memory_recomputes_more_and_never_more_than_it_must():
 
 def test_short_rows_get_smaller_micro_batches_before_any_recomputation():
     roomy, tight = (
-        memory.fit(shape("qwen2.5-1.5b"), Layout(), Settings(), gib * GIB, 512, 8192, 1) for gib in (80, 12)
+        memory.fit(shape("qwen2.5-1.5b"), Layout(), Settings(), gib * GIB, Load(9, 512, 8192)) for gib in (80, 12)
     )
     assert roomy.tokens == 8192
     assert 2048 <= tight.tokens < 8192
     assert not tight.recomputed
+
+
+def test_a_micro_batch_is_planned_for_whole_rows():
+    plans = [
+        memory.fit(shape("qwen2.5-7b"), Layout(), Settings(), gib * GIB, Load(3000, 3000, 24_000)) for gib in (130, 35)
+    ]
+    assert [plan.tokens for plan in plans] == [6000, 3000]
+
+
+def test_offload_is_not_chosen_where_memory_is_unified():
+    full, settings = shape("qwen2.5-7b", finetuning_type="full"), Settings(finetuning_type="full", precision="bf16")
+    assert memory.recommend(full, settings, 1, True, 110 * GIB, 256, True) == {"zero_optimization": {"stage": 1}}
 
 
 @pytest.mark.parametrize(

@@ -49,19 +49,31 @@ def test_a_precision_that_the_device_lacks_falls_back(tmp_path, models):
     assert "This device has no fp16, so the run uses fp32" in output
 
 
-def test_bf16_state_on_one_rank_equals_deepspeeds_own_update(tmp_path, models):
-    """One rank skips several of DeepSpeed's passes. It must still clip, and still skip a step that is not finite."""
+@pytest.mark.parametrize(("state", "ranks"), [("bf16", 1), ("fp32", 1), ("fp32", 2)])
+@pytest.mark.parametrize("spoilt", [1, 2])
+def test_the_shortened_update_equals_deepspeeds_own(tmp_path, models, state, ranks, spoilt):
+    """It must still clip, and still skip and count a step that is not finite on one rank."""
 
-    def spoil_the_second_step(_):
+    def spoil(rank):
         loss, set_rate, steps = train.summed_loss, train.set_learning_rate, []
         train.set_learning_rate = lambda *given: steps.append(set_rate(*given))
-        train.summed_loss = lambda *given: loss(*given) * (torch.inf if len(steps) == 2 else 1)
+        train.summed_loss = lambda *given: loss(*given) * (torch.inf if len(steps) == spoilt and not rank else 1)
 
-    settings = {"precision": "bf16", "optimizer_precision": "bf16", "max_grad_norm": 1e-7}  # clipped below Adam's eps
+    settings = {"precision": "bf16", "optimizer_precision": state, "max_grad_norm": 1e-7}  # clipped below Adam's eps
     for fast in (True, False):
-        output = short_run(tmp_path, models(), str(fast), 1, spoil_the_second_step, fast_paths=fast, **settings)
-        assert "with bf16 optimizer state" in output.succeeded().output
+        output = short_run(tmp_path, models(), str(fast), ranks, spoil, fast_paths=fast, **settings)
+        assert ("with bf16 optimizer state" in output.succeeded().output) == (state == "bf16")
+        assert logged(tmp_path / str(fast), "skipped_steps") == [1] * (5 - spoilt)
     for field in ("loss", "grad_norm"):
         ours, theirs = (logged(tmp_path / str(fast), field) for fast in (True, False))
-        assert [ours[0], *ours[2:]] == pytest.approx([theirs[0], *theirs[2:]], rel=0.02 if field != "loss" else 0.002)
+        assert ours.pop(spoilt - 1) is theirs.pop(spoilt - 1) is None
+        assert ours == pytest.approx(theirs, rel=0.02 if field != "loss" else 0.002)
     torch.testing.assert_close(final_weights(tmp_path / "True"), final_weights(tmp_path / "False"), atol=2e-3, rtol=0)
+
+
+def test_non_finite_steps_between_log_lines_stop_the_run_at_the_limit(tmp_path, models):
+    def spoil(_):
+        train.summed_loss = lambda output, batch: output.log_probs.sum() * torch.nan
+
+    settings = {"precision": "bf16", "max_steps": 9, "logging_steps": 9, "max_skipped_steps": 3}
+    assert "3 steps in a row, up to step 3" in short_run(tmp_path, models(), before=spoil, **settings).output

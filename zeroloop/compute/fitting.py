@@ -3,23 +3,24 @@
 import math
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from zeroloop.compute import overheads
 from zeroloop.compute.attention import has_varlen
 from zeroloop.compute.batch import Batch
 from zeroloop.compute.device import DTYPES, Job, choose_precision, why_no_warm_up
 from zeroloop.compute.fused import unfusable_config
 from zeroloop.compute.model import Model
-from zeroloop.compute.overheads import drop_copies_for_one_rank, silence_distributed_warnings, silence_memory_reports
 from zeroloop.compute.shape import planned_shape
 from zeroloop.compute.summary import summarise
 from zeroloop.config import memory
 from zeroloop.config.engine import complete_ds_config, read_ds_config
-from zeroloop.config.memory import Layout, Plan
+from zeroloop.config.memory import Layout, Load, Plan
 from zeroloop.config.messages import notice
 
 
@@ -30,8 +31,8 @@ def budget_of(run: Job) -> float:
 def choose_ds_config(run: Job, model_config: Any, rows: Any) -> dict[str, Any]:
     """The user's DeepSpeed config or the fastest that fits, completed for the loop. Resolves the precision."""
     settings = run.settings
-    silence_memory_reports()
-    silence_distributed_warnings()
+    overheads.silence_memory_reports()
+    overheads.silence_distributed_warnings()
     settings.precision = choose_precision(settings.precision, run.device)
     if run.device.type == "cuda":
         limit_allocator(run)
@@ -40,7 +41,8 @@ def choose_ds_config(run: Job, model_config: Any, rows: Any) -> dict[str, Any]:
     fused = settings.fast_paths and not unfusable_config(model_config)
     budget = budget_of(run) if run.device.type == "cuda" else math.inf  # a CPU has nowhere to offload to
     shape, longest = planned_shape(model_config, settings), int(rows.lengths.max())
-    return complete_ds_config(memory.recommend(shape, settings, run.ranks, fused, budget, longest), settings)
+    unified = run.device.type == "cuda" and bool(torch.cuda.get_device_properties(run.device).is_integrated)
+    return complete_ds_config(memory.recommend(shape, settings, run.ranks, fused, budget, longest, unified), settings)
 
 
 def limit_allocator(run: Job) -> None:
@@ -57,7 +59,8 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     """Resolve `micro_batch_tokens` and the recomputation, print the summary, and try the heaviest micro-batch."""
     model: Model = engine.module
     settings = run.settings
-    drop_copies_for_one_rank(engine, run)
+    overheads.drop_copies_for_one_rank(engine, run)
+    overheads.update_without_waiting(engine, run)
     model.start(images=rows.has_images or bool(held_out and held_out.has_images))
 
     layout = Layout.of(run.ds_config, settings, run.ranks, bool(model.fused))
@@ -71,9 +74,8 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
         wanted = min(wanted, memory.EFFICIENT_TOKENS)
     share = float((rows.trained / rows.lengths).max())
 
-    def fit(layout: Layout) -> Plan:
-        return memory.fit(model.shape, layout, settings, budget_of(run), longest, wanted, share)
-
+    load = Load(int(rows.lengths.min()), longest, wanted, share)
+    fit = partial(memory.fit, model.shape, settings=settings, budget=budget_of(run), load=load)
     plan, no_graphs = fit(layout), model.agreed(why_no_graphs(model, run))
     if not no_graphs:
         layout, plan, no_graphs = memory.try_graphs(model.shape, layout, plan, fit)

@@ -23,6 +23,39 @@ def silence_distributed_warnings() -> None:
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
+def update_without_waiting(engine: Any, run: Job) -> None:
+    """DeepSpeed reads the gradient's norm on the host, so the GPU idles until Python has started the next step.
+
+    A fused optimizer can clip, and skip a non-finite step, on the device, as it does for torch's GradScaler.
+    """
+    zero, optimizer = engine.optimizer, engine.basic_optimizer
+    fused = all(group.get("fused") for group in optimizer.param_groups)
+    in_fp32 = hasattr(zero, "bf16_groups") and zero.grad_acc_dtype == torch.float32
+    if not (run.settings.fast_paths and in_fp32 and fused and getattr(optimizer, "_step_supports_amp_scaling", False)):
+        return
+    updated = torch.cuda.Event() if run.device.type == "cuda" else None
+
+    def step() -> None:
+        if updated:  # at most one step ahead, so that a stop is prompt and the clock is right
+            updated.synchronize()
+        gradients, _ = zero.get_grads_for_norm()
+        zero._global_grad_norm = norm = torch.nn.utils.get_total_norm(gradients)
+        engine.was_step_applied = norm.isfinite
+        optimizer.found_inf = norm.isfinite().logical_not().float()
+        optimizer.grad_scale = ((norm + 1e-6) / zero.clip_grad).clamp(min=1) if zero.clip_grad else None
+        for master, gradient in zip(
+            zero.fp32_groups_flat_partition, zero.fp32_groups_gradient_flat_partition, strict=True
+        ):
+            master.grad = gradient
+        optimizer.step()
+        zero._lazy_init_hp_params_optimizer_state()
+        zero.update_lp_params()
+        if updated:
+            updated.record()
+
+    zero.step = step
+
+
 def drop_copies_for_one_rank(engine: Any, run: Job) -> None:
     """DeepSpeed treats one rank like many, and averages the gradient with itself in four passes over it."""
     zero = engine.optimizer

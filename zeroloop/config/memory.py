@@ -187,25 +187,38 @@ def savings(shape: Shape, layout: Layout, checkpointing: bool | str) -> Iterator
             yield replace(lean, recomputed=shape.layers, offload=True)
 
 
-def fit(
-    shape: Shape, layout: Layout, settings: Settings, budget: float, longest: int, wanted: int, trained_share: float
-) -> Plan:
+@dataclass(frozen=True)
+class Load:
+    """A rank's rows, in tokens."""
+
+    shortest: int
+    longest: int
+    step: int  # at its heaviest
+    trained_share: float = 1.0
+
+
+def fit(shape: Shape, layout: Layout, settings: Settings, budget: float, load: Load) -> Plan:
     """The fastest plan within `budget` bytes, or else the smallest.
 
-    A micro-batch must hold the `longest` row, and has no use for more than the `wanted` tokens of a rank's step.
+    A micro-batch must hold the longest row, and has no use for more than a step, or for room that no row fits into.
     """
+    longest, wanted = load.longest, load.step
     if settings.micro_batch_tokens == "auto":
         most = max(longest, min(wanted, AMPLE_TOKENS))
         enough, fewest = max(longest, min(wanted, EFFICIENT_TOKENS)), longest
     else:
         most = enough = fewest = max(longest, min(wanted, settings.micro_batch_tokens))
+
+    def filled(plan: Plan, tokens: int) -> Plan:
+        return replace(plan, tokens=min(tokens, tokens // load.shortest * longest))
+
     plans = list(savings(shape, layout, settings.gradient_checkpointing))
     for floor in (enough, fewest):
         for plan in plans:
             for tokens in [*range(most, floor, -256), floor]:
-                if peak_bytes(shape, layout, replace(plan, tokens=tokens), trained_share) <= usable(budget, layout):
-                    return replace(plan, tokens=tokens)
-    return replace(plans[-1], tokens=fewest)
+                if peak_bytes(shape, layout, filled(plan, tokens), load.trained_share) <= usable(budget, layout):
+                    return filled(plan, tokens)
+    return filled(plans[-1], fewest)
 
 
 def try_graphs(
@@ -220,25 +233,27 @@ def try_graphs(
     return replace(layout, graphs=True), graphed, None
 
 
-def candidate_configs(settings: Settings, ranks: int) -> Iterator[dict[str, Any]]:
-    """ZeRO configs that can run these settings, fastest first."""
+def candidate_configs(settings: Settings, ranks: int, unified: bool) -> Iterator[dict[str, Any]]:
+    """ZeRO configs that can run these settings, fastest first. Where memory is `unified`, offload frees nothing."""
     host = {"device": "cpu", "pin_memory": True}
-    small_state, shardable = settings.optimizer_precision == "bf16", not settings.quantization_bit
+    offload, shardable = settings.optimizer_precision != "bf16" and not unified, not settings.quantization_bit
     options: list[tuple[bool, dict[str, Any]]] = [
         (True, {"stage": 1}),
         (ranks > 1, {"stage": 2}),
         (ranks > 1 and shardable, {"stage": 3}),
-        (not small_state, {"stage": 2, "offload_optimizer": host}),
-        (not small_state and shardable, {"stage": 3, "offload_optimizer": host, "offload_param": host}),
+        (offload, {"stage": 2, "offload_optimizer": host}),
+        (offload and shardable, {"stage": 3, "offload_optimizer": host, "offload_param": host}),
     ]
     return ({"zero_optimization": zero} for possible, zero in options if possible)
 
 
-def recommend(shape: Shape, settings: Settings, ranks: int, fused: bool, budget: float, longest: int) -> dict[str, Any]:
+def recommend(
+    shape: Shape, settings: Settings, ranks: int, fused: bool, budget: float, longest: int, unified: bool = False
+) -> dict[str, Any]:
     """The fastest ZeRO config in which the longest row fits, or else the smallest."""
-    for candidate in candidate_configs(settings, ranks):
+    for candidate in candidate_configs(settings, ranks, unified):
         layout = Layout.of(candidate, settings, ranks, fused)
-        plan = fit(shape, layout, settings, budget, longest, longest, 1.0)
+        plan = fit(shape, layout, settings, budget, Load(longest, longest, longest))
         if peak_bytes(shape, layout, plan) <= usable(budget, layout):
             break
     return candidate

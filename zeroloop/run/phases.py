@@ -1,6 +1,6 @@
 """The phases of a step, marked for Nsight and torch.profiler, and timed in one early step.
 
-The engine's methods are wrapped, so that the loop needs no line for this. An ordinary step never waits for the device.
+The engine's methods are wrapped, so that the loop needs no line for this. Only the first steps wait for the device.
 """
 
 import time
@@ -30,10 +30,10 @@ class Phases:
         self.run, self.engine, self.on_gpu = run, engine, run.device.type == "cuda"
         self.spent: dict[str, float] | None = None  # seconds by phase, during the one step that is taken apart
         self.current, self.since, self.updated_at = "forward", 0.0, 0.0
+        self.first: list[pace.Step] | None = None if run.trial else []  # None once the speed is judged
 
     def over(self, steps: Iterable[Any]) -> Iterator[Any]:
         run, iterator = self.run, iter(steps)
-        first: list[pace.Step] | None = None if run.trial else []
         take_apart = False
         with self.wrapped(self.engine, PHASE_OF_METHOD):
             while True:
@@ -46,10 +46,10 @@ class Phases:
                         return
                     with self.marked(f"step {item[0]}"):
                         yield item
-                if spent and first:
-                    pace.report(run, self.engine, first, spent)
-                    first, take_apart = None, False
-                elif first is not None:
+                if spent and self.first:
+                    pace.report(run, self.engine, self.first, spent)
+                    self.first, take_apart = None, False
+                elif (first := self.first) is not None:
                     first.append(pace.measure(run, self.engine, item[1], self.updated_at - start))
                     enough = len(first) >= FIRST_STEPS or sum(each.seconds for each in first) > FIRST_SECONDS
                     take_apart = len(first) > 1 and (enough or item[0] == run.total_steps - 1)
@@ -72,6 +72,8 @@ class Phases:
             yield
         self.switch(outer)
         if name == "optimizer":  # what follows is logging, evaluation and saving
+            if self.on_gpu and self.first is not None:  # the host may be a step ahead
+                torch.cuda.synchronize()
             self.spent, self.updated_at = None, time.perf_counter()
 
     def switch(self, name: str) -> str:

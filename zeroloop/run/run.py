@@ -23,6 +23,7 @@ from zeroloop.run.log import Log
 from zeroloop.run.opening import open_folder
 from zeroloop.run.phases import Phases
 from zeroloop.run.ranks import Ranks, measure_memory, silence_libraries
+from zeroloop.run.skips import Skips
 from zeroloop.run.status import FIGURES, FINISHED, REFUSED, RUNNING, STATUS, STOP, STOPPED, Status
 from zeroloop.run.trial import Trial
 
@@ -60,7 +61,7 @@ class Run:
         self.scheduler: Scheduler | None = None  # the DeepSpeed config's, once the run is open
         self.best: dict[str, Any] = {}  # under load_best_model_at_end, the `step` with the lowest eval `loss`
         self.trial = Trial(self) if settings.dry_run or settings.profile else None
-        self.step = self.skipped = self.skipped_in_a_row = 0
+        self.step, self.skips = 0, Skips()
 
         self.asked = identity.values_of(settings)  # before anything is resolved
         self.code = identity.root_files(self.root)  # now, before they can be edited
@@ -220,7 +221,7 @@ class Run:
         if manifest and identity.differences(manifest["identity"], self.record["identity"], self.settings):
             progress = {"elapsed": progress["elapsed"]}  # its half-made log line and its skips are another run's
         self.step = manifest["step"] if manifest else 0
-        self.skipped, self.skipped_in_a_row = progress.get("skipped", (0, 0))
+        self.skips = Skips(*progress.get("skipped", ()))
         best = progress.get("best") or {}
         # Losses on other held-out rows do not compare, and a run that went on elsewhere has left its best behind.
         kept = any(self.gather((self.folder / f"checkpoint-{best.get('step')}").is_dir()))
@@ -242,7 +243,7 @@ class Run:
         self.in_folder(folder.write_record, self.folder, self.record)
 
     def progress(self) -> dict[str, Any]:
-        return self.log_in_use().progress() | {"skipped": [self.skipped, self.skipped_in_a_row], "best": self.best}
+        return self.log_in_use().progress() | {"skipped": self.skips.counts(), "best": self.best}
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -299,10 +300,17 @@ class Run:
 
     def log(self, step: int, loss: torch.Tensor, engine: Any, batches: Sequence[Any], **metrics: Any) -> None:
         """Count a step. The loss and each metric are this rank's share: a line holds their sums' means."""
-        skipped = not engine.was_step_applied()
-        self.step, self.skipped = step, self.skipped + skipped
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        self.step = step
+        self.skips.unread.append(engine.was_step_applied())
         self.log_in_use().step(step, engine, batches, {"loss": loss, **metrics})
+
+    @property
+    def skipped(self) -> int:
+        return self.skips.counts()[0]
+
+    @property
+    def skipped_in_a_row(self) -> int:
+        return self.skips.counts()[1]
 
     def log_evaluation(self, step: int, loss: float) -> None:
         self.log_in_use().evaluation(step, loss)
@@ -315,7 +323,7 @@ class Run:
         if self.trial:
             save, over = self.trial.after_step(*self.peers.any(self.signalled is not None))
             return Due(False, save, over)
-        if self.skipped_in_a_row >= settings.max_skipped_steps or (last and self.skipped == step):
+        if self.skips.reach(settings.max_skipped_steps) or (last and self.skipped == step):
             raise UserError(
                 f"The gradients of {self.skipped_in_a_row} steps in a row, up to step {step}, were not finite, "
                 f"so nothing was learnt from them. {NON_FINITE_CURE}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from zeroloop.compute.shape import count_flops
 from zeroloop.config import Settings, memory
-from zeroloop.config.memory import GIB, Layout, Plan, Shape
+from zeroloop.config.memory import GIB, Layout, Load, Plan, Shape
 
 RESERVED = 1.5 * GIB  # of a GPU, for CUDA's context and NCCL's buffers
 PROCESS = 3 * GIB  # of the host, for a rank's Python, torch and CUDA libraries
@@ -65,13 +65,12 @@ def checkpoint_bytes(work: Work) -> int:
 
 def estimate(ds_config: dict[str, Any], work: Work, machine: Machine) -> Cost:
     shape, share, budget = work.shape, work.trained / work.tokens, budget_of(work, machine)
-    layout, rows = (
-        Layout.of(ds_config, work.settings, machine.ranks, work.fusable),
-        math.ceil(work.rows / machine.ranks),
-    )
+    layout = Layout.of(ds_config, work.settings, machine.ranks, work.fusable)
+    rows = math.ceil(work.rows / machine.ranks)
+    load = Load(work.tokens, work.tokens, rows * work.tokens, share)
 
     def fit(layout: Layout, budget: float) -> Plan:
-        return memory.fit(shape, layout, work.settings, budget, work.tokens, rows * work.tokens, share)
+        return memory.fit(shape, layout, work.settings, budget, load)
 
     plan, least = fit(layout, budget), memory.peak_bytes(shape, layout, fit(layout, 0), share)
     if layout.fused and layout.width == 2:

@@ -134,7 +134,8 @@ def table(found: dict[str, Cost], steps: int, options: Any) -> str:
 
 def advice(found: dict[str, Cost], work: Work, machine: Machine) -> str:
     budget, settings = costs.budget_of(work, machine), work.settings
-    own = memory.recommend(work.shape, settings, machine.ranks, work.fusable, budget, work.tokens)["zero_optimization"]
+    config = memory.recommend(work.shape, settings, machine.ranks, work.fusable, budget, work.tokens, machine.unified)
+    own = config["zero_optimization"]
     chosen = f"zero{own['stage']}" + "_offload" * ("offload_optimizer" in own)
     best = next((name for name in (chosen, *found) if name in CONFIGS and found[name].verdict == "fits"), None)
     if best is None:
