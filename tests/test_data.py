@@ -27,7 +27,8 @@ from transformers import AutoTokenizer
 
 import data
 from zeroloop.config import Settings, UserError
-from zeroloop.rows import ahead, deal
+from zeroloop.rows import ahead, deal, stopping_at_damage
+from zeroloop.rows.images import DamagedImage
 
 
 @pytest.fixture
@@ -103,6 +104,9 @@ def test_preview_marks_the_trained_tokens_and_writes_every_row(tmp_path, path, c
 def test_preview_never_overwrites_the_data(tmp_path, path):
     with pytest.raises(UserError, match="would overwrite the data"):
         data.preview(settings_for(tmp_path, path, preview_file=str(path)), byte_tokenizer())
+    held = write_jsonl(tmp_path / "held.jsonl", [{"text": "t"}])
+    with pytest.raises(UserError, match="would overwrite the data"):
+        data.preview(settings_for(tmp_path, path, eval_dataset=(str(held),), preview_file=str(held)), byte_tokenizer())
 
 
 def test_an_epoch_has_every_row_once_and_the_next_has_another_order():
@@ -168,6 +172,18 @@ def test_the_thread_ends_with_the_steps(tmp_path, path):
     (thread,) = set(threading.enumerate()) - before
     steps.close()
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("trial", [None, "a profile"])
+def test_a_damaged_image_points_to_a_checkpoint_only_if_one_is_kept(trial):
+    def steps():
+        yield 1
+        raise DamagedImage("It is damaged.")
+
+    run = SimpleNamespace(settings=Settings(), gather=lambda value: [value], step=1, folder=Path("out"), trial=trial)
+    with pytest.raises(UserError, match="It is damaged") as caught:
+        list(stopping_at_damage(steps(), run))
+    assert ("checkpoint-1" in str(caught.value)) == (not trial)
 
 
 def test_an_error_in_the_thread_reaches_the_loop_in_its_turn():

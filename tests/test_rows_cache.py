@@ -180,3 +180,63 @@ def test_a_killed_preparation_leaves_nothing_half_valid_and_no_worker(tmp_path, 
     fatal.clear()
     assert len(prepare(encode, Encoder(tokenizer, settings), settings)) == 61
     assert not list(tmp_path.glob(".cache/tokens/*/partial"))
+
+
+@pytest.mark.parametrize(
+    ("statement", "files"),
+    [
+        ("from my_worth import WORTH", {"my_worth.py": "WORTH = {}"}),
+        ("from my_outer import WORTH", {"my_outer.py": "from my_inner import WORTH", "my_inner.py": "WORTH = {}"}),
+        ("from my_folder import inner; WORTH = inner.WORTH", {"my_folder/inner.py": "WORTH = {}"}),
+        (
+            "import my_package.outer; WORTH = my_package.WORTH",
+            {
+                "my_package/__init__.py": "from .inner import WORTH",
+                "my_package/outer.py": "import my_package",
+                "my_package/inner.py": "WORTH = {}",
+            },
+        ),
+    ],
+)
+def test_an_edit_to_any_file_that_data_py_imports_renews_the_tokens(
+    tmp_path, path, edited, monkeypatch, statement, files
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    column = "{'worth': np.full(len(sequence['labels']), WORTH)}"
+    module = edited("    return [sequence]", f"    {statement}\n    return [sequence | {column}]")
+    for worth in (1, 2):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text.format(worth))
+        importlib.invalidate_caches()
+        rows, _ = module.load(settings_for(tmp_path, path), byte_tokenizer())
+        for name in [name for name in sys.modules if name.startswith("my_")]:
+            del sys.modules[name]
+        assert rows[0][0]["worth"][0] == worth
+
+
+def test_renewed_tokens_are_the_same_run(tmp_path, path, edited, preparations):
+    commented = edited("    return [sequence]", "    return [sequence]  # a remark")
+    rows, _ = commented.load(settings_for(tmp_path, path), byte_tokenizer())
+    assert rows.fingerprint == load(tmp_path, path)[0].fingerprint and len(preparations) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("{'labels': sequence['labels'] * 0.5}", "labels holds"),
+        ("{'labels': np.maximum(sequence['labels'], -1)}", "labels holds -1"),
+        ("{'input_ids': sequence['labels']}", "input_ids holds -100"),
+        ("{'input_ids': [], 'labels': []}, sequence", "a number per token"),
+    ],
+)
+def test_a_sequence_that_could_not_be_trained_is_explained_with_its_row(tmp_path, path, edited, change, cause):
+    module = edited("    return [sequence]", f"    return [sequence | {change}]")
+    with pytest.raises(UserError, match=rf"rows\.jsonl, line 1: .*{cause}"):
+        module.load(settings_for(tmp_path, path), byte_tokenizer())
+
+
+def test_a_file_that_an_edit_fails_to_open_is_not_blamed_on_the_cache(tmp_path, path, edited):
+    module = edited("    return [sequence]", f"    open({str(tmp_path / 'words.txt')!r})")
+    with pytest.raises(UserError, match=r"line 1: data\.py cannot use .*words\.txt"):
+        module.load(settings_for(tmp_path, path), byte_tokenizer())

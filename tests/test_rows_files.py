@@ -214,3 +214,23 @@ def test_one_broken_row_of_an_indented_array_is_skipped_alone(tmp_path):
 def test_an_empty_file_among_others_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"b\.jsonl is empty"):
         load(tmp_path, write_jsonl(tmp_path / "a.jsonl", ROWS), save(tmp_path, "b.jsonl", "\n"), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (table([("Name three:\ninput,output,context\n.", "a")]), [chat("Name three:\ninput,output,context\n.", "a")]),
+        ('text\n"One\nquestion,answer\nmore"\n', ["⟦One\nquestion,answer\nmore<|im_end|>⟧"]),
+        ("Text\n\n" + table(), EXPECTED),
+    ],
+)
+def test_a_line_inside_a_cell_is_not_taken_for_the_header(tmp_path, content, expected):
+    assert texts(load(tmp_path, save(tmp_path, "a.csv", content))[0]) == expected
+
+
+@pytest.mark.parametrize("keys", [("role", "content"), ("content", "role"), ("value", "from")])
+def test_a_line_may_be_a_bare_list_of_messages_with_its_keys_in_any_order(tmp_path, keys):
+    turns = [("user", 'say "}" \\'), ("assistant", "a")]
+    messages = [{key: role if key in ("role", "from") else text for key in keys} for role, text in turns]
+    rows, _ = load(tmp_path, write_jsonl(tmp_path / "a.jsonl", [messages] * 2))
+    assert texts(rows) == [chat('say "}" \\', "a")] * 2

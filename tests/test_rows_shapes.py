@@ -40,6 +40,7 @@ SHAPES = {
         chat("h", "k", "q\ni", "a", opening="s"),
     ),
     "alpaca without input": ({"instruction": "q", "input": "", "output": "a", "system": ""}, chat("q", "a")),
+    "numbers in history": ({"question": "q", "answer": "a", "history": [["1-1", 0]]}, chat("1-1", "0", "q", "a")),
     "input alone": ({"instruction": "", "input": "q", "output": "a"}, chat("q", "a")),
     "dolly": ({"instruction": "q", "context": "c", "response": "a", "category": 3}, chat("q\nc", "a")),
     "completion": ({"prompt": "q", "completion": "a"}, chat("q", "a")),
@@ -78,6 +79,41 @@ def test_an_empty_question_is_reported():
     assert encode({"question": " ", "answer": "a"}, TOKENIZER)[1] == ["have an empty question"]
 
 
+@pytest.mark.parametrize(
+    ("row", "remark"),
+    [
+        ({"text": "t", "output": "a"}, "are plain text, without their output"),
+        ({"text": "t", "prompt": "q"}, "are plain text, without their prompt"),
+        ({"system": "s", "messages": [system("t"), user("q"), assistant("a")]}, "have two system messages"),
+        ({"prompt": [user("q"), assistant("a"), user("r")], "completion": ""}, "have an empty answer"),
+        ({"messages": [user("q"), assistant(" "), user("r"), assistant("a")]}, "have an empty answer"),
+    ],
+)
+def test_a_part_that_is_left_out_or_empty_is_reported(row, remark):
+    (note,) = encode(row, TOKENIZER)[1]
+    assert note.startswith(remark)
+
+
+def test_a_column_is_found_in_any_case_however_it_is_asked_for():
+    record = Record({"Weight ": 2})
+    assert (record["Weight"], record.get("Weight"), "Weight" in record, record.get("Other", 1)) == (2, 2, True, 1)
+
+
+def test_the_answers_column_may_be_renamed_by_dataset_info_and_is_never_passed_over():
+    record = Record({"ask": "q", "good": "a"}, {"prompt": "ask", "chosen": "good"})
+    assert recognise(record, Settings(), answer="chosen").messages[-1]["content"] == "a"
+    for settings in (Settings(), Settings(text_column="text")):
+        with pytest.raises(BadRow, match="chosen has no question"):
+            recognise(Record({"text": "t", "chosen": "a"}), settings, answer="chosen")
+
+
+@pytest.mark.parametrize("more", [{"weight": 0}, {"reasoning_content": "r"}])
+def test_a_call_is_not_joined_to_a_turn_that_would_lose_its_weight_or_reasoning(more):
+    call = {"from": "function_call", "value": '{"name": "add"}'} | more
+    with pytest.raises(BadRow, match="message 3 is a tool call with"):
+        recognise(Record({"conversations": [*sharegpt(("human", "q"), ("gpt", "So:")), call]}), Settings())
+
+
 def test_sharegpt_calls_become_openai_calls():
     call = {"name": "add", "arguments": {"x": None}}
     turns = sharegpt(
@@ -99,6 +135,7 @@ def test_sharegpt_calls_become_openai_calls():
         {"prompt": "q", "chosen": "a"},
         {"prompt": "q", "chosen": [user("q"), assistant("a")]},
         {"chosen": [user("q"), assistant("a")]},
+        {"chosen": [user("q"), assistant("a")], "text": "t"},
         {"conversations": sharegpt(("human", "q")), "chosen": {"from": "gpt", "value": "a"}},
     ],
 )

@@ -140,3 +140,37 @@ def test_a_saved_dataset_gives_its_training_split_alone(tmp_path):
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
     assert texts(load(tmp_path, tmp_path / "saved")[0]) == chats("train")
     assert texts(load(tmp_path, tmp_path / "saved" / "test")[0]) == chats("test")
+
+
+def test_what_datasets_leaves_in_a_saved_folder_is_not_trained_on(tmp_path):
+    datasets.Dataset.from_list(pairs("a", "b")).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"answer": "changed"})
+    assert list(tmp_path.glob("saved/cache-*.arrow"))
+    assert texts(load(tmp_path, tmp_path / "saved")[0]) == chats("a", "b")
+
+
+@pytest.mark.parametrize("pattern", ["", "*.jsonl"])
+def test_a_link_to_a_missing_file_is_not_passed_over(tmp_path, folder, pattern):
+    (folder / "d.jsonl").symlink_to(tmp_path / "unmounted.jsonl")
+    with pytest.raises(UserError, match=r"Cannot read .*d\.jsonl"):
+        load(tmp_path, folder / pattern)
+
+
+def test_a_split_that_does_not_apply_is_pointed_out(tmp_path, folder, capsys):
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"listed": {"file_name": "set/a.jsonl"}}))
+    load(tmp_path, "listed", folder / "b.jsonl", dataset_dir=str(tmp_path), dataset_split="train[:1]")
+    assert capsys.readouterr().out.count("The split train[:1] does not apply to") == 2
+
+
+def test_a_damaged_saved_dataset_is_explained(tmp_path):
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved" / "dataset_dict.json").write_text("{}")
+    with pytest.raises(UserError, match="cannot load it"):
+        load(tmp_path, tmp_path / "saved")
+
+
+def test_a_saved_dataset_names_the_splits_that_it_has(tmp_path):
+    datasets.DatasetDict(dev=datasets.Dataset.from_list(pairs("a"))).save_to_disk(tmp_path / "saved")
+    for split in (None, "test"):
+        with pytest.raises(UserError, match=f"has no split {split or 'train'}, only dev"):
+            load(tmp_path, tmp_path / "saved", dataset_split=split)

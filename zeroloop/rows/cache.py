@@ -1,10 +1,12 @@
 """Prepared rows are kept under a key of all that made them, so that an edit is never served stale tokens."""
 
+import ast
 import hashlib
 import inspect
 import json
 import os
 import shutil
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ def prepare(encode: Encode, encoder: Encoder, settings: Settings, held_out: bool
     """The rows of `dataset`, or of `eval_dataset`, through `encode(record, encoder, settings)` or from the cache."""
     names = settings.eval_dataset if held_out else settings.dataset
     sources = [source for name in names for source in find_sources(name, settings, held_out)]
+    if settings.preview_file and any(source.is_at(settings.preview_file) for source in sources):
+        raise UserError(f"preview_file is {settings.preview_file}, which would overwrite the data. Name another file.")
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
     key = digest([[source.identity() for source in sources], encoder.identity, code_of(encode), libraries])
     root = cache_root(settings) / key
@@ -53,11 +57,27 @@ def digest(value: Any) -> str:
 
 
 def code_of(encode: Encode) -> list[str]:
-    """The digests of this folder, of the file that defines `encode`, and of the neighbours that it imports."""
-    home = Path(inspect.getfile(encode)).resolve()
-    imported = (getattr(inspect.getmodule(value), "__file__", None) for value in encode.__globals__.values())
-    neighbours = {path for name in imported if name and (path := Path(name).resolve()).parent == home.parent}
-    return [encode.__qualname__, *sorted(map(hash_file, {home, *neighbours, *Path(__file__).parent.glob("*.py")}))]
+    """The digests of this folder, of the file that defines `encode`, and of the user's files that it imports."""
+    own = Path(inspect.getfile(encode)).resolve()
+    loaded = (getattr(inspect.getmodule(value), "__file__", None) for value in encode.__globals__.values())
+    found = {own, *(path for name in loaded if name and (path := Path(name).resolve()).parent == own.parent)}
+    waiting = list(found)
+    while waiting:
+        new = set(imported_by(waiting.pop(), own.parent)) - found
+        found |= new
+        waiting += new
+    return [encode.__qualname__, *sorted(map(hash_file, {*found, *Path(__file__).parent.glob("*.py")}))]
+
+
+def imported_by(path: Path, home: Path) -> Iterator[Path]:
+    """The files in and below `home` that a file's imports name. Its globals cannot say whence a constant came."""
+    for node in ast.walk(ast.parse(path.read_bytes(), path)) if path.suffix == ".py" else ():
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            place, parts = path.parents[level - 1] if level else home, f"{module}.{alias.name}".strip(".").split(".")
+            for part in parts if parts[0] != "zeroloop" else ():
+                yield from filter(Path.is_file, (place / f"{part}.py", place / part / "__init__.py"))
+                place /= part
 
 
 def look_up(root: Path, settings: Settings, folders: list[list[str]]) -> tuple[Path, dict[str, Any]] | None:

@@ -159,17 +159,18 @@ def table_row(header: list[str], cells: list[str], delimiter: str) -> dict[str, 
 def find_header(file: TextIO, known: Collection[str]) -> tuple[int, dict[str, Any]]:
     """How many lines stand above the header, and the `csv` dialect. The header has the most known names."""
     top = [line[:65536] for line in itertools.islice(lines_of(file), 30)]
+    quotes_above = [0, *itertools.accumulate(line.count('"') for line in top)]  # odd inside a cell of several lines
 
-    def merit(choice: tuple[int, str]) -> tuple[int, int, int]:
+    def merit(choice: tuple[int, str]) -> tuple[bool, int, int, int]:
         cells = next(csv.reader([top[choice[0]].replace("\0", "")], delimiter=choice[1], skipinitialspace=True), [])
         names = len({plain(cell) for cell in cells if plain(cell) in known})
-        return names, -choice[0] if names else 0, len(cells)
+        return names > 0 and quotes_above[choice[0]] % 2 == 0, names, -choice[0] if names else 0, len(cells)
 
     choices = [(index, delimiter) for index in range(len(top)) for delimiter in ",\t;|"]
     if not choices:
         return 0, {"delimiter": ","}
     above, delimiter = max(choices, key=merit)
-    if not merit((above, delimiter))[0]:  # nothing is known, so the error should list the first line's names
+    if not merit((above, delimiter))[1]:  # nothing is known, so the error should list the first line's names
         above, delimiter = max(choices[:4], key=merit)
     if delimiter not in top[above]:  # with one column, a comma is text
         delimiter = "\x1f"

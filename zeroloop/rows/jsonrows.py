@@ -10,7 +10,9 @@ from zeroloop.rows.record import MAX_ROW_CHARACTERS, BadRow, check_limits, shown
 BLOCK = 2**20
 # Between rows: commas, comments, a chatbot's code fence, and the marks that joining files leaves.
 GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\n]*\n|```\w*)*")
-MESSAGES = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:\s*"(?:system|user|human)"')
+# A list that is one conversation, not a list of rows. `datasets` writes a message's content before its role.
+CONTENT = r'"(?:content|value)"\s*:\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*,\s*'
+MESSAGES = re.compile(rf'\[\s*\{{\s*(?:{CONTENT})?"(?:role|from)"\s*:\s*"(?:system|user|human)"')
 
 
 class Decimal(float):

@@ -30,7 +30,7 @@ def stopping_at_damage(steps: Iterator[T], run: Any) -> Iterator[T]:
         if fault:  # the loop saves when the settings say so
             run.settings.save_strategy, run.settings.save_steps = "steps", 1
         yield current[0]
-        if fault and not run.settings.save_nothing:
+        if fault and not run.settings.save_nothing and not run.trial:  # a dry run or a profile keeps nothing
             fault += (
                 f" Step {run.step} is saved. Unless that copy is the very file that the run began with, the data has "
                 f"changed, so add --resume_from_checkpoint {run.folder / f'checkpoint-{run.step}'}"

@@ -24,7 +24,7 @@ def too_deep() -> BadRow:
 
 
 class Record(dict[str, Any]):
-    """A row's columns, by their names in lower case. A null is left out."""
+    """A row's columns, by their names in lower case, which may be asked for in any. A null is left out."""
 
     def __init__(self, values: Any, names: Mapping[str, str] | None = None) -> None:
         super().__init__(tidy({"messages": values} if isinstance(values, list) else values, "a row"))
@@ -34,9 +34,15 @@ class Record(dict[str, Any]):
         self.files: dict[str, list[int] | None] = {}  # the images that were looked for, on which the cache depends
 
     def __missing__(self, name: str) -> Any:
-        if plain(name) not in self:
+        if name not in self:
             raise BadRow(f"the row has no {name}, only {', '.join(self) or 'nulls'}. Add it, or name another column.")
         return self[plain(name)]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(plain(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(plain(name), default)
 
     def note(self, remark: str) -> None:
         """Count this row under `remark` in the report."""

@@ -112,11 +112,6 @@ def as_json(value: Any) -> Any:
 
 def save_rows(rows: Rows, path: str) -> None:
     """Write each sequence as a JSON line of its columns."""
-    if any(
-        os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source)
-        for source in rows.facts["sources"]
-    ):
-        raise UserError(f"preview_file is {path}, which would overwrite the data. Name another file.")
     try:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with open(path, "w") as file:

@@ -66,9 +66,11 @@ def recognise(record: Record, settings: Settings, answer: str | None = None) -> 
 
     `answer` names a column that holds the answer, such as `chosen`, in place of the usual one.
     """
-    named = named_columns(settings) | dict(record.names) | ({"response": plain(answer)} if answer else {})
+    named = named_columns(settings) | dict(record.names)
+    if answer:
+        named["response"] = named.get(plain(answer), plain(answer))  # dataset_info.json may give it another name
     images = listed_images(record, named)
-    content = read_content(record, named, answer, images)
+    content = read_content(record, named, bool(answer), images)
     if isinstance(content, str):
         if images:
             raise BadRow("the row has images, but only plain text. Give a question and an answer about them.")
@@ -77,13 +79,15 @@ def recognise(record: Record, settings: Settings, answer: str | None = None) -> 
     return content
 
 
-def read_content(record: Record, named: Mapping[str, str], answer: str | None, images: list[Any]) -> Conversation | str:
+def read_content(record: Record, named: Mapping[str, str], one_of_many: bool, images: list[Any]) -> Conversation | str:
+    """If the answer is `one_of_many`, as in a preference pair, it may hold its question too, and is never left out."""
     column = find_columns(record, named)
     value = {part: record[name] for part, name in column.items()}
-    if "text" in named or ("text" in value and not value.keys() & {"messages", "prompt"}):
+    if "text" in named and not one_of_many:
         return as_text(value["text"], column["text"])
-    if "prompt" in record.names and not value.keys() & {"response", "messages"} and "chosen" not in named:
-        return as_text(value["prompt"], column["prompt"])  # how dataset_info.json declares plain text
+    declared = "prompt" in record.names and "chosen" not in named  # how dataset_info.json declares plain text
+    if declared and not value.keys() & {"response", "messages"}:
+        return as_text(value["prompt"], column["prompt"])
     if "messages" in value and "prompt" not in named:
         messages = read_messages(value["messages"], column["messages"], named)
         if "response" in named:
@@ -94,9 +98,13 @@ def read_content(record: Record, named: Mapping[str, str], answer: str | None, i
             # A table of images, questions and answers has no placeholders, and only one place for its images.
             messages[0]["content"] = PLACEHOLDER * len(images) + messages[0]["content"]
         messages = answered(messages, value["response"], column["response"], named)
-    elif answer and isinstance(value["response"], list):
-        messages = read_messages(value["response"], answer, named)
+    elif one_of_many:
+        if not isinstance(value["response"], list):
+            raise BadRow(f"{column['response']} has no question. Add a prompt column, or name it with prompt_column.")
+        messages = read_messages(value["response"], column["response"], named)
     elif "text" in value:
+        if unused := [column[part] for part in ("prompt", "response") if value.get(part, "") != ""]:
+            record.note(f"are plain text, without their {unused[0]}; to train a pair, set prompt_ and response_column")
         return as_text(value["text"], column["text"])
     else:
         raise BadRow(
@@ -107,10 +115,19 @@ def read_content(record: Record, named: Mapping[str, str], answer: str | None, i
     system = as_text(value.get("system", ""), "system")
     if system.strip() and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system, "weight": 1.0})
+    elif system.strip() and system.strip() != messages[0]["content"].strip():
+        record.note(f"have two system messages; that in the {column['system']} column is left out")
     check_order(messages)
     if any(message["role"] == "user" and not message["content"].strip() for message in messages):
         record.note("have an empty question")
+    if any(map(says_nothing, messages)):
+        record.note("have an empty answer, which teaches the model to say nothing")
     return Conversation(messages, read_tools(value.get("tools")), record.note, record)
+
+
+def says_nothing(message: Message) -> bool:
+    trained = message["role"] == "assistant" and message["weight"]
+    return bool(trained) and not message["content"].strip() and not message.keys() & {"tool_calls", "reasoning_content"}
 
 
 def find_columns(record: Record, named: Mapping[str, str]) -> dict[str, str]:
@@ -147,7 +164,8 @@ def asked(value: Mapping[str, Any], column: Mapping[str, str], named: Mapping[st
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(f"history must be a list of [question, answer] pairs, but it is {shown(history)}.")
     parts = [as_text(value[part], column[part]) for part in ("prompt", "query") if part in value]
-    texts = [*(as_text(text or "", "history") for pair in history for text in pair), "\n".join(filter(None, parts))]
+    earlier = [as_text("" if text is None else text, "history") for pair in history for text in pair]
+    texts = [*earlier, "\n".join(filter(None, parts))]
     return [{"role": ("user", "assistant")[at % 2], "content": text, "weight": 1.0} for at, text in enumerate(texts)]
 
 
@@ -167,6 +185,11 @@ def read_messages(written: Any, what: str, tags: Mapping[str, str]) -> list[Mess
     for number, item in enumerate(items, 1):
         message, last = read_message(item, f"message {number}", tags), messages[-1] if messages else {}
         if last.get("role") == "assistant" and "tool_calls" in message and not message["content"]:
+            if message["weight"] < last["weight"] or "reasoning_content" in message:
+                raise BadRow(
+                    f"message {number} is a tool call with a weight or reasoning of its own, but it is part of the "
+                    "turn before it. Move those to that turn."
+                )
             last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]  # ShareGPT splits one turn up
         elif message["role"] != "system" or message["content"] or "role" in item:
             messages.append(message)

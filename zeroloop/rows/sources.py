@@ -1,6 +1,5 @@
 """What a name in `dataset` stands for: files, a Hugging Face dataset, or an entry of dataset_info.json."""
 
-import difflib
 import glob
 import hashlib
 import json
@@ -12,11 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.messages import nearest
 from zeroloop.config.text import read_text
 from zeroloop.rows.files import SUFFIXES, numbered, read_file, suffix
 from zeroloop.rows.record import plain
 
-NOT_DATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|requirements)\.txt", re.I)
+# `datasets` leaves the result of each `map` or `shuffle` as a cache file beside the rows that it saved.
+NOT_DATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|requirements)\.txt|cache-[0-9a-f]{16}.*\.arrow", re.I
+)
 HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
 # name, name:split or name:config:split. A slice has colons of its own, inside its brackets.
 HUB_NAME = re.compile(r"([^:\[\]]+)(?::([^:\[\]]+))??(?::((?:[^:\[\]]|\[[^\]]*\])+))?")
@@ -41,6 +44,9 @@ class Source:
         own = name if os.path.isdir(name) else os.path.dirname(name) if self.dataset is None else os.curdir
         listed = settings.dataset_dir or ("data" if self.names else None)
         return [os.path.abspath(folder) for folder in (settings.media_dir, own, listed) if folder is not None]
+
+    def is_at(self, path: str) -> bool:
+        return os.path.exists(path) and os.path.exists(self.label) and os.path.samefile(path, self.label)
 
     def identity(self) -> list[Any]:
         """All that decides its rows, and nothing of where it lies."""
@@ -79,35 +85,34 @@ def hash_file(path: Path) -> str:
 def find_sources(name: str, settings: Settings, held_out: bool) -> list[Source]:
     folder = Path(settings.dataset_dir or "data")  # where LLaMA-Factory keeps it
     entries = {} if Path(name).is_file() else registry(folder / "dataset_info.json")
-    if name in entries:
-        return registered(name, entries[name], folder)
     split = settings.eval_dataset_split if held_out else settings.dataset_split
+    unsplit = f"The split {split} does not apply to {name}, which is read as it is. To use fewer rows, set max_samples."
+    if name in entries:
+        if split:
+            notice(unsplit)
+        return registered(name, entries[name], folder)
     for path in [Path(name), *([folder / name] if settings.dataset_dir else [])]:
         if (split or settings.dataset_config or (path / "dataset_dict.json").exists()) and path.is_dir():
             return [from_datasets(str(path), settings.dataset_config, split, held_out)]
         if files := files_at(path, held_out):
             if split and len(settings.eval_dataset if held_out else settings.dataset) == 1:
-                raise UserError(
-                    f"A split is set, but {name} is a file and has none. To use fewer rows, set max_samples."
-                )
+                raise UserError(unsplit)
+            if split:  # it is meant for another of the names
+                notice(unsplit)
             return [Source(str(file)) for file in files]
     parts = HUB_NAME.fullmatch(name)
     if parts and (
         Path(parts[1]).is_dir() or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", parts[1]) and not is_path(parts[1]))
     ):
         config = parts[2] or settings.dataset_config
-        return [from_datasets(parts[1], config, parts[3] or split, held_out, suggestion(name, entries))]
+        return [from_datasets(parts[1], config, parts[3] or split, held_out, nearest(name, entries))]
     beside = [str(path) for parent in (Path(name).parent, folder) for path in parent.glob("*")]
-    raise UserError(f"No data file matches {name}.{suggestion(name, [*beside, *entries]) or ' Check the path.'}")
+    raise UserError(f"No data file matches {name}.{nearest(name, [*beside, *entries]) or ' Check the path.'}")
 
 
 def is_path(name: str) -> bool:
     """Whether a name that matches nothing was meant as a file, so that the Hub need not be asked."""
     return suffix(Path(name)) in (*SUFFIXES, ".xlsx", ".zip")
-
-
-def suggestion(name: str, known: Collection[str]) -> str:
-    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, list(known), n=1))
 
 
 def files_at(path: Path, held_out: bool) -> list[Path]:
@@ -122,7 +127,8 @@ def files_at(path: Path, held_out: bool) -> list[Path]:
             notice(f"All of {path} is trained on, {min(doubtful)} too. To hold it out, name the files one by one.")
     else:
         found = [each for each in map(Path, glob.glob(str(path), recursive=True)) if not NOT_DATA.fullmatch(each.name)]
-    return sorted((each for each in found if each.is_file()), key=str)
+    # A link to nothing stays, so that reading it fails instead of leaving its rows out.
+    return sorted((each for each in found if each.is_file() or not each.exists()), key=str)
 
 
 def registry(path: Path) -> dict[str, Any]:
@@ -171,19 +177,18 @@ def from_datasets(
     try:
         if Path(name, "dataset_dict.json").exists():
             found = datasets.load_from_disk(name)
-            found = found[split] if split else found
         else:
             found = datasets.load_dataset(name, config, data_dir=folder, split=split)
-        if not split:
-            split = next((each for each in ("validation", "test") if held_out and each in found), "train")
-            found = found[split]
-    except KeyError:
-        raise UserError(
-            f"{name} has no split {split}, only {', '.join(found)}. Name one, as in {name}:{min(found)}."
-        ) from None
     except Exception as error:  # `datasets` passes on the errors of the network, the Hub and each file format
         raise UserError(
             f"{name} is not a file here, and `datasets` cannot load it: {str(error).strip().rstrip('.')}."
             f"{hint or ' Check the name, the config, the split and the network.'}"
         ) from None
+    if isinstance(found, datasets.DatasetDict):
+        split = split or next((each for each in ("validation", "test") if held_out and each in found), "train")
+        if split not in found:
+            raise UserError(
+                f"{name} has no split {split}, only {', '.join(found)}. Name one, as in {name}:{min(found)}."
+            )
+        found = found[split]
     return Source(":".join(filter(None, [name, config, split])), found)

@@ -16,6 +16,7 @@ import numpy as np
 
 from zeroloop.config import UserError
 from zeroloop.rows.images import DECODERS, dump_pictures, load_pictures
+from zeroloop.rows.record import BadRow
 
 UNTRAINED = -100
 ENTRY = np.dtype(
@@ -78,11 +79,18 @@ def checked(sequence: Mapping[str, Any]) -> dict[str, np.ndarray]:
     arrays = {name: np.asarray(values) for name, values in sequence.items() if name != "images"}
     shapes = {values.shape for values in arrays.values()}
     numeric = all(values.dtype.kind in "biuf" and name.isidentifier() for name, values in arrays.items())
-    if not ({"input_ids", "labels"} <= arrays.keys() and numeric and len(shapes) == 1 and len(shapes.pop()) == 1):
+    aligned = len(shapes) == 1 and all(len(shape) == 1 and shape[0] for shape in shapes)
+    if not ({"input_ids", "labels"} <= arrays.keys() and numeric and aligned):
         found = ", ".join(f"{name}: {values.dtype}{list(values.shape)}" for name, values in arrays.items())
-        raise UserError(
+        raise BadRow(
             f"data.py made a sequence of {found}. It needs input_ids and labels, and a number per token in each column."
         )
+    for name, ids in (("input_ids", arrays["input_ids"]), ("labels", arrays["labels"][arrays["labels"] != UNTRAINED])):
+        if len(odd := ids[(ids < 0) | (ids % 1 != 0)]):
+            raise BadRow(
+                f"data.py made a sequence whose {name} holds {odd[0]}, which is no token. "
+                f"Mark an untrained token with {UNTRAINED} in labels, and keep other numbers in a column of their own."
+            )
     return arrays
 
 

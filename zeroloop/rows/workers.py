@@ -101,6 +101,9 @@ class Job:
                 if not self.settings.skip_bad_rows:
                     raise UserError(f"{source.label}, {place}: {error} To skip such rows, set skip_bad_rows.") from None
                 result.tally.count([SKIPPED], number, f"{place} ({str(error).split('. ')[0].rstrip('.')})")
+            except OSError as error:  # of a file that an edit reads, which must not pass for the cache's
+                what = f"{error.filename}: {error.strerror}" if error.filename else f"a file: {error}"
+                raise UserError(f"{source.label}, {place}: data.py cannot use {what}. Check its path.") from None
         return result
 
 
