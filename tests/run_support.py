@@ -64,6 +64,10 @@ class Job:
         return hook
 
 
+def resume_arguments(out):
+    return [out / "recipe.yaml", f"--output_dir={out}"]
+
+
 def the_error(outcome, status=2, messages=1):
     assert set(outcome.statuses) == {status}, outcome.output
     assert outcome.output.count("error: ") == messages, outcome.output

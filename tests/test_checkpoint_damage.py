@@ -10,7 +10,7 @@ import pytest
 import torch
 import xxhash
 from harness import final_weights, logged, run_train
-from run_support import Job, assert_identical, at_step, contents, die, patch, stop_at, the_error
+from run_support import Job, assert_identical, at_step, contents, die, patch, resume_arguments, stop_at, the_error
 
 import checkpoint
 import train
@@ -79,7 +79,7 @@ def test_when_none_verifies_it_stops_and_unpickles_nothing(tmp_path, alone):
     flip_a_byte(job.out / "checkpoint-4" / MODEL)
     (job.out / "checkpoint-2" / SHARD.format(0)).unlink()
     before = contents(job.out)
-    error = the_error(run_train(tmp_path, 1, patch(torch, "load", die), folder.resume_arguments(job.out)))
+    error = the_error(run_train(tmp_path, 1, patch(torch, "load", die), resume_arguments(job.out)))
     assert f"checkpoint-4: {MODEL}, from rank 0, fails its checksum" in error
     assert f"checkpoint-2: {SHARD.format(0)}, from rank 0, is missing" in error
     assert job.read("status.json")["state"] == "refused"

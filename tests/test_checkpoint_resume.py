@@ -9,7 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from harness import final_weights, fork, logged, run_train, write_ds_config
 from reference import plain_loop
-from run_support import BATCH, RATE, ROWS, STEPS, Job, assert_identical, patch, stop_at
+from run_support import BATCH, RATE, ROWS, STEPS, Job, assert_identical, patch, resume_arguments, stop_at
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -17,7 +17,7 @@ import model_setup
 import train
 from zeroloop import compute
 from zeroloop.compute import fitting
-from zeroloop.run import Checkpoint, Run, folder
+from zeroloop.run import Checkpoint, Run
 
 slow = pytest.mark.slow
 BLOCKS_OF_64 = {"hidden_size": 64, "intermediate_size": 64}  # as 4-bit weights need
@@ -225,7 +225,7 @@ def test_a_run_folder_of_format_1_resumes(tmp_path, ranks):
     """tests/format_v1 was written by version 0.1.0. Never regenerate it: every later version must resume it."""
     shutil.copytree(Path(__file__).parent / "format_v1", tmp_path, dirs_exist_ok=True)
     out = tmp_path / "run"
-    assert "Resuming from" in run_train(tmp_path, ranks, arguments=folder.resume_arguments(out)).succeeded().output
+    assert "Resuming from" in run_train(tmp_path, ranks, arguments=resume_arguments(out)).succeeded().output
     # The expected values are those of reference.plain_loop, kept in files since a later torch may draw other adapters.
     assert logged(out) == pytest.approx(json.loads((tmp_path / "expected.json").read_text()), abs=1e-5)
     torch.testing.assert_close(final_weights(out), load_file(tmp_path / "expected.safetensors"), atol=1e-5, rtol=0)

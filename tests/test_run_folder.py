@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import ROOT, conversations, final_weights, fork, logged, run_train, write_rows
-from run_support import STEPS, Job, assert_identical, at_step, contents, die, stop_at
+from run_support import STEPS, Job, assert_identical, at_step, contents, die, resume_arguments, stop_at
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -131,7 +131,7 @@ def test_a_moved_run_resumes_with_no_arguments(runs, stopped, finished, monkeypa
     assert "precision" not in record["given"] and record["settings"]["precision"] == "fp32"
     assert isinstance(record["settings"]["micro_batch_tokens"], int)
     assert record["working_folder"] == str(runs[0].folder)
-    run_train(stopped.folder, arguments=folder.resume_arguments(moved)).succeeded()
+    run_train(stopped.folder, arguments=resume_arguments(moved)).succeeded()
     assert_identical(moved, finished.out)
     monkeypatch.chdir(stopped.folder)
     assert folder.latest() == moved

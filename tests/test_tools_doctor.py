@@ -9,7 +9,7 @@ import pytest
 from harness import ROOT, fork
 from test_tools_support import refused, zeroloop
 
-from zeroloop.tools import cli, doctor, trial
+from zeroloop.tools import checks, cli, doctor
 
 
 def free_port():
@@ -57,12 +57,12 @@ def test_failures_name_their_cure(tmp_path):
 
     failed(zeroloop(tmp_path, "doctor", before=lambda: sys.modules.update(deepspeed=None)), "deepspeed", "pip install")
     failed(with_patch(sys.modules["peft"], "get_peft_model", old_torchao), "pip uninstall torchao")
-    if trial.is_installed("zeroloop"):  # its metadata holds the ranges
+    if checks.is_installed("zeroloop"):  # its metadata holds the ranges
         failed(with_patch(sys.modules["deepspeed"], "__version__", "0.16.4"), "deepspeed", "0.16.4", ">=0.20.3")
     failed(with_patch(doctor, "visible_gpus", lambda: ["0"]), "nvidia-smi shows 1", "sees none")
     failed(with_patch(doctor, "visible_gpus", lambda: ["0"], "--num_gpus", 8), "Duplicate GPU")
-    failed(with_patch(trial, "check_packages", lambda: signal.raise_signal(signal.SIGKILL)), "signal 9")
-    failed(with_patch(trial, "check_packages", lambda: time.sleep(60), "--timeout", 1), "within 1 s")
+    failed(with_patch(checks, "check_packages", lambda: signal.raise_signal(signal.SIGKILL)), "signal 9")
+    failed(with_patch(checks, "check_packages", lambda: time.sleep(60), "--timeout", 1), "within 1 s")
     refused(zeroloop(tmp_path, "doctor", "--hostfile", "missing"), "hostfile")
 
 

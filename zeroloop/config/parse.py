@@ -179,9 +179,8 @@ def read_as(kind: Any, written: Any) -> Any:
         raise ValueError(written)
     text = written.strip()
     if get_origin(kind) is tuple:
-        parts = (
-            [] if text == "[]" else [text] if os.path.exists(text) else text.split(",")
-        )  # a file's name may hold a comma
+        whole = os.path.exists(text)  # a file's name may hold a comma
+        parts = [] if text == "[]" else [text] if whole else text.split(",")
         return tuple(part.strip() for part in parts if part.strip().lower() not in NOTHING)
     if get_origin(kind) is Literal:
         return {str(option): option for option in get_args(kind)}[text.lower()]

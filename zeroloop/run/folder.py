@@ -57,14 +57,9 @@ def remember_as_latest(folder: Path) -> None:
         write_text(LATEST, f"{folder}\n")
 
 
-def resume_arguments(folder: Path) -> list[str]:
-    """The arguments with which train.py starts this run again, wherever its folder now lies.
-
-    Relative paths among its settings start from `working_folder` in run.json.
-    """
+def check_holds_a_run(folder: Path) -> None:
     if not (folder / RECIPE).is_file():
         raise UserError(f"{folder} holds no run: it has no {RECIPE}. Name the output_dir of one.")
-    return [str((folder / RECIPE).absolute()), f"--output_dir={folder.absolute()}"]
 
 
 def checkpoint_steps(folder: Path) -> list[int]:

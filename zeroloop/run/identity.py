@@ -18,6 +18,7 @@ PACKAGES = ("zeroloop", "torch", "deepspeed", "transformers", "peft", "datasets"
 SEEN_IN_THE_TOKENS = ("dataset", "dataset_dir", "chat_template")
 BY_CONTENT = {"model_name_or_path": "the model's config or weights", "dataset": "the training rows' tokens"}
 BY_CONTENT |= {"adapter_name_or_path": "the adapter that it starts from"}
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which Transformers looks for them
 SAMPLE = 1024  # bytes read at each sampled place
 
 
@@ -96,13 +97,13 @@ def model_file(model: str, name: str) -> Path | None:
 def weight_files(model: str) -> list[Path]:
     from transformers.utils.hub import get_checkpoint_shard_files
 
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in WEIGHTS:
         if whole := model_file(model, name):
             return [whole]
         if index := model_file(model, f"{name}.index.json"):
             return [Path(shard) for shard in get_checkpoint_shard_files(model, str(index))[0]]
     raise UserError(
-        f"{model} has a config but no weights (model.safetensors or pytorch_model.bin). "
+        f"{model} has a config but no weights ({' or '.join(WEIGHTS)}). "
         "Fetch them, or set random_weights to measure speed without them."
     )
 

@@ -134,9 +134,8 @@ class Checkpoint:
         self.manifest = next(filter(None, manifests), {})
         if not self.manifest:
             return f"its {folder.MANIFEST} is missing or damaged"
-        if (changes := self.differences(run)) and self.manifest["checksum"] != (run.record["origin"] or {}).get(
-            "checksum"
-        ):
+        is_origin = self.manifest["checksum"] == (run.record["origin"] or {}).get("checksum")
+        if not is_origin and (changes := self.differences(run)):
             return f"it belongs to another run, which differs in {'; '.join(changes)}"
 
         listed, neighbours, mirrored = self.manifest["files"], peers.on_node(peers.node), self.mirrored()

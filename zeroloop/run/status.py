@@ -20,7 +20,7 @@ To stop a run, send SIGTERM or SIGINT to any rank, or make a file named `stop` i
 ranks then save at the next step boundary and exit with status 0. Before the first step a signal ends them at once,
 as there is nothing to save. A run removes the file when it takes the folder and when it ends, so a supervisor that
 wants to stop a run in the starting phase must signal it, or make the file again. `folder.is_locked` tells whether a
-run is alive, `folder.latest` which was started last, and `folder.resume_arguments` how to start it again.
+run is alive, and `folder.latest` which was started last.
 """
 
 import json

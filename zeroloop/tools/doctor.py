@@ -17,13 +17,14 @@ from typing import Any
 
 import psutil
 
-from zeroloop.tools import trial
+from zeroloop.config.memory import GIB
+from zeroloop.tools import checks
+from zeroloop.tools.checks import report
 from zeroloop.tools.flags import Parser
 from zeroloop.tools.launch import variables
-from zeroloop.tools.launch.cluster import SSH, is_this_machine
+from zeroloop.tools.launch.cluster import is_this_machine, over_ssh
 from zeroloop.tools.launch.gpus import visible_gpus
 from zeroloop.tools.launch.layout import DEFAULT_PORT, NETWORK_CURE, Layout, read_layout
-from zeroloop.tools.trial import GIB, report
 
 RANKS = "ZEROLOOP_DOCTOR_RANKS"  # "first,total", for a hostfile's nodes, whose slots may differ
 
@@ -82,7 +83,7 @@ def run_ranks(layout: Layout, timeout: int) -> bool:
     shared = {"MASTER_ADDR": address, "MASTER_PORT": port, "WORLD_SIZE": total}
     fork, deadline = multiprocessing.get_context("fork"), time.monotonic() + timeout
     ranks = [
-        fork.Process(target=trial.run, args=(shared | {"RANK": first + local, "LOCAL_RANK": local}, gpus), daemon=True)
+        fork.Process(target=checks.run, args=(shared | {"RANK": first + local, "LOCAL_RANK": local}, gpus), daemon=True)
         for local in range(slots)
     ]
     for rank in ranks:
@@ -113,12 +114,9 @@ def check_nodes(layout: Layout, timeout: int) -> bool:
     def visit(node: int, *arguments: str) -> subprocess.CompletedProcess[str]:
         own = {"NODE_RANK": node, "NPROC_PER_NODE": slots[node], RANKS: f"{sum(slots[:node])},{sum(slots)}"}
         command = ["env", *(f"{name}={value}" for name, value in (shared | own).items()), sys.executable, *arguments]
-        line = f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(command)}"
-        if not is_this_machine(names[node]):
-            options = shlex.split(os.environ.get("PDSH_SSH_ARGS_APPEND", ""))
-            line = shlex.join([*SSH, *options, names[node], line])
+        line = shlex.join(command if is_this_machine(names[node]) else over_ssh(names[node], command))
         pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.run(line, shell=True, text=True, errors="replace", **pipes)
+        return subprocess.run(line, shell=True, text=True, errors="replace", **pipes)  # the shell reports a missing ssh
 
     with ThreadPoolExecutor(len(names)) as pool:
         reached = list(pool.map(lambda node: visit(node, "-c", "import zeroloop"), range(len(names))))

@@ -11,29 +11,25 @@ from pathlib import Path
 
 import yaml
 
-from zeroloop.config import Settings, UserError, notice, plain_errors, read_settings, say
+from zeroloop.config import Settings, UserError, notice, read_settings, say
 from zeroloop.config.parse import split_arguments
 from zeroloop.config.text import read_text
 from zeroloop.rows.sources import find_sources
-from zeroloop.tools import project
+from zeroloop.run.identity import WEIGHTS
+from zeroloop.tools import cli, project
 
 # Configs, tokenizers, templates and remote code. A repository often holds its weights in several more formats.
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which Transformers looks for them
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    with plain_errors():
-        settings = read_settings(
-            with_own_settings(arguments), arguments, project.root() / "recipes" / "quickstart.yaml"
-        )
-        say(f"model  {fetch_model(settings.model_name_or_path, weights=not settings.random_weights)}")
-        for names, held_out in ((settings.dataset, False), (settings.eval_dataset, True)):
-            for name in names:
-                # Finding a dataset on the Hub downloads and prepares it, just as training would.
-                say(f"data   {', '.join(source.label for source in find_sources(name, settings, held_out))}")
-        say("All is here. Training now works with HF_HUB_OFFLINE=1, given the same Hugging Face cache.")
+def main(arguments: Sequence[str]) -> None:
+    settings = read_settings(with_own_settings(arguments), arguments, project.root() / "recipes" / "quickstart.yaml")
+    say(f"model  {fetch_model(settings.model_name_or_path, weights=not settings.random_weights)}")
+    for names, held_out in ((settings.dataset, False), (settings.eval_dataset, True)):
+        for name in names:
+            # Finding a dataset on the Hub downloads and prepares it, just as training would.
+            say(f"data   {', '.join(source.label for source in find_sources(name, settings, held_out))}")
+    say("All is here. Training now works with HF_HUB_OFFLINE=1, given the same Hugging Face cache.")
 
 
 def with_own_settings(arguments: Sequence[str]) -> type[Settings]:
@@ -77,5 +73,5 @@ def fetch_model(name: str, weights: bool) -> Path:
     return folder
 
 
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # as launch.sh starts it
+    cli.main(["prefetch", *sys.argv[1:]])

@@ -74,9 +74,7 @@ def resume(root: Path, options: argparse.Namespace, job: Job | None, place: Path
         print(f"The run is running already.\n{view.describe(view.state_of(job, place), place)}")
         return 0
     if place and (not job or job.kept_here):
-        runs.resume_arguments(
-            place
-        )  # a folder that was moved, or a disk that is not mounted, is no reason to start anew
+        runs.check_holds_a_run(place)  # a moved folder, or a disk that is not mounted, is no reason to start anew
     if place and ((place / runs.FINAL).is_dir() or view.state_of(job, place)["state"] == run_status.FINISHED):
         print(f"This run is finished: its result is in {place / runs.FINAL}.")
         return 0

@@ -66,9 +66,7 @@ class Cluster:
     def spawn(self, node: int) -> Peer:
         name, command, layout = self.names[node], NODE, self.layout
         if remote := bool(layout.hosts) and not is_this_machine(name):
-            there = shlex.join(["env", f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}", *NODE])
-            options = shlex.split(os.environ.get("PDSH_SSH_ARGS_APPEND", ""))  # as `deepspeed --hostfile` takes them
-            command = [*SSH, *options, name, f"cd {shlex.quote(os.getcwd())} && exec {there}"]
+            command = over_ssh(name, ["env", f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}", *NODE])
         ours, theirs = socket.socketpair()
         try:
             end = theirs.fileno()
@@ -169,6 +167,12 @@ class Cluster:
         for peer in self.everyone():
             peer.link.hang_up()
         self.peers, self.callers, self.failures = {}, [], {}
+
+
+def over_ssh(host: str, command: list[str]) -> list[str]:
+    """The command that runs one on another node, in a folder of the same name as the working one."""
+    options = shlex.split(os.environ.get("PDSH_SSH_ARGS_APPEND", ""))  # as `deepspeed --hostfile` takes them
+    return [*SSH, *options, host, f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(command)}"]
 
 
 def outlive_sigterm() -> None:

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from zeroloop.tools.launch.gpus import visible_gpus
 
-PREFETCH = ("datasets", "tqdm", "pyyaml", "hjson")
+PREFETCH = ("datasets", "tqdm", "pyyaml", "hjson", "psutil")
 TORCH = ("torch", "torchvision")  # built for each other, and for the machine
 OURS, UNFINISHED = "made-by-launch.sh", "unfinished"  # marks in a virtual environment
 LAST_PYTHON = Path("runs", ".launch", "python")
@@ -75,9 +75,7 @@ def requirements(root: Path, command: str) -> tuple[dict[str, str], dict[str, st
         return {name_in(line): line for key in keys for line in read_list(text, key)}
 
     if command == "prefetch":
-        return {name: line for name, line in listed("dependencies").items() if name in PREFETCH} | {
-            "psutil": "psutil"
-        }, {}
+        return {name: line for name, line in listed("dependencies").items() if name in PREFETCH}, {}
     if command == "test":
         return listed("dependencies", "test"), listed("images", "4bit", "kernels", "plots", "monitors")
     return listed("dependencies"), listed("kernels") if visible_gpus() else {}

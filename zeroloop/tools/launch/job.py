@@ -125,5 +125,5 @@ def find_named(root: Path, place: Path) -> tuple[Job | None, Path]:
         heading_for = job.state.get("output_dir") if job.running else None
         if job.run_folder == place or (heading_for and Path(heading_for).resolve() == place):
             return job, place
-    runs.resume_arguments(place)  # refuses a folder that holds no run
+    runs.check_holds_a_run(place)
     return None, place
