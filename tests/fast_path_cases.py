@@ -14,6 +14,7 @@ import deepspeed
 import torch
 from harness import conversations, final_weights, flags, logged, save_tiny_model, write_ds_config, write_rows
 from reference import plain_loop
+from transformers import AutoModelForCausalLM
 
 import model_setup
 import train
@@ -44,6 +45,8 @@ def run(name, **settings):
         for key, each in model.named_parameters():
             if "lora_B" in key:
                 each.data.copy_(0.02 * torch.randn(each.shape))
+            if each.requires_grad:  # so that a run in fp32 starts from the same numbers
+                each.data.copy_(each.data.bfloat16())
         return model
 
     def watch(engine, *arguments):
@@ -92,6 +95,7 @@ def agree(result, plain, other_split):
 
 def compare(kind, graphed=True, changes=None, fast=None, **settings):
     save_tiny_model("model", kind, **SIZES | (changes or {}))
+    AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16).save_pretrained("model")
     plain = run("plain", fast_paths=False, **settings)
     other_split = run("other", fast_paths=False, micro_batch_tokens=1, **settings)
     result = run("fast", **{"micro_batch_tokens": 300} | settings | (fast or {}))
@@ -100,6 +104,11 @@ def compare(kind, graphed=True, changes=None, fast=None, **settings):
     assert result.replays > 2 * STEPS if graphed and GPU else not result.replays, result.output
     assert plain.losses[-5:].mean() < plain.losses[:5].mean()
     agree(result, plain, other_split)
+    # A split hardly changes where bf16 rounds, and fusing does. So fp32 decides whether it rounds any worse.
+    exact = run("exact", fast_paths=False, **settings | {"precision": "fp32", "optimizer_precision": "fp32"})
+    ours, *theirs = (distance(each.gradient, exact.gradient) for each in (result, plain, other_split))
+    print(f"gradient from fp32: {ours:.1e} beside the plain path's {max(theirs):.1e}")
+    assert ours <= 1.25 * max(theirs)
     assert {key: each.shape for key, each in final_weights(Path("fast")).items()} == {
         key: each.shape for key, each in final_weights(Path("plain")).items()
     }
@@ -181,6 +190,19 @@ def dropout():
     agree(run("graphed", **settings), eager, eager)
 
 
+def only_a_log_line_waits_for_the_gpu():
+    save_tiny_model("model", "llama", **SIZES)
+
+    def forbid_waiting(optimizer, step, run, set_rate=train.set_learning_rate):
+        set_rate(optimizer, step, run)
+        if GPU:  # the first steps are timed
+            torch.cuda.set_sync_debug_mode("error" if 15 < step < STEPS else "default")
+
+    with mock.patch.object(train, "set_learning_rate", forbid_waiting):
+        result = run("ahead", logging_steps=STEPS, eval_steps=STEPS, lora_dropout=0.1, max_skipped_steps=99)
+    assert len(result.losses) == 1
+
+
 def follow_plain_loop(kind, precision, configs):
     working, place = compute.DTYPES[precision], "cuda" if GPU else "cpu"
     save_tiny_model("model", kind, **SIZES)
@@ -220,6 +242,7 @@ CASES = [
     long_rows,
     edited_loss_and_disabled_adapter,
     dropout,
+    only_a_log_line_waits_for_the_gpu,
     stages_1_and_2_follow_a_plain_loop,
     stage_3_follows_a_plain_loop,
     fp16_and_fp32_follow_a_plain_loop,
