@@ -44,7 +44,8 @@ class Command:
     def __init__(self, words, **options):
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         streams = {"stdin": subprocess.DEVNULL, "stdout": self.file, "stderr": self.file}
-        self.process = subprocess.Popen(list(map(str, words)), start_new_session=True, **streams, **options)
+        words = ["/usr/bin/env", "--default-signal", *map(str, words)]  # a parent such as nohup ignores some
+        self.process = subprocess.Popen(words, start_new_session=True, **streams, **options)
 
     @property
     def output(self):

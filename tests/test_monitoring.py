@@ -100,7 +100,7 @@ def test_profile_records_steps_three_to_five_and_touches_no_run(tmp_path, models
     assert "Raise max_steps" in job.refused(max_steps=4)
 
 
-def test_nvtx_ranges_nest_and_only_one_step_waits_for_the_device(tmp_path, models):
+def test_nvtx_ranges_nest_and_only_the_first_steps_wait_for_the_device(tmp_path, models):
     def as_on_a_gpu(original, self, *arguments):
         original(self, *arguments)
         self.on_gpu = True
@@ -112,7 +112,8 @@ def test_nvtx_ranges_nest_and_only_one_step_waits_for_the_device(tmp_path, model
     ordinary = re.findall(r"<data></><step (\d+)><forward></><backward></><optimizer></>", output)
     assert ordinary == [str(step) for step in range(1, 15) if step != 10]
     assert output.count("</>") == len(re.findall(r"<\w", output))
-    assert "!" not in output[: output.index("<step 9>")] + output[output.index("<step 11>") :]
+    assert output[: output.index("<step 9>")].count("!") == 8  # once each, to be timed
+    assert "!" not in output[output.index("<step 11>") :]
 
 
 def shares_in(output):
