@@ -201,6 +201,7 @@ def only_a_log_line_waits_for_the_gpu():
     with mock.patch.object(train, "set_learning_rate", forbid_waiting):
         result = run("ahead", logging_steps=STEPS, eval_steps=STEPS, lora_dropout=0.1, max_skipped_steps=99)
     assert len(result.losses) == 1
+    assert ("CUDA graphs, update without waiting\n" in result.output) == GPU
 
 
 def follow_plain_loop(kind, precision, configs):

@@ -37,3 +37,4 @@ def test_fast_path(start, name):
     result = start(name)
     print(result.stdout)
     assert result.returncode == 0, result.stderr[-3000:]
+    assert "Guessing device" not in result.stderr and "barrier()" not in result.stderr, result.stderr[-3000:]

@@ -60,7 +60,7 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     model: Model = engine.module
     settings = run.settings
     overheads.drop_copies_for_one_rank(engine, run)
-    overheads.update_without_waiting(engine, run)
+    waits = overheads.update_without_waiting(engine, run)
     model.start(images=rows.has_images or bool(held_out and held_out.has_images))
 
     layout = Layout.of(run.ds_config, settings, run.ranks, bool(model.fused))
@@ -87,7 +87,8 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
         settings.micro_batch_tokens = 1
     tower = model.vision is not None and model.vision.trained and settings.gradient_checkpointing is not False
     apply(plan, model, None if no_graphs else rows.longest, tower)
-    summarise(model, run, rows, held_out, layout, plan, no_graphs, memory.peak_bytes(model.shape, layout, plan, share))
+    why_not = {"CUDA graphs": no_graphs} | ({"update without waiting": waits} if run.device.type == "cuda" else {})
+    summarise(model, run, rows, held_out, layout, plan, why_not, memory.peak_bytes(model.shape, layout, plan, share))
     if run.device.type == "cuda":
         try_heaviest(engine, rows, plan.tokens, memory.moment_bytes(model.shape, layout), run.device)
 

@@ -20,19 +20,22 @@ def silence_memory_reports() -> None:
 def silence_distributed_warnings() -> None:
     """Torch warns about how DeepSpeed calls it, which no user can change."""
     warnings.filterwarnings("ignore", r"`torch\.distributed\.", FutureWarning)
-    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
-def update_without_waiting(engine: Any, run: Job) -> None:
+def update_without_waiting(engine: Any, run: Job) -> str | None:
     """DeepSpeed reads the gradient's norm on the host, so the GPU idles until Python has started the next step.
 
     A fused optimizer can clip, and skip a non-finite step, on the device, as it does for torch's GradScaler.
+    Returns the reason if that is not possible.
     """
     zero, optimizer = engine.optimizer, engine.basic_optimizer
     fused = all(group.get("fused") for group in optimizer.param_groups)
-    in_fp32 = hasattr(zero, "bf16_groups") and zero.grad_acc_dtype == torch.float32
-    if not (run.settings.fast_paths and in_fp32 and fused and getattr(optimizer, "_step_supports_amp_scaling", False)):
-        return
+    if not run.settings.fast_paths:
+        return "fast_paths is off"
+    if not (hasattr(zero, "bf16_groups") and zero.grad_acc_dtype == torch.float32):
+        return "it needs bf16 on ZeRO-1, with fp32 masters"
+    if not (fused and getattr(optimizer, "_step_supports_amp_scaling", False)):
+        return "it needs one of torch's fused optimizers"
     updated = torch.cuda.Event() if run.device.type == "cuda" else None
 
     def step() -> None:
@@ -54,6 +57,7 @@ def update_without_waiting(engine: Any, run: Job) -> None:
             updated.record()
 
     zero.step = step
+    return None
 
 
 def drop_copies_for_one_rank(engine: Any, run: Job) -> None:

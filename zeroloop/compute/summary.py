@@ -11,8 +11,9 @@ from zeroloop.config.messages import say
 
 
 def summarise(
-    model: Model, run: Job, rows: Any, held_out: Any, layout: Layout, plan: Plan, no_graphs: str | None, peak: float
+    model: Model, run: Job, rows: Any, held_out: Any, layout: Layout, plan: Plan, why_not: dict[str, Any], peak: float
 ) -> None:
+    """`why_not` has the fast paths that the model does not decide on, each with None or the reason why it is off."""
     settings, shape = run.settings, model.shape
     method = f"LoRA of rank {settings.lora_rank}" if settings.finetuning_type == "lora" else "full"
     precision = settings.precision + " over 4-bit weights" * layout.quantised
@@ -35,7 +36,7 @@ def summarise(
         "rows end to end": model.no_packing and f"rows are padded, as {model.no_packing}",
         "fused layers, flat parameters": model.no_fusing,
         "kernels": model.no_kernels,
-        "CUDA graphs": no_graphs,
+        **why_not,
     }
     lines["fast"] = ", ".join(name for name, reason in paths.items() if not reason)
     lines["without"] = "; ".join(

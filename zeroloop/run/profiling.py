@@ -36,7 +36,8 @@ def start_profiler(run: "Run") -> torch.profiler.profile:
     schedule = torch.profiler.schedule(wait=SKIPPED, warmup=WARMING, active=RECORDED, repeat=1)
     kinds = torch.profiler.ProfilerActivity
     activities = [kinds.CPU, kinds.CUDA] if run.device.type == "cuda" else [kinds.CPU]
-    profiler = torch.profiler.profile(activities=activities, schedule=schedule, on_trace_ready=finish)
+    # There is one cycle, so `acc_events` only spares a warning that older cycles are dropped.
+    profiler = torch.profiler.profile(activities=activities, schedule=schedule, on_trace_ready=finish, acc_events=True)
     profiler.start()
     return profiler
 

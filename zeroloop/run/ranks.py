@@ -86,6 +86,8 @@ class Ranks:
         self.group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.count > 1 else None
         skip_shared_memory_op()
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
+        if kind == "cuda" and self.count == 1:
+            name_the_barrier_device(device)
         return device
 
     def keep_gloo_off_the_wrong_interface(self) -> None:
@@ -166,6 +168,12 @@ def address_towards(host: str) -> str | None:
 def skip_shared_memory_op() -> None:
     """On a CPU, DeepSpeed compiles an optional op as it starts: a minute with a compiler, and a crash without one."""
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
+
+
+def name_the_barrier_device(device: torch.device) -> None:
+    """DeepSpeed's barriers name no device, so with none bound NCCL warns of a hang at the first checkpoint."""
+    backend: Any = deepspeed.comm.comm.cdb
+    backend.barrier = lambda group=None, async_op=False, device_ids=None: dist.barrier(group, async_op, [device.index])
 
 
 def silence_libraries() -> None:

@@ -101,7 +101,7 @@ def check_gpus(shown: int) -> bool:
         return report("GPU", f"none; torch is {build}, for {platform.machine()}", cure, fatal=False)
     report(
         "CUDA",
-        f"{torch.version.cuda}, {torch.cuda.device_count()} GPUs, kernels {' '.join(torch.cuda.get_arch_list())}",
+        f"{torch.version.cuda}, GPUs: {torch.cuda.device_count()}, kernels: {' '.join(torch.cuda.get_arch_list())}",
     )
     number = min(int(os.environ["LOCAL_RANK"]), torch.cuda.device_count() - 1)
 
