@@ -161,8 +161,11 @@ def test_resume_after_a_power_cut_passes_over_a_later_typo_and_preview(project):
     held_at_step_2(project)
     project.kill_everything()
     assert "interrupted" in project.launch("status").ends()
-    project.launch("start", "--faults=refuse@0,refuse@0").ends(2)
     assert project.launch("start", "--preview").ends() == "a preview\n"
+    assert "interrupted" in project.launch("status").ends()
+    project.launch("start", "--faults=refuse@0,refuse@0,refuse@0").ends(2)
+    assert "refused" in project.launch("status").ends()
+    assert "interrupted" in project.launch("status", "runs/latest").ends()
     (project.folder / "gate").touch()
     twice = [project.launch("resume"), project.launch("resume")]
     assert "step 3 on" in "".join(each.ends() for each in twice)

@@ -97,6 +97,15 @@ def test_dtype_is_that_of_the_files_and_of_the_config(tmp_path, run, models):
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1  # readable by the same people
 
 
+def test_runs_latest_stands_for_the_run_and_a_merge_that_rounds_says_so(tmp_path, models):
+    shutil.copytree(models(), tmp_path / "base")
+    plain(models()).bfloat16().save_pretrained(tmp_path / "base")
+    trained_run(tmp_path, tmp_path / "base")
+    assert "rounded to bfloat16" in zeroloop(tmp_path, "export", "runs/latest", "a", "--merge").succeeded().output
+    exact = zeroloop(tmp_path, "export", "runs/latest/checkpoint-1", "b", "--merge", "--dtype", "fp32").succeeded()
+    assert "run/checkpoint-1" in exact.output and "rounded" not in exact.output
+
+
 def test_an_unfinished_run_gives_its_newest_checkpoint_its_template_and_its_edited_adapters(tmp_path, models):
     template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
     template += "{% if add_generation_prompt %}[assistant]{% endif %}"

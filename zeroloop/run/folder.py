@@ -52,6 +52,11 @@ def latest() -> Path | None:
     return Path(LATEST.read_text().removesuffix("\n")) if LATEST.is_file() else None
 
 
+def through_latest(path: Path) -> Path:
+    """runs/latest is a file, since some disks have no links, but a user may name it as if it were one."""
+    return place / path.relative_to(LATEST) if path.is_relative_to(LATEST) and (place := latest()) else path
+
+
 def remember_as_latest(folder: Path) -> None:
     with suppress(OSError):  # the working folder may be read-only
         write_text(LATEST, f"{folder}\n")

@@ -43,6 +43,10 @@ def main(arguments: Sequence[str]) -> None:
     kind = ("merged model" if options.merge else "adapter") if source.is_adapter else "model"
     size = sum(path.stat().st_size for path in target.iterdir())
     say(f"Wrote the {kind} of {source.name} to {options.target} ({size / 2**20:,.1f} MiB).")
+    if kind == "merged model" and not options.dtype:
+        dtype = json.loads((target / "config.json").read_text())["dtype"]
+        if dtype != "float32":
+            say(f"It is rounded to {dtype}, as its base is, which can change an answer. --dtype fp32 keeps it exact.")
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def add_flags(parser: Parser) -> None:
 
 def locate(name: str) -> Path:
     """A run stands for its final/, or else for its newest checkpoint."""
-    path = Path(name).expanduser()
+    path = folder.through_latest(Path(name).expanduser())
     if held := folder.results(path):
         return path / held[-1]
     if (path / folder.RECORD).exists():

@@ -102,13 +102,14 @@ def jobs_in(*bases: Path) -> list[Job]:
 def find(root: Path, named: str | None, command: str) -> tuple[Job | None, Path | None]:
     """The job and the run folder that a command means. A run that was started without launch.sh has no job."""
     if named:
-        return find_named(root, Path(named).resolve())
+        return find_named(root, runs.through_latest(Path(named)).resolve())
     base = Path.cwd() if HOME.is_dir() or runs.latest() else root
     jobs = jobs_in(base)
     if command == "stop":
         jobs.sort(key=lambda job: not job.running)
-    if command == "resume":  # a typo or a preview must not take the place of a month's run
-        jobs = [job for job in jobs if job.output_dir or job.state.get("state") not in (REFUSED, FINISHED)]
+    # A typo or a preview must not take the place of a month's run, though `status` shows why a start was refused.
+    passed_over = {"resume": (REFUSED, FINISHED), "status": (FINISHED,)}.get(command, ())
+    jobs = [job for job in jobs if job.output_dir or job.state.get("state") not in passed_over]
     bare = place.resolve() if (place := runs.latest()) else None
     is_newer = bare and (not jobs or (runs.LATEST.stat().st_mtime > jobs[0].started and not jobs[0].running))
     if is_newer and all(job.run_folder != bare for job in jobs):
