@@ -151,6 +151,7 @@ def test_a_slow_link_is_named_and_timing_changes_no_digit(tmp_path, models):
 @pytest.mark.parametrize(
     ("seconds", "expected"),
     [
+        (1.0, "200% of this GPU's measured 100 TFLOP/s in use; 0:15:00 left. Something else used the GPU"),
         (4.0, "50% of this GPU's measured 100 TFLOP/s in use; 1:00:00 left. That is sound"),
         (
             40.0,

@@ -77,10 +77,10 @@ def choose_operations(run: Job) -> tuple[Operations, str | None]:
 
 def measure_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The rate of a large matrix product: the ceiling against which `mfu` is logged."""
-    side, repeats = (4096, 8) if device.type == "cuda" else (256, 2)
+    side, repeats, tries = (4096, 8, 3) if device.type == "cuda" else (256, 1, 20)  # other programs share a CPU
     x = torch.randn(side, side, device=device, dtype=dtype, generator=torch.Generator(device))
     times = []
-    for _ in range(3):
+    for _ in range(tries):
         start = time.perf_counter()
         for _ in range(repeats):
             y = x @ x.T

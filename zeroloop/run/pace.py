@@ -49,7 +49,11 @@ def report(run: "Run", engine: Any, first: list[Step], spent: dict[str, float]) 
     parts = ", ".join(f"{part} {share:.0%}" for part, share in shares.items())
     rate = f"{used:.0%} of this {device}'s measured {sum(peaks) / run.ranks / 1e12:.3g} TFLOP/s in use"
     line = f"time     {parts}; {rate}; {clock(left)} left. "
-    if used >= POOR:
+    if used > 1:
+        say(
+            f"{line}Something else used the {device} while its rate was measured, so that share and `mfu` are too high."
+        )
+    elif used >= POOR:
         say(f"{line}That is sound: this job needs about this long here.")
     else:
         cause = likeliest_cause(run, engine.module, shares, usual.tokens // usual.passes)
