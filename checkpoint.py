@@ -43,7 +43,7 @@ def load(engine: DeepSpeedEngine, run: Run) -> int:
         return run.begin()
 
     run.state.update(restore(engine, shards, found))
-    say(f"Resuming from {found.path}{'' if found.fits(shards) else ', through its index'}.")
+    say(f"Resuming from {found.path}{'' if found.fits(shards) else ', saved in another layout'}.")
     return run.begin(found.manifest)
 
 

@@ -13,7 +13,8 @@
 # start and resume also take --detach, --num_gpus N, --hostfile FILE, --master_addr A and --master_port P.
 # Without ssh, set MASTER_ADDR, MASTER_PORT, NNODES, NODE_RANK and NPROC_PER_NODE, and start on each node.
 #
-# It uses the active Python (or $PYTHON) if that has the packages, and otherwise makes .venv beside this file.
+# It uses the active Python (or $PYTHON) if that has the packages. If not, in a checkout, it makes .venv beside this file.
+# With that environment active, `zeroloop` has the other commands: generate, export, evaluate, doctor, plan and init.
 set -euo pipefail
 
 here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd -P)

@@ -83,7 +83,7 @@ def test_every_step_on_another_layout(tmp_path, models, tuning):
         {"stage": 2, "ranks": 2, "offload": True},
     ]
     for step, layout in enumerate(layouts, start=1):
-        assert ("through its index" in job.run(stop_at(step), **layout)) == (step > 1)
+        assert ("in another layout" in job.run(stop_at(step), **layout)) == (step > 1)
     job.run(stage=3, ranks=2, offload=True)
     assert_follows_plain_loop(job, lora={} if tuning == "lora" else None, decay=0.1)
 
@@ -122,8 +122,8 @@ def test_hyperparameters_are_the_current_ones(tmp_path, models, stage):
     job = Job(tmp_path, models(), finetuning_type="full", stage=stage)
     job.run(stop_at(2))
     changes = {"weight_decay": 50, "max_grad_norm": 0.01, "resume_from_checkpoint": "out/checkpoint-2"}
-    assert "through its index" not in job.run(output_dir="same", **changes)
-    assert "through its index" in job.run(output_dir="other", stage=1, **changes)
+    assert "in another layout" not in job.run(output_dir="same", **changes)
+    assert "in another layout" in job.run(output_dir="other", stage=1, **changes)
     torch.testing.assert_close(final_weights(tmp_path / "same"), final_weights(tmp_path / "other"), atol=1e-5, rtol=0)
 
 

@@ -43,7 +43,8 @@ def test_a_download_that_times_out_without_a_word_is_a_message(tmp_path):
 
 def test_init_copies_the_project_and_overwrites_nothing(tmp_path):
     for _ in range(2):
-        zeroloop(tmp_path, "init", "my copy").succeeded()
+        output = zeroloop(tmp_path, "init", "my copy").succeeded().output
+        assert str(ROOT) in output and sys.executable in output
     copy = tmp_path / "my copy"
     for name in ("train.py", "checkpoint.py", "launch.sh", "hostfile.example", "recipes/quickstart/train.jsonl"):
         assert (copy / name).read_bytes() == (ROOT / name).read_bytes()

@@ -143,8 +143,8 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
         notice(f"No answers are shown: {reason} For some, run: zeroloop generate {run.folder}")
         return
     for (prompt, images), *answers in zip(asked, before, after, strict=True):
-        texts = tokenizer.decode(prompt, skip_special_tokens=True), *answers
-        question, old, new = (" ".join(text.split()) for text in texts)
+        lines = tokenizer.decode(prompt, skip_special_tokens=True).splitlines()
+        question, old, new = (" ".join(text.split()) for text in (" | ".join(filter(str.strip, lines)), *answers))
         shown = f"\nimages  {', '.join(each.name for each in images)}" if images else ""
         say(f"{shown}\nprompt  {'...' * (len(question) > 110)}{question[-110:]}\nbefore  {old}\nafter   {new}")
 

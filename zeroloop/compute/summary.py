@@ -25,7 +25,8 @@ def summarise(
         "model": f"{settings.model_name_or_path}, {precision}",
         "trained": f"{shape.trained:,} of {shape.parameters:,} parameters ({method})",
         "data": f"{len(rows):,} rows, {rows.lengths.sum():,} tokens; {len(held_out or ()):,} rows held out",
-        "steps": f"{run.total_steps:,} of {settings.global_batch_size} rows, peak rate {settings.learning_rate:g}",
+        "steps": f"{run.total_steps:,}, each of {settings.global_batch_size} rows; "
+        f"peak rate {settings.learning_rate:g}",
         "ranks": f"{run.ranks} x {device}, ZeRO-{layout.stage}"
         + (f", {' and '.join(offloaded)} offloaded" if offloaded else "")
         + ("" if settings.deepspeed else " (chosen to fit)"),

@@ -213,13 +213,13 @@ def check_source(run: "Run", source: dict[str, Any]) -> None:
 
 def refusal(place: Path, finished: bool, changes: list[str]) -> str:
     cure = (
-        "set overwrite_output_dir to move it aside"
+        "add --overwrite_output_dir to move it aside"
         if finished
         else "give its settings again to continue it, or name one of its checkpoints as resume_from_checkpoint"
     )
     return (
         f"{place} holds a different, {'finished' if finished else 'unfinished'} run. "
-        f"What differs: {'; '.join(changes)}. Choose another output_dir, or {cure}."
+        f"What differs: {'; '.join(changes)}. Choose another --output_dir, or {cure}."
     )
 
 

@@ -28,6 +28,7 @@ from zeroloop.run.status import FIGURES, FINISHED, REFUSED, RUNNING, STATUS, STO
 from zeroloop.run.trial import Trial
 
 T = TypeVar("T")
+GO_ON = "To go on, start it again, or: bash launch.sh resume"
 
 # A program that has ranks must tell them of a mistake in its settings, and `config` knows nothing of ranks.
 messages.refuse = refuse_before_joining
@@ -112,7 +113,7 @@ class Run:
             self.journal.close(failed=error is not None)
         try:
             if error is None:
-                message = "" if self.finished else f"Stopped at step {self.step}. The same command continues the run."
+                message = "" if self.finished else f"Stopped at step {self.step}. {GO_ON}"
                 if self.trial:
                     message = self.trial.verdict or "Stopped. Nothing was kept."
                 self.record_end(FINISHED if self.finished else STOPPED, message)

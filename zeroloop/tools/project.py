@@ -1,6 +1,7 @@
 """The root files: finding them, running them and copying them out."""
 
 import importlib
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -48,4 +49,5 @@ def init(arguments: Sequence[str]) -> None:
                 shutil.copyfile(old, new)  # without its mode, since an install may be read-only
     except OSError as error:
         raise UserError(f"Cannot write {error.filename or target}: {error.strerror}. Choose another folder.") from None
-    say(f"{target} holds {', '.join(COPIED)}.\nEdit them freely. In that folder, this trains: bash launch.sh start")
+    say(f"{target} holds {', '.join(COPIED)}, as they are now in {ORIGINAL}.")
+    say(f"Edit them freely. In that folder, this trains: PYTHON={shlex.quote(sys.executable)} bash launch.sh start")

@@ -138,6 +138,8 @@ def install(root: Path, venv: Path, needed: dict[str, str], optional: dict[str, 
         if subprocess.run([*pip, "install", "-c", constraints.name, *wanted], stdout=sys.stderr).returncode:
             refuse("pip failed, for the reason above. Check the network and the disk, and give the same command again.")
     (venv / UNFINISHED).unlink()
+    if trains:
+        tell(f"Installed. For `python train.py` and the `zeroloop` command: source {venv}/bin/activate")
 
 
 def create(venv: Path, inherited: list[str]) -> None:
