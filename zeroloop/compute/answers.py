@@ -146,7 +146,7 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
         lines = tokenizer.decode(prompt, skip_special_tokens=True).splitlines()
         question, old, new = (" ".join(text.split()) for text in (" | ".join(filter(str.strip, lines)), *answers))
         shown = f"\nimages  {', '.join(each.name for each in images)}" if images else ""
-        say(f"{shown}\nprompt  {'...' * (len(question) > 110)}{question[-110:]}\nbefore  {old}\nafter   {new}")
+        say(f"{shown}\nprompt  {'...' * (len(question) > 120)}{question[-120:]}\nbefore  {old}\nafter   {new}")
 
 
 def first_prompt(sequence: dict[str, Any]) -> tuple[list[int], list[Any]]:
