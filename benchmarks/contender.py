@@ -159,9 +159,6 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
     from datasets import Dataset
     from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
-    if options.pop("compile_layers", False):  # once for all layers and lengths, where torch_compile takes minutes
-        for layer in model.get_decoder().layers:
-            layer.compile(dynamic=True)
     # cuDNN's attention is the fastest on long rows, but stalls on each new length of a short batch.
     torch.backends.cuda.enable_cudnn_sdp(settings["cutoff_len"] > 1024)
     batch = options.get("per_device_train_batch_size", settings["global_batch_size"])

@@ -111,7 +111,6 @@ WORKLOADS = {
             Entry("zeroloop", "", 24),
             Entry("trainer", "4 x 4", 18, {"per_device_train_batch_size": 4}),
             Entry("trainer", "16 x 1, sorted by length", 58, SORTED),
-            Entry("trainer", "16 x 1, sorted, layers compiled", 48, SORTED | {"compile_layers": True}),
             Entry("trl", "16 x 1, sorted by length", 36, SORTED),
             Entry("unsloth", "16 x 1", 15),
             Entry("unsloth", "16 x 1, sorted by length", 24, SORTED | {"padding_free": False}),
