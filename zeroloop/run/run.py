@@ -199,7 +199,7 @@ class Run:
         open_folder(self, rows, held_out)
         self.opened, self.evaluates = True, bool(held_out)
         self.total_tokens = int(rows.lengths.sum() * self.total_steps / self.steps_per_epoch)
-        self.held_out = held_out.fingerprint if held_out else None
+        self.held_out = self.record["held_out"]
         if "scheduler" in self.settings.sections and not self.finished:
             self.scheduler = Scheduler(self.settings, self.total_steps)
         if self.trial:  # it is nobody's latest run, and without total_steps a supervisor takes it for none
