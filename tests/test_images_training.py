@@ -21,7 +21,11 @@ from test_images_support import (
     write_jsonl,
 )
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
-from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLPatchMerger
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
+    Qwen2_5_VLMLP,
+    Qwen2_5_VLPatchMerger,
+    Qwen2_5_VLVisionConfig,
+)
 
 import train
 from data import rows_of_step
@@ -147,6 +151,13 @@ def test_tower_shortcuts_are_dropped_if_they_change_its_result(tmp_path, root, m
     assert "one by one" in run(tmp_path, tiny_model(root)).succeeded().output
     run(tmp_path, tiny_model(root), fast_paths=False, output_dir="plain").succeeded()
     assert logged(tmp_path / "out") == pytest.approx(logged(tmp_path / "plain"), abs=1e-5)
+
+
+def test_a_towers_odd_width_is_padded_without_changing_its_result():
+    mlp, x = Qwen2_5_VLMLP(Qwen2_5_VLVisionConfig(hidden_size=16, intermediate_size=20), bias=True), torch.randn(5, 16)
+    gate, up, down = map(shortcuts.widened(mlp).get, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    assert gate(x).shape == (5, 24)
+    torch.testing.assert_close(down(mlp.act_fn(gate(x)) * up(x)), mlp(x))
 
 
 def at_step(number, action):

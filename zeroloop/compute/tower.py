@@ -1,6 +1,7 @@
-"""Qwen's vision tower without its two slow spots: a Python loop over attention windows, and a 3-D convolution."""
+"""Qwen's vision tower without its slow spots: a Python loop over attention windows, a 3-D convolution, odd widths."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from zeroloop.compute.attention import has_varlen
-from zeroloop.compute.probe import differs, distance, nudge
+from zeroloop.compute.probe import differs, distance, hooked, nudge
 from zeroloop.config.messages import notice
 
 # The tower hands over all windows at once, with their boundaries, only to an implementation with "flash" in its name.
@@ -35,15 +36,36 @@ def attend_within_windows(
     return torch.cat(parts, 2).transpose(1, 2), None
 
 
+def padded_product(linear: Any, inputs: int, outputs: int, x: Tensor) -> Tensor:
+    bias = None if linear.bias is None else F.pad(linear.bias, (0, outputs))
+    return F.linear(x, F.pad(linear.weight, (0, inputs, 0, outputs)), bias)
+
+
+def widened(mlp: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """Forward passes that add zeros to a gated MLP's width. The fastest products need a multiple of 8, unlike 3,420."""
+    linears: list[Any] = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
+    if any(type(each) is not nn.Linear or hooked(each) for each in linears) or not (
+        extra := -linears[0].out_features % 8
+    ):
+        return {}
+    sides = (0, extra), (0, extra), (extra, 0)
+    return {linear: partial(padded_product, linear, *side) for linear, side in zip(linears, sides, strict=True)}
+
+
 def use_shortcuts(tower: Any, features: Callable[[dict[str, Tensor]], Tensor], pixels: dict[str, Tensor]) -> None:
     """Keep them only if the tower's `features` of these pixels stay what they were."""
     expected, convolution, before = features(pixels), tower.patch_embed.proj, tower.config._attn_implementation
     noise = distance(features({name: nudge(each) for name, each in pixels.items()}), expected)
     AttentionInterface.register(IMPLEMENTATION, attend_within_windows)
     tower.config._attn_implementation = IMPLEMENTATION
+    trained = any(each.requires_grad for each in tower.blocks.parameters())  # the way back would keep the padded copies
+    forwards = {} if trained else dict(pair for block in tower.blocks for pair in widened(block.mlp).items())
     if type(convolution) is nn.Conv3d:  # its kernel is as large as its input, which makes it a matrix product
-        vars(convolution)["forward"] = lambda x: F.linear(x.flatten(1), convolution.weight.flatten(1), convolution.bias)
+        forwards[convolution] = lambda x: F.linear(x.flatten(1), convolution.weight.flatten(1), convolution.bias)
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
     if differs(features(pixels), expected, 1e-3 if expected.dtype == torch.float32 else max(0.1, 2 * noise)):
         notice("The vision tower gives another result with its windows side by side, so it takes them one by one.")
         tower.config._attn_implementation = before
-        vars(convolution).pop("forward", None)
+        for module in forwards:
+            del vars(module)["forward"]
