@@ -4,9 +4,11 @@ Only the layers are captured. The embeddings, the head and the loss run as ordin
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +19,15 @@ from zeroloop.config.messages import notice
 
 Layers = Callable[[Tensor, Pass], tuple[Tensor, Back]]
 Segment = tuple[Layers, Sequence[Tensor]]  # some layers, and the flat parameters that hold their trained weights
+RARE = 32  # a shape is rare if fewer than one micro-batch in this many has had it
+
+
+class Key(NamedTuple):
+    """All that a replay sees of a micro-batch but its tensors."""
+
+    size: int
+    slots: int  # for sequences
+    mode: tuple[bool, bool]  # adapters, dropout
 
 
 def rounded(tokens: int) -> int:
@@ -34,7 +45,8 @@ class Graphs:
     def __init__(self, segments: Sequence[Segment], most_tokens: int, longest: int) -> None:
         self.segments, self.most = segments, -(-most_tokens // 64) * 64
         self.longest = max(longest, self.most // 16, 64)  # the rounding forms a sequence too
-        self.sets: dict[Hashable, list[torch.cuda.CUDAGraph]] = {}
+        self.sets: dict[Key, list[torch.cuda.CUDAGraph]] = {}
+        self.met: Counter[Key] = Counter()
         self.waiting: Callable[[], object] = lambda: None  # the way back that a caller still holds
         self.failed = False
 
@@ -46,21 +58,30 @@ class Graphs:
             return None
         if not self.sets:
             self.allocate(x, now)
-        # The largest goes first, so that the others fit into the blocks it leaves in the pool.
-        size = min(rounded(tokens), self.most) if self.sets else self.most
-        slots = 1 << (sequences - 1).bit_length()
-        fixed = self.fill(x, now, size, slots)
-        key = size, slots, now.adapters, now.row_keys is None  # a replay sees no Python state but this
+        key = self.choose(tokens, sequences, (now.adapters, now.row_keys is not None))
+        fixed = self.fill(x, now, key.size, key.slots)
         if key not in self.sets:
             try:
-                self.sets[key] = self.capture(size, fixed)
+                self.sets[key] = self.capture(key.size, fixed)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 notice(f"The layers cannot be captured in a CUDA graph, and run without: {str(error).splitlines()[0]}")
                 self.failed = True
                 return None
-        return [partial(self.replay, self.sets[key], size, number) for number in range(len(self.segments))]
+        return [partial(self.replay, self.sets[key], key.size, number) for number in range(len(self.segments))]
+
+    def choose(self, tokens: int, sequences: int, mode: tuple[bool, bool]) -> Key:
+        """A capture takes as long as several steps, so a rare shape borrows the set of a slightly larger one."""
+        # The largest goes first, so that the others fit into the blocks it leaves in the pool.
+        size = min(rounded(tokens), self.most) if self.sets else self.most
+        own = Key(size, 1 << (sequences - 1).bit_length(), mode)
+        self.met[own] += 1
+        if self.met[own] * RARE >= self.met.total():
+            return own
+        fitting = (key for key in self.sets if key.mode == mode and key.slots >= sequences)
+        # The padding is one more sequence, so it may be no longer than the others.
+        return min((key for key in fitting if 0 <= key.size - tokens <= self.longest), default=own)
 
     def replay(
         self, graphs: list[torch.cuda.CUDAGraph], size: int, number: int, x: Tensor, now: Pass
