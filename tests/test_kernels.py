@@ -1,14 +1,16 @@
 """Each operation, in plain torch and as a GPU kernel, against autograd in float64."""
 
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from zeroloop.compute.blocks import random_keys
-from zeroloop.compute.operations import Mask, Operations
+from zeroloop.compute.operations import Around, Mask, Operations
 
 
 def close(result, expected, dtype):
@@ -23,20 +25,29 @@ def check_norm(operations, draw):
         expected = F.rms_norm(x64, shape[-1:], offset + weight64, 1e-6)
         slopes = torch.autograd.grad(expected, (x64, weight64), dy.double())
         y, scale = operations.norm(x, weight, 1e-6, offset)
-        results = y, *operations.norm_backward(dy, x, weight, scale, offset, True)
+        results = y, *operations.norm_backward(dy, x, weight, scale, offset, True, None)
         for result, wanted in zip(results, (expected, *slopes), strict=True):
             close(result, wanted, x.dtype)
+        x, dy, skip = (each.flatten(0, -2) for each in (x, dy, draw(*shape)))
+        for trained in (False, True):
+            dx, _ = operations.norm_backward(
+                dy, x, weight, operations.norm(x, weight, 1e-6, offset)[1], offset, trained, skip
+            )
+            close(dx, slopes[0].flatten(0, -2) + skip, x.dtype)
 
 
 def check_rotate(operations, draw):
-    query, key, _ = draw(37, 10, 24).split([6, 2, 2], 1)
+    query, key, value = draw(37, 10, 24).split([6, 2, 2], 1)
+    untouched = value.clone()
     angles = draw(37, 12).double()
     cos, sin = (each.repeat(1, 2).to(query.dtype) for each in (angles.cos(), angles.sin()))
     for back in (False, True):
+        key = key.mT.contiguous().mT if back else key  # as some attention kernels leave their gradients
         turn = torch.polar(torch.ones_like(angles), -angles if back else angles)[:, None]
         expected = [torch.complex(*each.double().chunk(2, -1)) * turn for each in (query, key)]
         for result, wanted in zip(operations.rotate(query, key, cos, sin, back), expected, strict=True):
             close(result, torch.cat((wanted.real, wanted.imag), -1), query.dtype)
+    assert torch.equal(value, untouched)
 
 
 def check_gate(operations, draw):
@@ -64,6 +75,35 @@ def check_down(operations, draw):
             close(result, wanted, x.dtype)
 
 
+def check_adapted_gate(operations, draw):
+    gelu = "gelu_pytorch_tanh"
+    for tokens, width, rank, name, dropout in [
+        (333, 1040, 16, "silu", 1),
+        (70, 200, 4, gelu, 1),
+        (65, 256, 32, "silu", 0),
+    ]:
+        both, lows, ups, down = (
+            draw(tokens, 2 * width),
+            draw(tokens, 2 * rank),
+            draw(2 * width, rank) / 4,
+            draw(rank, width),
+        )
+        dy, d_low = draw(tokens, width), draw(tokens, rank) / 8
+        rows, columns = random_keys([tokens], both.device), random_keys([1, width], both.device)
+        kept = (rows.long()[:, None] * columns.long() + 2**31) % 2**32 >= dropout * 2**30
+        leaves = [each.double().requires_grad_() for each in (both, lows, ups, down)]
+        gate, up = (leaves[0] + leaves[1] @ torch.block_diag(*leaves[2].chunk(2)).T).chunk(2, 1)
+        gated = (F.gelu(gate, approximate="tanh") if name == gelu else F.silu(gate)) * up
+        expected = gated, 3.0 * (gated * kept) @ leaves[3].T
+        slopes = torch.autograd.grad(expected, leaves, (dy.double(), d_low.double()))
+        given = both, name, Around(lows, ups, down, Mask(rows, columns, 0.25) if dropout else None, 3.0)
+        totals = [100 * each for each in (ups, down)]
+        wanted = *expected, slopes[0], totals[0] + slopes[2], totals[1] + slopes[3]
+        results = *operations.adapted_gate(*given), operations.adapted_gate_backward(dy, d_low, *given, totals)
+        for result, each in zip((*results, *totals), wanted, strict=True):
+            close(result, each, both.dtype)
+
+
 def check_score(operations, draw):
     for vocabulary, scale, cap in [(20_001, 1.0, None), (264, 0.5, 3.0)]:
         logits = 4 * draw(9, vocabulary)
@@ -77,7 +117,53 @@ def check_score(operations, draw):
         close(logits, slope, logits.dtype)
 
 
-CHECKS = [check_norm, check_rotate, check_gate, check_down, check_score]
+def check_update(device, dtype):
+    """Against torch's own AdamW in float64: clipped, with a skipped step, and early and late in a run."""
+    from zeroloop.compute import update_kernels
+
+    total, part = torch.randn(5000, device=device), torch.randn(50, 100, device=device).half()
+    expected = total + part.flatten()
+    update_kernels.accumulate(total, part)
+    assert torch.equal(total, expected)
+
+    for betas, done in [((0.9, 0.999), 1), ((0.0, 0.95), 1), ((0.9, 0.999), 27), ((0.9, 0.999), 5000)]:
+        options = {"lr": 0.1, "betas": betas, "eps": 0.01, "weight_decay": 0.3}
+        start, mean, square = (torch.randn(5001, device=device, dtype=dtype) for _ in range(3))
+        weights, optimizers = [start.clone(), start.double()], []
+        for weight in weights:
+            optimizers.append(torch.optim.AdamW([weight], **options, fused=weight is weights[0]))
+            moments = {"exp_avg": mean.to(weight, copy=True), "exp_avg_sq": square.square().to(weight)}
+            optimizers[-1].state[weight] = {"step": torch.tensor(float(done), device=device), **moments}
+        ours, theirs = optimizers
+        update_kernels.replace_adamw_step(ours)
+        torch.optim.lr_scheduler.ConstantLR(ours, factor=1)  # which wraps the step
+        for divisor, skip in [(None, None), (4.0, 1.0), (4.0, 0.0)]:
+            weights[0].grad = torch.randn_like(start) * (torch.nan if skip else 1)
+            weights[1].grad, before = weights[0].grad.double() / (divisor or 1), weights[0].grad.clone()
+            if divisor:
+                ours.grad_scale, ours.found_inf = torch.tensor([divisor, skip], device=device).unbind()
+            with mock.patch.object(torch.Tensor, "is_cuda", True):
+                ours.step()
+            if not skip:
+                theirs.step()
+                assert torch.equal(weights[0].grad, before)  # torch's own would have divided it
+        close(weights[0], weights[1], dtype)
+        for name, each in theirs.state[weights[1]].items():
+            close(ours.state[weights[0]][name], each, dtype)
+
+
+def check_a_shard_beyond_32_bits():
+    from zeroloop.compute import update_kernels
+
+    weight, mean, square = (torch.zeros(2**31 + 5, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    weight.grad = torch.ones_like(weight)
+    update_kernels.accumulate(weight, weight.grad)
+    state = {"step": torch.zeros((), device="cuda"), "exp_avg": mean, "exp_avg_sq": square}
+    update_kernels.adamw(weight, state, {"lr": 0.25, "betas": (0.9, 0.99), "eps": 0, "weight_decay": 0}, None, None)
+    assert weight.min() == weight.max() == 0.75  # Adam's first step is as long as the rate
+
+
+CHECKS = [check_norm, check_rotate, check_gate, check_down, check_adapted_gate, check_score]
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -88,6 +174,12 @@ def test_plain_torch(check):
 
 def test_kernels(gpu_environment):
     subprocess.run([sys.executable, __file__], env=gpu_environment, check=True)
+
+
+def test_kernels_in_tritons_interpreter():
+    pytest.importorskip("liger_kernel")
+    pytest.importorskip("triton", minversion="3.8")  # the interpreter of 3.6 fails with NumPy 2.4
+    subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 def test_dropout_masks_are_independent():
@@ -104,5 +196,16 @@ def test_dropout_masks_are_independent():
 if __name__ == "__main__":
     from zeroloop.compute.kernels import Kernels
 
+    kernels, place = Kernels(), {"device": "cuda", "dtype": torch.bfloat16}
+    if os.environ.get("TRITON_INTERPRET"):
+        # Liger's norm asks the GPU about itself, and torch's fused one has no backward pass on a CPU.
+        plain, ours, place = Operations(), kernels.norm_backward, {}
+        kernels.norm = plain.norm
+        kernels.norm_backward = lambda *given: (plain.norm_backward if given[-2] else ours)(*given)
+    torch.manual_seed(0)
     for each in CHECKS:
-        each(Kernels(), lambda *shape: torch.randn(shape, device="cuda", dtype=torch.bfloat16))
+        each(kernels, lambda *shape: torch.randn(shape, **place))
+    for dtype in {torch.float32, place.get("dtype", torch.float32)}:
+        check_update(place.get("device", "cpu"), dtype)
+    if place and torch.cuda.mem_get_info()[0] > 20 * 2**30:
+        check_a_shard_beyond_32_bits()

@@ -31,9 +31,15 @@ class Pass:
     adapters: bool
     lean: bool
     gradients: Gradients = field(default_factory=dict)
+    first: bool = True  # to reach the matrices' gradients, which it overwrites where a later tile adds
 
     def tile(self, tokens: slice) -> "Pass":
-        return replace(self, row_keys=None if self.row_keys is None else self.row_keys[tokens], lean=False)
+        row_keys = None if self.row_keys is None else self.row_keys[tokens]
+        return replace(self, row_keys=row_keys, lean=False, first=not tokens.start)
+
+    def recall(self, x: Tensor, again: Callable[[], Tensor] | None) -> Callable[[], Tensor]:
+        """Gives x on the way back. A lean pass drops it and calls `again`."""
+        return again if again and self.lean else lambda: x
 
 
 def random_keys(shape: Sequence[int], device: torch.device, generator: torch.Generator | None = None) -> Tensor:
@@ -49,13 +55,14 @@ class Norm:
     def pieces(self) -> Iterator[Joined]:
         yield self.weight
 
-    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Back]:
+    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Callable[..., Tensor]]:
+        """The way back also takes the gradient that skips the block, and adds it."""
         x, weight = x.contiguous(), self.weight.value
         y, scale = now.operations.norm(x, weight, self.eps, self.offset)
 
-        def back(dy: Tensor) -> Tensor:
-            total = self.weight.gradient(now.gradients)
-            dx, part = now.operations.norm_backward(dy.contiguous(), x, weight, scale, self.offset, total is not None)
+        def back(dy: Tensor, skip: Tensor | None = None) -> Tensor:
+            dy, total = dy.contiguous(), self.weight.gradient(now.gradients)
+            dx, part = now.operations.norm_backward(dy, x, weight, scale, self.offset, total is not None, skip)
             if total is not None and part is not None:
                 total += part
             return dx
@@ -83,12 +90,13 @@ class Projection:
         bases = [base_of(module) for module in modules]
         self.widths = [base.out_features for base in bases]
         self.packed = [base.weight for base in bases if hasattr(base.weight, "quant_state")]
-        self.weight = None if self.packed else Joined([base.weight for base in bases])
+        self.weight = None if self.packed else Joined([base.weight for base in bases], overwritten=True)
         self.bias = None if bases[0].bias is None else Joined([base.bias for base in bases])
         self.down = self.up = None
+        self.rank = 0
         if adapters := [adapter for module in modules if (adapter := adapter_of(module))]:
             downs, ups, (self.scale, *_), (self.dropout, *_) = zip(*adapters, strict=True)
-            self.down, self.up, device = Joined(downs), Joined(ups), downs[0].device
+            self.down, self.up, self.rank, device = Joined(downs), Joined(ups), len(downs[0]), downs[0].device
             keys = random_keys((len(modules), bases[0].in_features), generator.device, generator)
             self.column_keys = keys.to(device)
             owner = torch.arange(len(modules)).repeat_interleave(torch.tensor(self.widths))
@@ -108,54 +116,58 @@ class Projection:
     def __call__(
         self, x: Tensor, now: Pass, again: Callable[[], Tensor] | None = None, wanted: bool = True
     ) -> tuple[Tensor, Back]:
-        """A lean pass drops x and calls `again` for it. If only the way back is `wanted`, the output is empty."""
-        recall = again if again and now.lean else lambda kept=x: kept
-        bias = self.bias.value if self.bias else None
-        adapted = self.adapt(x, now) if self.down and now.adapters else None
-        if not wanted:
-            y = x.new_empty(0)
-        elif adapted:
-            # The thin product writes and the thick one adds, which hides the addition behind its arithmetic.
-            y = F.linear(adapted[0], adapted[1], bias).addmm_(x, self.matrix(x).T)
-        else:
-            y = F.linear(x, self.matrix(x), bias)
+        """`again` must give x. If only the way back is `wanted`, the output is empty."""
+        recall = now.recall(x, again)
+        low = self.lower(x, now) if self.rank and now.adapters else None
+        up = None if low is None else self.diagonal()
+        y = self.output(x, low, up) if wanted else x.new_empty(0)
 
         def back(dy: Tensor) -> Tensor:
             if self.weight and (total := self.weight.gradient(now.gradients)) is not None:
-                total.addmm_(dy.T, recall())
+                total.addmm_(dy.T, recall(), beta=0 if now.first else 1)
             if self.bias and (total := self.bias.gradient(now.gradients)) is not None:
                 total += dy.sum(0)
-            if adapted:
-                return self.adapt_back(dy, recall(), *adapted, now).addmm_(dy, self.matrix(dy))
-            return dy @ self.matrix(dy)
+            if low is None or up is None:
+                return dy @ self.matrix(dy)
+            return self.lower_back(self.lift_back(dy, low, up, now), recall(), now).addmm_(dy, self.matrix(dy))
 
         return y, back
 
-    def mask(self, now: Pass) -> Mask | None:
-        return Mask(now.row_keys, self.column_keys, self.dropout) if self.dropout and now.row_keys is not None else None
+    def output(self, x: Tensor, low: Tensor | None = None, up: Tensor | None = None) -> Tensor:
+        bias = self.bias.value if self.bias else None
+        if low is None or up is None:
+            return F.linear(x, self.matrix(x), bias)
+        # The thin product writes and the thick one adds, which hides the addition behind its arithmetic.
+        return F.linear(low, up, bias).addmm_(x, self.matrix(x).T)
 
-    def adapt(self, x: Tensor, now: Pass) -> tuple[Tensor, Tensor]:
-        """The adapters' low-rank outputs side by side, and their B matrices along the diagonal of one."""
-        assert self.down and self.up
-        down, up = self.down.value, self.up.value
-        if mask := self.mask(now):
-            low = now.operations.down(x, down, mask, self.scale / (1 - self.dropout))
-        else:
-            low = x.new_empty(len(x), len(down)).addmm_(x, down.T, beta=0, alpha=self.scale)
-        return low, up if len(self.widths) == 1 else (up.unsqueeze(1) * self.owners).flatten(1)
+    def diagonal(self) -> Tensor:
+        """The adapters' B matrices along the diagonal of one."""
+        assert self.up
+        return self.up.value if len(self.widths) == 1 else (self.up.value.unsqueeze(1) * self.owners).flatten(1)
 
-    def adapt_back(self, dy: Tensor, x: Tensor, low: Tensor, up: Tensor, now: Pass) -> Tensor:
-        assert self.down and self.up
+    def first_half(self, now: Pass) -> tuple[Tensor, Mask | None, float]:
+        """The adapters' A matrices, their dropout, and the scale that makes up for it."""
+        assert self.down
+        if not self.dropout or now.row_keys is None:
+            return self.down.value, None, self.scale
+        return self.down.value, Mask(now.row_keys, self.column_keys, self.dropout), self.scale / (1 - self.dropout)
+
+    def lower(self, x: Tensor, now: Pass) -> Tensor:
+        """The adapters' low-rank outputs, side by side."""
+        return now.operations.down(x, *self.first_half(now))
+
+    def lower_back(self, d_low: Tensor, x: Tensor, now: Pass) -> Tensor:
+        assert self.down
+        return now.operations.down_backward(d_low, x, *self.first_half(now), self.down.gradient(now.gradients))
+
+    def lift_back(self, dy: Tensor, low: Tensor, up: Tensor, now: Pass) -> Tensor:
+        """Back through the B matrices, to the gradient of `low`."""
+        assert self.up
         if (totals := self.up.gradient(now.gradients)) is not None:
             parts = totals.split(self.widths), dy.split(self.widths, 1), low.chunk(len(self.widths), 1)
             for total, own_dy, own_low in zip(*parts, strict=True):
                 total.addmm_(own_dy.T, own_low)
-        d_low, down, d_down = dy @ up, self.down.value, self.down.gradient(now.gradients)
-        if mask := self.mask(now):
-            return now.operations.down_backward(d_low, x, down, mask, self.scale / (1 - self.dropout), d_down)
-        if d_down is not None:
-            d_down.addmm_(d_low.T, x, alpha=self.scale)
-        return torch.empty_like(x).addmm_(d_low, down, beta=0, alpha=self.scale)
+        return dy @ up
 
 
 class SideBySide:

@@ -61,10 +61,13 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     settings = run.settings
     overheads.drop_copies_for_one_rank(engine, run)
     waits = overheads.update_without_waiting(engine, run)
+    if not model.no_kernels:
+        overheads.update_with_kernels(engine)
     model.start(images=rows.has_images or bool(held_out and held_out.has_images))
 
     layout = Layout.of(run.ds_config, settings, run.ranks, bool(model.fused))
-    layout = replace(layout, whole_logits=bool(model.no_packing), kernels=not model.no_kernels)
+    adapted = model.fused is not None and all(layer.products.adapted for layer in model.fused.layers)
+    layout = replace(layout, whole_logits=bool(model.no_packing), kernels=not model.no_kernels, adapted_gate=adapted)
     per_rank = math.ceil(settings.global_batch_size / run.ranks)
     longest, wanted = int(rows.lengths.max()), int(np.sort(rows.lengths)[-per_rank:].sum())
     run.padded = bool(model.no_packing)

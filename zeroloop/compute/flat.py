@@ -19,8 +19,9 @@ class Joined:
     They stay in the model under their own names, as views of `value`.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], overwritten: bool = False) -> None:
         self.parameters = list(parameters)
+        self.overwritten = overwritten  # its gradient is, by each backward pass, and so need not start from zero
         self.flat: nn.Parameter | None = None  # what the optimizer holds in their place, if they are trained
         self.offset = 0
         self.point_at(torch.cat([each.data for each in parameters]) if len(parameters) > 1 else parameters[0].data)

@@ -1,5 +1,6 @@
 """A whole decoder run through layer.py, for the architectures that are built that way."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -79,6 +80,7 @@ class FusedDecoder:
         self.adapters = [module for module in decoder.layers.modules() if isinstance(module, LoraLayer)]
         self.dropout = any(adapter and adapter[3] for adapter in map(adapter_of, self.adapters))
         self.segments: list[tuple[range, list[nn.Parameter]]] = [(range(len(self.layers)), [])]
+        self.overwritten: Counter[Tensor | None] = Counter()  # elements of each flat gradient that need no zeroing
         self.graphs: Graphs | None = None
 
     def flatten(self, optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
@@ -89,6 +91,8 @@ class FusedDecoder:
             (span, flatten((piece for number in span for piece in self.layers[number].pieces()), optimizer))
             for span in spans
         ]
+        for piece in self.pieces:
+            self.overwritten[piece.flat] += piece.overwritten * piece.value.numel()
         return [flat for _, flats in self.segments for flat in flats]
 
     def capture(self, longest: int) -> None:
@@ -138,7 +142,10 @@ class FusedDecoder:
 
         def back_through_all(dy: Tensor) -> Tensor:
             for flat in flats:
-                now.gradients[flat] = now.gradients[flat].zero_() if flat in now.gradients else torch.zeros_like(flat)
+                if flat not in now.gradients:
+                    now.gradients[flat] = torch.empty_like(flat)
+                if self.overwritten[flat] < len(flat):
+                    now.gradients[flat].zero_()
             while backs:
                 dy = backs.pop()(dy)
             return dy

@@ -1,36 +1,44 @@
-"""operations.py for a GPU: Liger's kernels, and Triton for what Liger lacks.
+"""operations.py for a GPU: Liger's kernels, and Triton for what Liger lacks. The adapters' are in lora_kernels.py.
 
-No library draws a LoRA's dropout inside its product. Liger's GeGLU needs its two halves copied apart, which takes
-four times as long as the kernel, and its cross-entropy knows no scale on the logits.
+Liger's rotation and its GeGLU need their inputs copied apart, which takes longer than the kernels. Its norm's backward
+pass is several times slower than torch's, and its cross-entropy knows no scale on the logits.
 """
 
 import torch
 import triton
 import triton.language as tl
-from liger_kernel.ops import rms_norm, rope, swiglu
+from liger_kernel.ops import rms_norm, swiglu
 from torch import Tensor
 
-from zeroloop.compute.operations import Mask, Operations
-
-WIDEST_ADAPTERS = 128  # ranks side by side that a kernel's registers hold
+from zeroloop.compute.lora_kernels import LoraKernels, activate
 
 
-class Kernels(Operations):
+class Kernels(LoraKernels):
     def norm(self, x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
         y, _, scale, *_ = rms_norm.rms_norm_forward(x, weight, eps, offset, "gemma", None)  # "gemma": all in fp32
         return y, scale
 
     def norm_backward(
-        self, dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: float, trained: bool
+        self, dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: float, trained: bool, skip: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        # Torch's own is several times faster than Liger's, whose few programs each walk many rows.
+        if skip is not None and not trained:
+            dx, block = torch.empty_like(x), triton.next_power_of_2(len(weight))
+            norm_backward_kernel[len(x),](
+                dy, x, weight, scale, skip, dx, offset, len(weight), block, num_warps=max(1, min(16, block // 512))
+            )
+            return dx, None
         rows, weight = scale.view(*x.shape[:-1], 1), weight + offset if offset else weight
-        return torch.ops.aten._fused_rms_norm_backward(dy, x, x.shape[-1:], rows, weight, [True, trained])
+        dx, d_weight = torch.ops.aten._fused_rms_norm_backward(dy, x, x.shape[-1:], rows, weight, [True, trained])
+        return dx if skip is None else dx.add_(skip), d_weight
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, back: bool) -> tuple[Tensor, Tensor]:
-        turn = rope.rope_backward if back else rope.rope_forward
-        query, key, *_ = turn(query[None].transpose(1, 2), key[None].transpose(1, 2), cos, sin)
-        return query[0].transpose(0, 1), key[0].transpose(0, 1)
+        query, key = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key))
+        heads, half = (query.shape[1], key.shape[1]), query.shape[2] // 2
+        rotate_kernel[len(query),](
+            *(query, key, cos.contiguous(), sin.contiguous(), *query.stride()[:2], *key.stride()[:2], back),
+            *(*heads, half, *map(triton.next_power_of_2, (*heads, half))),
+        )
+        return query, key
 
     def gate(self, both: Tensor, activation: str) -> Tensor:
         if activation == "silu":
@@ -45,37 +53,6 @@ class Kernels(Operations):
         gelu_gate_kernel[len(dy), triton.cdiv(dy.shape[1], 1024)](both, dy, dy.shape[1], True, 1024)
         return both
 
-    def down(self, x: Tensor, down: Tensor, mask: Mask, scale: float) -> Tensor:
-        if len(down) > WIDEST_ADAPTERS:
-            return super().down(x, down, mask, scale)
-        (tokens, width), count, rank = x.shape, len(mask.columns), len(down) // len(mask.columns)
-        y = x.new_empty(tokens, len(down))
-        block = max(16, triton.next_power_of_2(rank))
-        down_kernel[triton.cdiv(tokens, 16), count](
-            *(x, down, mask.rows, mask.columns, y, tokens, mask.threshold, scale),
-            *(width, count, rank, 16, 4096 // block, block),
-        )
-        return y
-
-    def down_backward(
-        self, dy: Tensor, x: Tensor, down: Tensor, mask: Mask, scale: float, total: Tensor | None
-    ) -> Tensor:
-        if len(down) > WIDEST_ADAPTERS:
-            return super().down_backward(dy, x, down, mask, scale, total)
-        (tokens, width), count = x.shape, len(mask.columns)
-        # Tuned on an H200, where 1,056 programs fill the chip eight times.
-        (tall, wide), programs = ((16, 128), 1056) if count == 1 else ((64, 64), 264)
-        strips = triton.cdiv(width, wide)
-        splits = max(1, min(triton.cdiv(tokens, 64), programs // strips, 32))
-        dx, partial = torch.empty_like(x), x.new_empty((splits, down.numel()), dtype=torch.float32)
-        down_backward_kernel[strips, splits](
-            *(dy, x, down, mask.rows, mask.columns, dx, partial, tokens, mask.threshold, scale),
-            *(width, count, len(down) // count, tall, wide, max(16, triton.next_power_of_2(len(down)))),
-        )
-        if total is not None:
-            add_rows_kernel[triton.cdiv(down.numel(), 256),](partial, total, splits, down.numel(), 32, 256)
-        return dx
-
     def score(self, logits: Tensor, targets: Tensor, scale: float, cap: float | None, slopes: bool) -> Tensor:
         result = logits.new_empty(len(logits), dtype=torch.float32)
         score_kernel[len(logits),](logits, targets, result, logits.shape[1], scale, cap, slopes, 8192, num_warps=16)
@@ -83,59 +60,44 @@ class Kernels(Operations):
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["tokens", "threshold"])
-def down_kernel(
-    x: tl.tensor, down: tl.tensor, rows: tl.tensor, columns: tl.tensor, y: tl.tensor,
-    tokens: int, threshold: int, scale: float,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, RANK: tl.constexpr, T: tl.constexpr, K: tl.constexpr, R: tl.constexpr,
+@triton.jit
+def norm_backward_kernel(
+    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, scales: tl.tensor, skip: tl.tensor, dx: tl.tensor, offset: float,
+    WIDTH: tl.constexpr, K: tl.constexpr,
 ) -> None:
-    """A program takes T tokens through one adapter."""
-    t, adapter, r = tl.program_id(0).to(tl.int64) * T + tl.arange(0, T), tl.program_id(1), tl.arange(0, R)
-    row_keys = tl.load(rows + t, t < tokens)
-    total = tl.zeros((T, R), tl.float32)
-    for start in range(0, WIDTH, K):
-        k = start + tl.arange(0, K)
-        tile = tl.load(x + t[:, None] * WIDTH + k, (t[:, None] < tokens) & (k < WIDTH), 0)
-        a = tl.load(down + (adapter * RANK + r) * WIDTH + k[:, None], (r < RANK) & (k[:, None] < WIDTH), 0)
-        kept = row_keys[:, None] * tl.load(columns + adapter * WIDTH + k, k < WIDTH) >= threshold
-        total = tl.dot(tl.where(kept, tile, 0), a, total)
-    tl.store(y + t[:, None] * (COUNT * RANK) + adapter * RANK + r, total * scale, (t[:, None] < tokens) & (r < RANK))
+    """For a frozen weight. It adds the gradient that went around the block, which torch's leaves to another pass."""
+    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, K)
+    at, inside, scale = row * WIDTH + k, k < WIDTH, tl.load(scales + row)
+    unit, around = tl.load(x + at, inside, 0).to(tl.float32) * scale, tl.load(skip + at, inside)
+    weighted = tl.load(dy + at, inside, 0).to(tl.float32) * (offset + tl.load(weight + k, inside, 0).to(tl.float32))
+    tl.store(dx + at, scale * (weighted - unit * (tl.sum(weighted * unit) / WIDTH)) + around, inside)
 
 
-@triton.jit(do_not_specialize=["tokens", "threshold"])
-def down_backward_kernel(
-    dy: tl.tensor, x: tl.tensor, down: tl.tensor, rows: tl.tensor, columns: tl.tensor, dx: tl.tensor,
-    partial: tl.tensor, tokens: int, threshold: int, scale: float,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, RANK: tl.constexpr, T: tl.constexpr, K: tl.constexpr, R: tl.constexpr,
+@triton.jit
+def turn(
+    x: tl.tensor, stride: int, cos: tl.tensor, sin: tl.tensor,
+    HEADS: tl.constexpr, HALF: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
 ) -> None:
-    """A program takes K columns of x through every adapter, for its share of the tokens."""
-    k, split, r = tl.program_id(0) * K + tl.arange(0, K), tl.program_id(1), tl.arange(0, R)
-    real = (r[:, None] < COUNT * RANK) & (k < WIDTH)
-    a = tl.load(down + r[:, None] * WIDTH + k, real, 0)
-    total = tl.zeros((K, R), tl.float32)
-    for start in range(split * T, tokens, tl.num_programs(1) * T):
-        t = (start + tl.arange(0, T)).to(tl.int64)
-        inside = (t[:, None] < tokens) & (k < WIDTH)
-        tile, row_keys = tl.load(x + t[:, None] * WIDTH + k, inside, 0), tl.load(rows + t, t < tokens)
-        slopes = tl.load(dy + t[:, None] * (COUNT * RANK) + r, (t[:, None] < tokens) & (r < COUNT * RANK), 0)
-        result = tl.zeros((T, K), tl.float32)
-        for adapter in tl.static_range(COUNT):
-            own = slopes if COUNT == 1 else tl.where(r // RANK == adapter, slopes, 0)
-            kept = row_keys[:, None] * tl.load(columns + adapter * WIDTH + k, k < WIDTH) >= threshold
-            result += tl.where(kept, tl.dot(own, a), 0)
-            total = tl.dot(tl.trans(tl.where(kept, tile, 0)), own, total)
-        tl.store(dx + t[:, None] * WIDTH + k, result * scale, inside)
-    tl.store(partial + (split * COUNT * RANK + r[:, None]) * WIDTH + k, tl.trans(total) * scale, real)
+    h, d = tl.arange(0, H)[:, None], tl.arange(0, D)
+    x, inside = x + h.to(tl.int64) * stride + d, (h < HEADS) & (d < HALF)
+    first, second = tl.load(x, inside), tl.load(x + HALF, inside)
+    tl.debug_barrier()  # several threads hold the same element of a small tile, and must all have read it
+    tl.store(x, first * cos - second * sin, inside)
+    tl.store(x + HALF, second * cos + first * sin, inside)
 
 
-@triton.jit(do_not_specialize=["count"])
-def add_rows_kernel(
-    rows: tl.tensor, total: tl.tensor, count: int, WIDTH: tl.constexpr, C: tl.constexpr, K: tl.constexpr
+@triton.jit
+def rotate_kernel(
+    query: tl.tensor, key: tl.tensor, cosines: tl.tensor, sines: tl.tensor,
+    query_row: int, query_head: int, key_row: int, key_head: int, BACK: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr, Q: tl.constexpr, K: tl.constexpr, D: tl.constexpr,
 ) -> None:
-    """total += rows.sum(0), for at most C rows. Atomics would do without it, but not give the same sum twice."""
-    c, k = tl.arange(0, C)[:, None], tl.program_id(0) * K + tl.arange(0, K)
-    summed = tl.sum(tl.load(rows + c * WIDTH + k, (c < count) & (k < WIDTH), 0), 0)
-    tl.store(total + k, tl.load(total + k, k < WIDTH) + summed, k < WIDTH)
+    """A program turns one token's heads where they lie."""
+    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, D)
+    cos = tl.load(cosines + row * 2 * HALF + d, d < HALF).to(tl.float32)
+    sin = tl.load(sines + row * 2 * HALF + d, d < HALF).to(tl.float32) * (-1 if BACK else 1)
+    turn(query + row * query_row, query_head, cos, sin, QUERIES, HALF, Q, D)
+    turn(key + row * key_row, key_head, cos, sin, KEYS, HALF, K, D)
 
 
 @triton.jit
@@ -143,15 +105,14 @@ def gelu_gate_kernel(both: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, BACK: t
     """Forward it writes y. Back, y holds its gradient, and `both` is overwritten by its own."""
     row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * K + tl.arange(0, K)
     both, y, inside = both + row * 2 * WIDTH + k, y + row * WIDTH + k, k < WIDTH
-    gate, up = tl.load(both, inside).to(tl.float32), tl.load(both + WIDTH, inside).to(tl.float32)
-    share = tl.sigmoid(1.5957691216 * gate * (1 + 0.044715 * gate * gate))  # (1 + tanh(z)) / 2 is sigmoid(2z)
+    active, slope = activate(tl.load(both, inside).to(tl.float32), True)
+    up = tl.load(both + WIDTH, inside).to(tl.float32)
     if BACK:
         dy = tl.load(y, inside).to(tl.float32)
-        slope = share + gate * share * (1 - share) * 1.5957691216 * (1 + 3 * 0.044715 * gate * gate)
         tl.store(both, dy * up * slope, inside)
-        tl.store(both + WIDTH, dy * gate * share, inside)
+        tl.store(both + WIDTH, dy * active, inside)
     else:
-        tl.store(y, gate * share * up, inside)
+        tl.store(y, active * up, inside)
 
 
 @triton.jit

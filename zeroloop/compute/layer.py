@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from zeroloop.compute.attention import attend
 from zeroloop.compute.blocks import Back, Norm, Pass, Projection, project
 from zeroloop.compute.flat import Joined
+from zeroloop.compute.mlp import Mlp
 from zeroloop.config.memory import TILE_TOKENS
 
 
@@ -21,8 +22,8 @@ class NoNorm:
     def pieces(self) -> Iterator[Joined]:
         return iter(())
 
-    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Back]:
-        return x, lambda dy: dy
+    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Callable[..., Tensor]]:
+        return x, lambda dy, skip=None: dy if skip is None else dy + skip
 
 
 class Entrance(torch.autograd.Function):
@@ -39,13 +40,13 @@ def activation_of(config: Any) -> str:
 
 class Layer:
     def __init__(self, layer: Any, config: Any, number: int, groups: dict[Tensor, int]) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
         self.kind = config.layer_types[number] if getattr(config, "layer_types", None) else "any"
         unbounded = (
             self.kind == "full_attention" or config.model_type == "llama"
         )  # which ignores a window in its config
         self.window = None if unbounded else getattr(config, "sliding_window", None)
-        self.head_size, self.scale, self.activation = attention.head_dim, attention.scaling, activation_of(config)
+        self.head_size, self.scale = attention.head_dim, attention.scaling
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
 
         # Gemma has a norm after each block as well, and stores each norm's weight less one.
@@ -61,8 +62,7 @@ class Layer:
         self.output = Projection([attention.o_proj], generator)
         self.after_attention = norm(layer, "post_attention_layernorm", self.sandwich)
         self.before_mlp = norm(layer, "pre_feedforward_layernorm" if self.sandwich else "post_attention_layernorm")
-        self.gate_up = project([mlp.gate_proj, mlp.up_proj], groups, generator)
-        self.down = Projection([mlp.down_proj], generator)
+        self.products = Mlp(layer.mlp, activation_of(config), groups, generator)
         self.after_mlp = norm(layer, "post_feedforward_layernorm")
 
     def pieces(self) -> Iterator[Joined]:
@@ -102,8 +102,10 @@ class Layer:
         query, query_back = self.query_norm(query, now)
         key, key_back = self.key_norm(key, now)
         query, key = now.operations.rotate(query, key, *now.rotary[self.kind], back=False)
+        if query.data_ptr() != qkv.data_ptr():  # the values alone would keep all three in memory
+            value = value.contiguous()
         with torch.enable_grad():  # torch knows the way back through each of its attention kernels
-            query, key, value = Entrance.apply(x.new_empty(0).requires_grad_(), query, key, value.contiguous())
+            query, key, value = Entrance.apply(x.new_empty(0).requires_grad_(), query, key, value)
             del normed, qkv
             edges = [get_gradient_edge(each) for each in (query, key, value)]
             mixed = attend(query, key, value, now.packing, self.window, self.scale)
@@ -116,24 +118,17 @@ class Layer:
             dq, dk = now.operations.rotate(dq, dk, *now.rotary[self.kind], back=True)
             d_qkv = torch.cat((query_back(dq), key_back(dk), dv), 1).flatten(1)
             del dq, dk, dv
-            return norm_back(qkv_back(d_qkv)).add_(dy)
+            return norm_back(qkv_back(d_qkv), dy)
 
         return y.add_(x), back
 
     def mlp(self, x: Tensor, now: Pass, wanted: bool = True, out: Tensor | None = None) -> tuple[Tensor, Back]:
         """If only the way back is `wanted`, the last product is skipped."""
         normed, norm_back = self.before_mlp(x, now)
-        both, both_back = self.gate_up(normed, now, again=lambda: self.before_mlp(x, now)[0])
-        del normed
-
-        def gated() -> Tensor:
-            return now.operations.gate(both, self.activation)
-
-        y, down_back = self.down(gated(), now, again=gated, wanted=wanted or self.sandwich)
+        y, products_back = self.products(normed, now, lambda: self.before_mlp(x, now)[0], wanted or self.sandwich)
         y, after_back = self.after_mlp(y, now)
 
         def back(dy: Tensor) -> Tensor:
-            d_both = now.operations.gate_backward(down_back(after_back(dy)), both, self.activation)
-            return norm_back(both_back(d_both)).add_(dy)
+            return norm_back(products_back(after_back(dy)), dy)
 
         return torch.add(y, x, out=y if out is None else out) if wanted else y, back

@@ -1,6 +1,6 @@
 """The elementwise work of a layer and of the head, in plain torch. kernels.py has the same for a GPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -33,6 +33,16 @@ class Mask(NamedTuple):
         return (self.rows[:, None] * keys >= self.threshold for keys in self.columns)
 
 
+class Around(NamedTuple):
+    """The halves of an MLP's three adapters that touch its middle."""
+
+    lows: Tensor  # [tokens, 2 * rank], the first halves' outputs for the gate and for `up`
+    ups: Tensor  # [2 * width, rank], their B matrices
+    down: Tensor  # [rank, width], the A matrix of the adapter that follows
+    mask: Mask | None  # and its dropout
+    scale: float  # and scale
+
+
 class Operations:
     """A method that takes a gradient may overwrite it, unless it says otherwise."""
 
@@ -42,15 +52,16 @@ class Operations:
         return (x * scale * (offset + weight.float())).to(x.dtype), scale
 
     def norm_backward(
-        self, dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: float, trained: bool
+        self, dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: float, trained: bool, skip: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The gradients of x and, if trained, of the weight. Leaves dy as it is."""
+        """The gradient of x plus any `skip`, and that of the weight if it is trained. Overwrites neither."""
         unit, weighted = x * scale, dy * (offset + weight.float())
         dx = scale * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
+        dx = dx if skip is None else dx.add_(skip)
         return dx.to(x.dtype), (dy * unit).flatten(0, -2).sum(0).to(x.dtype) if trained else None
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, back: bool) -> tuple[Tensor, Tensor]:
-        """Rotary positions on [tokens, heads, size]. A rotation's gradient is the rotation back."""
+        """Rotary positions on [tokens, heads, size], perhaps in place. A rotation's gradient is the rotation back."""
 
         def turn(x: Tensor) -> Tensor:
             first, second = x.chunk(2, -1)
@@ -69,15 +80,21 @@ class Operations:
             both = both.detach().requires_grad_()
             return torch.autograd.grad(Operations.gate(self, both, activation), both, dy)[0]
 
-    def down(self, x: Tensor, down: Tensor, mask: Mask, scale: float) -> Tensor:
+    def down(self, x: Tensor, down: Tensor, mask: Mask | None, scale: float) -> Tensor:
         """scale * mask(x) @ down.T for several adapters, stacked in `down`, each with a mask of its own."""
+        if not mask:
+            return x.new_empty(len(x), len(down)).addmm_(x, down.T, beta=0, alpha=scale)
         parts = zip(mask.kept(), down.chunk(len(mask.columns)), strict=True)
         return scale * torch.cat([(x * kept) @ own.T for kept, own in parts], 1)
 
     def down_backward(
-        self, dy: Tensor, x: Tensor, down: Tensor, mask: Mask, scale: float, total: Tensor | None
+        self, dy: Tensor, x: Tensor, down: Tensor, mask: Mask | None, scale: float, total: Tensor | None
     ) -> Tensor:
-        """The gradient of x. That of `down` is added to `total`."""
+        """The gradient of x. That of `down` is added to `total`. Leaves dy as it is."""
+        if not mask:
+            if total is not None:
+                total.addmm_(dy.T, x, alpha=scale)
+            return torch.empty_like(x).addmm_(dy, down, beta=0, alpha=scale)
         dx, rank = torch.zeros_like(x), len(down) // len(mask.columns)
         for number, kept in enumerate(mask.kept()):
             own = slice(number * rank, (number + 1) * rank)
@@ -85,6 +102,25 @@ class Operations:
             if total is not None:
                 total[own].addmm_(dy[:, own].T, x * kept, alpha=scale)
         return dx
+
+    def adapted_gate(self, both: Tensor, activation: str, around: Around) -> tuple[Tensor, Tensor]:
+        """`gate` once the adapters are added to `both`, and `down` of that. Hand `both` on to the way back."""
+        for half, low, up in zip(both.chunk(2, 1), around.lows.chunk(2, 1), around.ups.chunk(2), strict=True):
+            half.addmm_(low, up.T)
+        y = self.gate(both, activation)
+        return y, self.down(y, around.down, around.mask, around.scale)
+
+    def adapted_gate_backward(
+        self, dy: Tensor, d_low: Tensor, both: Tensor, activation: str, around: Around, totals: Sequence[Tensor | None]
+    ) -> Tensor:
+        """The gradient of `both`, which it may overwrite. Those of `ups` and `down` are added to `totals`."""
+        d_ups, d_down = totals
+        dy += self.down_backward(d_low, self.gate(both, activation), around.down, around.mask, around.scale, d_down)
+        d_both = self.gate_backward(dy, both, activation)
+        if d_ups is not None:
+            for total, half, low in zip(d_ups.chunk(2), d_both.chunk(2, 1), around.lows.chunk(2, 1), strict=True):
+                total.addmm_(half.T, low)
+        return d_both
 
     def score(self, logits: Tensor, targets: Tensor, scale: float, cap: float | None, slopes: bool) -> Tensor:
         """Each target's log-probability. With `slopes`, the logits are overwritten by its derivative."""

@@ -1,6 +1,5 @@
 """Work that DeepSpeed does for nothing, and how it is avoided."""
 
-import functools
 import importlib
 import warnings
 from typing import Any
@@ -22,19 +21,27 @@ def silence_distributed_warnings() -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.", FutureWarning)
 
 
+def can_clip(optimizer: Any) -> bool:
+    """Whether it divides the gradient by its `grad_scale` on the way, as it does for torch's GradScaler."""
+    fused = all(group.get("fused") for group in optimizer.param_groups)
+    return fused and getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def excess(norm: torch.Tensor, limit: float) -> torch.Tensor | None:
+    return ((norm + 1e-6) / limit).clamp(min=1) if limit else None
+
+
 def update_without_waiting(engine: Any, run: Job) -> str | None:
     """DeepSpeed reads the gradient's norm on the host, so the GPU idles until Python has started the next step.
 
-    A fused optimizer can clip, and skip a non-finite step, on the device, as it does for torch's GradScaler.
-    Returns the reason if that is not possible.
+    A fused optimizer can clip, and skip a non-finite step, on the device. Returns the reason if this one cannot.
     """
     zero, optimizer = engine.optimizer, engine.basic_optimizer
-    fused = all(group.get("fused") for group in optimizer.param_groups)
     if not run.settings.fast_paths:
         return "fast_paths is off"
     if not (hasattr(zero, "bf16_groups") and zero.grad_acc_dtype == torch.float32):
         return "it needs bf16 on ZeRO-1, with fp32 masters"
-    if not (fused and getattr(optimizer, "_step_supports_amp_scaling", False)):
+    if not can_clip(optimizer):
         return "it needs one of torch's fused optimizers"
     updated = torch.cuda.Event() if run.device.type == "cuda" else None
 
@@ -45,7 +52,7 @@ def update_without_waiting(engine: Any, run: Job) -> str | None:
         zero._global_grad_norm = norm = torch.nn.utils.get_total_norm(gradients)
         engine.was_step_applied = norm.isfinite
         optimizer.found_inf = norm.isfinite().logical_not().float()
-        optimizer.grad_scale = ((norm + 1e-6) / zero.clip_grad).clamp(min=1) if zero.clip_grad else None
+        optimizer.grad_scale = excess(norm, zero.clip_grad)
         for master, gradient in zip(
             zero.fp32_groups_flat_partition, zero.fp32_groups_gradient_flat_partition, strict=True
         ):
@@ -58,6 +65,22 @@ def update_without_waiting(engine: Any, run: Job) -> str | None:
 
     zero.step = step
     return None
+
+
+def update_with_kernels(engine: Any) -> None:
+    from zeroloop.compute.update_kernels import accumulate, replace_adamw_step
+
+    replace_adamw_step(engine.basic_optimizer)
+    zero = engine.optimizer
+
+    def add_gradient(weight: Any, group: int, index: int, clear_lp_grads: bool) -> None:
+        if weight.grad is not None:
+            weight._hp_grad = zero.fp32_groups_gradients[group][index]
+            accumulate(weight._hp_grad, weight.grad)
+            zero.fp32_groups_has_gradients[group][index] = True
+
+    if hasattr(zero, "bf16_groups") and zero.immediate_grad_update:  # which frees the 16-bit gradient itself
+        zero._update_hp_grad = add_gradient
 
 
 def drop_copies_for_one_rank(engine: Any, run: Job) -> None:
@@ -91,8 +114,7 @@ def take_the_norm_in_one_pass(zero: Any) -> None:
 
     zero.check_overflow = lambda **options: None
     zero.get_grad_norm_direct = norm
-    if zero.clip_grad:  # its own waits for the device at every group, and then scales by a slower kernel
-        on_host = functools.lru_cache(1)(float)
-        zero.unscale_and_clip_grads = lambda gradients, total: torch._foreach_mul_(
-            gradients, min(1.0, zero.clip_grad / (on_host(total) + 1e-6))
+    if can_clip(zero.optimizer):  # DeepSpeed's own waits for the device at every group, and is one more pass
+        zero.unscale_and_clip_grads = lambda _, total: setattr(
+            zero.optimizer, "grad_scale", excess(total, zero.clip_grad)
         )

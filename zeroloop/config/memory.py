@@ -11,6 +11,7 @@ GIB = 2**30
 AMPLE_TOKENS = 8192  # a larger micro-batch is no faster
 EFFICIENT_TOKENS = 2048  # a smaller one costs more than recomputation does
 TILE_TOKENS = 4096  # a recomputed layer takes its MLP this many tokens at a time
+GATE_RANK = 32  # adapters up to this rank are computed inside the MLP's activation
 CHUNK_LOGITS = 2**29  # the head holds at most this many logits at a time
 SEGMENT_ELEMENTS = 2**29  # more trained weights than this are handed to DeepSpeed a layer at a time
 GROUP_ELEMENTS = 2**28  # the most in one of the optimizer's groups, unless one parameter has more
@@ -55,10 +56,13 @@ class Layout:
     kernels: bool = True
     graphs: bool = False
     whole_logits: bool = False  # on the padded path
+    adapted_gate: bool = False  # the MLP's adapters are computed inside its activation, whose output is not kept
 
     @classmethod
     def of(cls, ds_config: dict[str, Any], settings: Settings, ranks: int, fused: bool) -> "Layout":
         stage = ds_config["zero_optimization"]["stage"]
+        lora, targets = settings.finetuning_type == "lora", set(settings.lora_target)
+        whole_mlp = targets <= {"all", "all-linear"} or targets >= {"gate_proj", "up_proj", "down_proj"}
         return cls(
             ranks=ranks,
             stage=stage,
@@ -67,8 +71,9 @@ class Layout:
             width=4 if settings.precision == "fp32" else 2,
             optimizer_width=2 if settings.optimizer_precision == "bf16" else 4,
             quantised=bool(settings.quantization_bit),
-            dropout=settings.finetuning_type == "lora" and settings.lora_dropout > 0,
+            dropout=lora and settings.lora_dropout > 0,
             fused=fused and stage < 3,
+            adapted_gate=lora and whole_mlp and settings.lora_rank <= GATE_RANK,
         )
 
 
@@ -112,7 +117,8 @@ def kept_per_token(shape: Shape, layout: Layout, lean: bool) -> float:
     hidden, inner, attention = shape.hidden, shape.intermediate, 2 * (shape.query + shape.key)
     sandwich = 2 * hidden + shape.query + shape.key if shape.sandwich else 0
     if layout.fused:
-        return 2 * hidden + attention + 2 * inner + sandwich + (0 if lean else 2 * hidden + inner)
+        cheap = 2 * hidden + (0 if layout.adapted_gate else inner)
+        return 2 * hidden + attention + 2 * inner + sandwich + (0 if lean else cheap)
     dropped = 1.5 * (6 * hidden + inner) if layout.dropout else 0  # each adapter's own input, and its mask
     return 8 * hidden + attention + 4 * inner + 4 * sandwich + dropped
 
