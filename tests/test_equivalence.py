@@ -5,6 +5,7 @@ import torch
 from harness import KINDS, conversations, final_weights, logged, run_train, write_ds_config, write_rows
 from reference import plain_loop
 from safetensors.torch import load_file
+from test_tools_support import zeroloop
 from transformers import BitsAndBytesConfig
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
 
@@ -163,6 +164,37 @@ def test_some_layers_recomputed(tmp_path, models, fast):
         memory.savings = lambda *given: iter([memory.Plan(0, lean=True, recomputed=1)])
 
     assert "1 of 2 layers recomputed" in compare(tmp_path, models("qwen3"), "lora", before=one_layer, fast_paths=fast)
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_no_gradient_starts_from_unwritten_memory(tmp_path, models, recomputed):
+    def fill_new_tensors_with_nan(rank):
+        small_pieces(rank)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+    compare(tmp_path, models("qwen2"), "full", before=fill_new_tensors_with_nan, gradient_checkpointing=recomputed)
+
+
+def test_adapters_too_wide_for_the_activations_kernel(tmp_path, models):
+    rank = 2 * memory.GATE_RANK
+    compare(tmp_path, models(), "lora", reference={"lora": {"r": rank, "lora_alpha": 2 * rank}}, lora_rank=rank)
+
+
+@pytest.mark.parametrize(("frozen", "stage", "ranks"), [("lora_A", 1, 1), ("gate_proj.lora_A", 2, 2), ("lora_A", 3, 2)])
+def test_frozen_halves_of_adapters_are_saved_and_exported_too(tmp_path, models, frozen, stage, ranks):
+    def groups(model):
+        for name, each in model.named_parameters():
+            each.requires_grad_(each.requires_grad and frozen not in name)
+        return [{"params": [each for each in model.parameters() if each.requires_grad]}]
+
+    def edit(_):
+        model_setup.build_optimizer = lambda model, settings: torch.optim.AdamW(groups(model))
+
+    output = compare(tmp_path, models(), "lora", ranks, stage, before=edit, reference={"groups": groups}, save_steps=1)
+    assert ("fused layers" in output.split("without")[0]) == (stage < 3)
+    zeroloop(tmp_path, "export", f"out/checkpoint-{STEPS}", "exported").succeeded()
+    exported = load_file(tmp_path / "exported" / "adapter_model.safetensors")
+    torch.testing.assert_close(exported, final_weights(tmp_path / "out"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("stage", [1, 3])

@@ -117,7 +117,17 @@ class Shards:
         """What training changes besides the shards."""
         scaler = getattr(self.zero, "loss_scaler", None)
         dynamic = {name: getattr(scaler, name) for name in SCALER} if getattr(scaler, "dynamic", False) else {}
-        return {"buffers": {name: each.cpu() for name, each in self.buffers().items()}, "loss_scaler": dynamic}
+        return {"buffers": self.beside_the_masters(), "loss_scaler": dynamic}
+
+    def beside_the_masters(self) -> dict[str, Tensor]:
+        """What else the base model's files do not give: buffers, and any part of an adapter that was frozen."""
+        frozen = {
+            name: each
+            for name, each in self.engine.module.model.named_parameters()
+            if not each.requires_grad and (".lora_" in name or ".modules_to_save." in name)
+        }
+        adapters = {name: each.float() for name, each in self.gathered(frozen, True).items()} if frozen else {}
+        return {name: each.cpu() for name, each in self.buffers().items()} | adapters
 
     def buffers(self) -> dict[str, Tensor]:
         """The persistent buffers of trained modules, such as a router's running bias."""
@@ -224,7 +234,7 @@ class Shards:
 
     @torch.no_grad()
     def master_weights(self) -> dict[str, Tensor]:
-        """The trained parameters in fp32, with their modules' buffers."""
+        """The trained parameters in fp32, with what an adapter or a model needs beside them."""
         run, model = self.run, self.engine.module.model
         whole = {name: torch.zeros(shape) for name, shape in self.shapes.items() if run.keeps_folder}
         for rank, shards in enumerate(run.gather([shard.pieces for shard in self.shards])):
@@ -240,18 +250,21 @@ class Shards:
         names = list(model.named_parameters(remove_duplicate=False))
         tied = {id(parameter): whole[name] for name, parameter in names if name in whole}
         whole |= {name: tied[id(parameter)] for name, parameter in names if id(parameter) in tied}
-        return whole | {name: buffer.cpu() for name, buffer in self.buffers().items() if run.keeps_folder}
+        return whole | {name: each for name, each in self.beside_the_masters().items() if run.keeps_folder}
 
     @torch.no_grad()
     def working_weights(self) -> dict[str, Tensor]:
-        """The model's state dict. Under ZeRO-3, one parameter at a time is gathered."""
+        """The model's state dict."""
+        return self.gathered(self.engine.module.model.state_dict(keep_vars=True), self.run.keeps_folder)
+
+    def gathered(self, tensors: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
+        """Copies on the CPU, for a rank that would `keep` them. Under ZeRO-3, one at a time is gathered."""
         copies: dict[int, Tensor] = {}  # tied names get one tensor, which is how Transformers knows to save it once
-        tensors = self.engine.module.model.state_dict(keep_vars=True)
         if self.stage3:
             self.zero.checkpoint_event_prologue()
         for tensor in {id(tensor): tensor for tensor in tensors.values()}.values():
             with deepspeed.zero.GatheredParameters([tensor]) if hasattr(tensor, "ds_id") else nullcontext():
-                if self.run.keeps_folder:
+                if keep:
                     copies[id(tensor)] = tensor.detach().to("cpu", copy=True).contiguous()
         if self.stage3:
             self.zero.checkpoint_event_epilogue()
