@@ -159,6 +159,11 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
     from datasets import Dataset
     from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
+    if options.pop("compile_layers", False):  # once for all layers and lengths
+        for layer in model.get_decoder().layers:
+            layer.compile(dynamic=True)
+    graphed = options.get("torch_compile_mode") == "reduce-overhead"  # a CUDA graph is recorded for each padded length
+    collator = DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=64 if graphed else None)
     # cuDNN's attention is the fastest on long rows, but stalls on each new length of a short batch.
     torch.backends.cuda.enable_cudnn_sdp(settings["cutoff_len"] > 1024)
     batch = options.get("per_device_train_batch_size", settings["global_batch_size"])
@@ -180,13 +185,13 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
         "report_to": [],
         **options,
     }
-    listed = json.loads(Path(job["rows"]).read_text())
+    listed = json.loads(Path(job["rows"]).read_text())[: job["steps"] * settings["global_batch_size"]]
     rows, pages = Dataset.from_list(listed), "images" in listed[0]
     if pages:
         batches = with_pixels(listed, settings["model_name_or_path"])
         trainer = Trainer(model, TrainingArguments(**arguments), lambda batch: dict(batch[0]), batches)
     elif job["tool"] == "trainer":
-        trainer = Trainer(model, TrainingArguments(**arguments), DataCollatorForSeq2Seq(tokenizer), rows)
+        trainer = Trainer(model, TrainingArguments(**arguments), collator, rows)
     else:
         from trl import SFTConfig, SFTTrainer
 
@@ -197,6 +202,8 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
     training_step, parts = trainer.training_step, []
 
     def timed(model: Any, inputs: Any, *rest: Any, **named: Any) -> Any:
+        for each in inputs.values() if graphed else ():  # or the second length would compile everything again
+            torch._dynamo.maybe_mark_dynamic(each, 1)
         mask = inputs.get("attention_mask")
         tokens = inputs["input_ids"].numel() if mask is None else mask.sum()
         parts.append((tokens, training_step(model, inputs, *rest, **named)))

@@ -93,6 +93,9 @@ class Contender:
             job["window"] *= stretch
             job["warm_up"] *= stretch  # long enough to meet, and capture, the usual sizes of step
             job["steps"] = job["warm_up"] + 3 * job["window"] + self.arguments.profile * (1 + min(job["window"], 8))
+        elif self.entry.sorts:
+            # The sampler sorts a quarter of the rows at a time. A shorter window would hold only long or short rows.
+            job["window"], job["steps"] = job["warm_up"], 4 * job["warm_up"]
         if not self.process:
             self.start()
         if self.process.poll() is None:
@@ -107,7 +110,7 @@ class Contender:
         result: dict[str, Any] = {"workload": self.name, "tool": self.entry.tool, "label": self.entry.label}
         log = (self.home / "log").read_text()
         if self.process.returncode:
-            result["failure"] = log[-2500:]
+            result["failure"] = f"{log[-2500:]}\nExit status {self.process.returncode}"
         else:
             result |= json.loads((self.home / "result.json").read_text()) | {"process": time.time() - self.started}
             result["summary"] = [line for line in log.splitlines() if line.startswith(("memory ", "fast ", "note"))]
@@ -117,8 +120,8 @@ class Contender:
 
 
 def groups(contenders: list[Contender], room: float) -> Iterator[list[Contender]]:
-    """Unsloth's entries go first, so that their minutes of compiling overlap."""
-    waiting = sorted(contenders, key=lambda each: (each.entry.tool != "unsloth", -each.gib) if room else 0)
+    """Those that compile go first, so that their minutes of it overlap."""
+    waiting = sorted(contenders, key=lambda each: (not each.entry.compiles, -each.gib) if room else 0)
     while waiting:
         group = [waiting.pop(0)]
         for contender in list(waiting):
@@ -157,7 +160,8 @@ def prepare(name: str, arguments: argparse.Namespace, scratch: Path) -> dict[str
     rows, _ = data.load(reading, model_setup.load_tokenizer(reading))
     batch = workload.rows_a_step
     steps = math.ceil(len(rows) / batch) if name == SHORT else workload.warm_up + 3 * workload.window
-    numbers = [step % workload.fresh_steps + 1 for step in range(steps)]
+    most = 4 * workload.warm_up if name != SHORT and any(each.sorts for each in workload.entries) else steps
+    numbers = [step % workload.fresh_steps + 1 for step in range(most)]
     order = [index for step in numbers for index in data.rows_of_step(step, len(rows), batch, Settings.seed)]
     (path := scratch / f"{name}-rows.json").write_text(json.dumps([rows[at][0] for at in order], default=as_json))
     return {

@@ -71,6 +71,14 @@ class Entry:
     gib: float  # roughly what it needs, so that --together knows who can share the GPU
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def sorts(self) -> bool:
+        return SORTED.items() <= self.options.items()
+
+    @property
+    def compiles(self) -> bool:
+        return self.tool == "unsloth" or any("compile" in option for option in self.options)
+
 
 @dataclass
 class Workload:
@@ -103,6 +111,7 @@ class Workload:
 
 
 SORTED = {"train_sampling_strategy": "group_by_length"}
+COMPILED = {"torch_compile_mode": "reduce-overhead"}  # the whole model, replayed as CUDA graphs
 RECOMPUTE = {"gradient_checkpointing": True}
 WORKLOADS = {
     "A": Workload(
@@ -111,6 +120,8 @@ WORKLOADS = {
             Entry("zeroloop", "", 24),
             Entry("trainer", "4 x 4", 18, {"per_device_train_batch_size": 4}),
             Entry("trainer", "16 x 1, sorted by length", 58, SORTED),
+            Entry("trainer", "16 x 1, sorted, layers compiled", 48, SORTED | {"compile_layers": True}),
+            Entry("trainer", "16 x 1, sorted, compiled whole", 48, SORTED | COMPILED),
             Entry("trl", "16 x 1, sorted by length", 36, SORTED),
             Entry("unsloth", "16 x 1", 15),
             Entry("unsloth", "16 x 1, sorted by length", 24, SORTED | {"padding_free": False}),
@@ -122,6 +133,7 @@ WORKLOADS = {
         [
             Entry("zeroloop", "", 16),
             Entry("trainer", "4 x 1", 10),
+            Entry("trainer", "4 x 1, compiled whole", 10, COMPILED),
             Entry("trl", "4 x 1", 8),
             Entry("unsloth", "4 x 1", 7),
         ],
@@ -142,6 +154,7 @@ WORKLOADS = {
         [
             Entry("zeroloop", "bf16 state, 80 GB", 68, {"max_memory_gib": 74.5, "optimizer_precision": "bf16"}),
             Entry("trainer", "4 x 1", 62),
+            Entry("trainer", "4 x 1, compiled whole", 70, COMPILED),
         ],
         stretch=3,
     ),
