@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zeroloop.compute.blocks import random_keys
 from zeroloop.compute.operations import Around, Mask, Operations
@@ -150,6 +151,13 @@ def check_update(device, dtype):
         close(weights[0], weights[1], dtype)
         for name, each in theirs.state[weights[1]].items():
             close(ours.state[weights[0]][name], each, dtype)
+
+    own = ours.register_step_pre_hook, ours.register_step_post_hook
+    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        hook = mock.Mock(return_value=None)
+        with register(hook), mock.patch.object(torch.Tensor, "is_cuda", True):
+            ours.step()
+        hook.assert_called_once()
 
 
 def check_a_shard_beyond_32_bits():

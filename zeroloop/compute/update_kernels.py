@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 BLOCK = 2048
 
@@ -34,6 +35,7 @@ def replace_adamw_step(optimizer: Any) -> None:
     def step(_: Any, closure: Any = None) -> Any:
         work = [(group, each) for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        hooked = hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
         if closure or hooked or not all(known(*each) for each in work):
             return torchs(closure)
         for group, weight in work:
