@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 IMPORTS = {
     "zeroloop": ["train"],
     "trainer": ["transformers.trainer", "peft", "datasets"],
+    "fp32": ["transformers.trainer", "peft", "datasets"],
     "trl": ["trl.trainer.sft_trainer", "liger_kernel.transformers"],
     "unsloth": ["unsloth"],  # first, since it patches the others
 }
@@ -159,6 +160,10 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
     from datasets import Dataset
     from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
+    if job["tool"] == "fp32":  # after the weights are drawn, so that they stay the same
+        model.float()
+    if attention := options.pop("attention", None):
+        model.set_attn_implementation(attention)
     if options.pop("compile_layers", False):  # once for all layers and lengths
         for layer in model.get_decoder().layers:
             layer.compile(dynamic=True)
@@ -175,7 +180,7 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
         "lr_scheduler_type": "constant",
         "weight_decay": 0.0,
         "max_steps": job["steps"],
-        "bf16": torch.cuda.is_available(),
+        "bf16": torch.cuda.is_available() and job["tool"] != "fp32",
         "optim": "adamw_torch_fused",
         "gradient_checkpointing": False,
         "train_sampling_strategy": "sequential",
@@ -190,7 +195,7 @@ def run_peer(job: dict[str, Any], watch: Stopwatch) -> None:
     if pages:
         batches = with_pixels(listed, settings["model_name_or_path"])
         trainer = Trainer(model, TrainingArguments(**arguments), lambda batch: dict(batch[0]), batches)
-    elif job["tool"] == "trainer":
+    elif job["tool"] in ("trainer", "fp32"):
         trainer = Trainer(model, TrainingArguments(**arguments), collator, rows)
     else:
         from trl import SFTConfig, SFTTrainer

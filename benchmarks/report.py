@@ -11,7 +11,7 @@ from typing import Any
 
 from workloads import SHORT, WORKLOADS
 
-TOOLS = {"zeroloop": "zeroloop", "trainer": "Trainer", "trl": "TRL + Liger", "unsloth": "Unsloth"}
+TOOLS = {"zeroloop": "zeroloop", "trainer": "Trainer", "trl": "TRL + Liger", "unsloth": "Unsloth", "fp32": "In fp32"}
 Results = list[dict[str, Any]]
 
 

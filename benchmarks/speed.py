@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from report import table
+from report import TOOLS, table
 from workloads import SHORT, WORKLOADS, Entry, write_long_rows, write_model, write_weights, zeroloop_settings
 
 HERE = Path(__file__).resolve().parent
@@ -30,7 +30,9 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--tokenizer", type=Path, required=True)
     parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, SHORT], default=[*WORKLOADS, SHORT])
-    parser.add_argument("--tools", nargs="+", default=["zeroloop", "trainer", "trl", "unsloth"])
+    parser.add_argument(
+        "--tools", nargs="+", choices=TOOLS, default=TOOLS.keys() - {"fp32"}, help="all but fp32, if left out"
+    )
     parser.add_argument("--unsloth_path", help="a folder to put first on Unsloth's PYTHONPATH, for its older pins")
     parser.add_argument(
         "--together", type=float, default=0, metavar="GIB", help="warm up as many at once as fit; each is timed alone"

@@ -66,7 +66,7 @@ LORA = {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05}
 class Entry:
     """One way to run a workload."""
 
-    tool: str  # zeroloop, trainer, trl or unsloth
+    tool: str  # zeroloop, trainer, trl or unsloth; or fp32, the Trainer without 16 bits, as a reference for the losses
     label: str
     gib: float  # roughly what it needs, so that --together knows who can share the GPU
     options: dict[str, Any] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class Entry:
 
     @property
     def compiles(self) -> bool:
-        return self.tool == "unsloth" or any("compile" in option for option in self.options)
+        return self.tool == "unsloth" or any("compile" in option or option in FLEX for option in self.options)
 
 
 @dataclass
@@ -113,6 +113,7 @@ class Workload:
 SORTED = {"train_sampling_strategy": "group_by_length"}
 COMPILED = {"torch_compile_mode": "reduce-overhead"}  # the whole model, replayed as CUDA graphs
 RECOMPUTE = {"gradient_checkpointing": True}
+FLEX = {"attention": "flex_attention"}  # skips what lies outside a sliding window, and compiles its kernel
 WORKLOADS = {
     "A": Workload(
         *("1.5B LoRA, short rows", "qwen2.5-1.5b", "lora", 512, 16, 15, 5),
@@ -125,6 +126,7 @@ WORKLOADS = {
             Entry("trl", "16 x 1, sorted by length", 36, SORTED),
             Entry("unsloth", "16 x 1", 15),
             Entry("unsloth", "16 x 1, sorted by length", 24, SORTED | {"padding_free": False}),
+            Entry("fp32", "4 x 4", 30, {"per_device_train_batch_size": 4}),
         ],
         stretch=10,
     ),
@@ -145,6 +147,7 @@ WORKLOADS = {
             Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
             Entry("zeroloop", "18.5 GiB", 20, {"max_memory_gib": 18.5}),
             Entry("unsloth", "offloaded recomputation", 24, RECOMPUTE),
+            Entry("trainer", "recomputed", 70, RECOMPUTE),
             Entry("zeroloop", "full recomputation", 26, RECOMPUTE),
             Entry("zeroloop", "4-bit, 14 GiB", 15, {"max_memory_gib": 14, "quantization_bit": 4}),
         ],
@@ -162,7 +165,10 @@ WORKLOADS = {
         *("270M full, 18,000 tokens a row", "gemma-3-270m", "full", 18000, 1, 2, 2),
         [
             Entry("zeroloop", "", 18),
+            Entry("trainer", "FlexAttention", 90, FLEX),
+            Entry("trainer", "FlexAttention, compiled", 50, FLEX | {"torch_compile": True}),
             Entry("trl", "", 40),
+            Entry("trl", "FlexAttention", 24, FLEX),
             Entry("unsloth", "", 14),
         ],
         stretch=5,
@@ -172,6 +178,7 @@ WORKLOADS = {
         [
             Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
             Entry("trainer", "1 x 8, recomputed", 30, {"per_device_train_batch_size": 1} | RECOMPUTE),
+            Entry("fp32", "1 x 8, recomputed", 50, {"per_device_train_batch_size": 1} | RECOMPUTE),
         ],
         stretch=3,  # also outlasts the steps whose pages are decoded during the warm-up
     ),
