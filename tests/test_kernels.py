@@ -20,21 +20,17 @@ def close(result, expected, dtype):
 
 
 def check_norm(operations, draw):
-    for offset, shape in [(0.0, (37, 1536)), (1.0, (37, 3, 24))]:
-        x, weight, dy = draw(*shape), draw(shape[-1]), draw(*shape)
+    for offset, shape in [(0.0, (601, 1536)), (1.0, (37, 3, 24))]:
+        x, weight, dy, skip = draw(*shape), draw(shape[-1]), draw(*shape), draw(*shape)
         x64, weight64 = x.double().requires_grad_(), weight.double().requires_grad_()
         expected = F.rms_norm(x64, shape[-1:], offset + weight64, 1e-6)
-        slopes = torch.autograd.grad(expected, (x64, weight64), dy.double())
-        y, scale = operations.norm(x, weight, 1e-6, offset)
-        results = y, *operations.norm_backward(dy, x, weight, scale, offset, True, None)
-        for result, wanted in zip(results, (expected, *slopes), strict=True):
-            close(result, wanted, x.dtype)
-        x, dy, skip = (each.flatten(0, -2) for each in (x, dy, draw(*shape)))
-        for trained in (False, True):
-            dx, _ = operations.norm_backward(
-                dy, x, weight, operations.norm(x, weight, 1e-6, offset)[1], offset, trained, skip
-            )
-            close(dx, slopes[0].flatten(0, -2) + skip, x.dtype)
+        dx, d_weight = torch.autograd.grad(expected, (x64, weight64), dy.double())
+        (y, scale), total = operations.norm(x, weight, 1e-6, offset), 10 * weight
+        close(y, expected, x.dtype)
+        close(operations.norm_backward(dy, x, weight, scale, offset, total, None), dx, x.dtype)
+        close(total, 10 * weight + d_weight, x.dtype)
+        for trained in (total, None):
+            close(operations.norm_backward(dy, x, weight, scale, offset, trained, skip), dx + skip, x.dtype)
 
 
 def check_rotate(operations, draw):
@@ -116,6 +112,28 @@ def check_score(operations, draw):
         close(operations.score(logits, targets, scale, cap, False), expected, torch.float32)
         close(operations.score(logits, targets, scale, cap, True), expected, torch.float32)
         close(logits, slope, logits.dtype)
+
+
+def check_attention(draw):
+    """Sequences that end inside a tile and on its edge, of one token and of none, and more of them than a warp has."""
+    from zeroloop.compute.attention_kernels import TiledAttention
+
+    for size, heads, lengths, window in [
+        (64, [6, 2, 2], [70, 1, 57, 0, 200, 3], None),
+        (128, [2, 2, 2], [3, 1, 2] * 12 + [150, 0, 0], None),
+        (128, [2, 1, 1], [290, 30], 66),
+        (256, [2, 1, 1], [20, 260], 130),
+    ]:
+        qkv, dy = draw(sum(lengths), sum(heads), size).requires_grad_(), draw(sum(lengths), heads[0], size)
+        boundaries = torch.tensor([0, *lengths], device=qkv.device).cumsum(0).int()
+        mixed = TiledAttention.apply(*qkv.split(heads, 1), boundaries, window, 0.1)
+        qkv64, ones = qkv.double(), [torch.ones(length, length).tril().triu(1 - (window or 999)) for length in lengths]
+        given = *qkv64.transpose(0, 1).split(heads), torch.block_diag(*ones).to(qkv.device, torch.bool)
+        expected = F.scaled_dot_product_attention(*given, scale=0.1, enable_gqa=True).transpose(0, 1)
+        close(mixed, expected, dy.dtype)
+        (slopes,), (wanted,) = torch.autograd.grad(mixed, qkv, dy), torch.autograd.grad(expected, qkv64, dy.double())
+        for result, each in zip(slopes.split(heads, 1), wanted.split(heads, 1), strict=True):
+            close(result, each, dy.dtype)
 
 
 def check_update(device, dtype):
@@ -206,13 +224,11 @@ if __name__ == "__main__":
 
     kernels, place = Kernels(), {"device": "cuda", "dtype": torch.bfloat16}
     if os.environ.get("TRITON_INTERPRET"):
-        # Liger's norm asks the GPU about itself, and torch's fused one has no backward pass on a CPU.
-        plain, ours, place = Operations(), kernels.norm_backward, {}
-        kernels.norm = plain.norm
-        kernels.norm_backward = lambda *given: (plain.norm_backward if given[-2] else ours)(*given)
+        kernels.norm, place = Operations().norm, {}  # Liger's asks the GPU about itself
     torch.manual_seed(0)
     for each in CHECKS:
         each(kernels, lambda *shape: torch.randn(shape, **place))
+    check_attention(lambda *shape: torch.randn(shape, **place))
     for dtype in {torch.float32, place.get("dtype", torch.float32)}:
         check_update(place.get("device", "cpu"), dtype)
     if place and torch.cuda.mem_get_info()[0] > 20 * 2**30:

@@ -1,6 +1,6 @@
 """Causal attention over sequences that lie end to end, none of which may see another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -42,14 +42,26 @@ def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, window: int | None, scale: float, dropout: float = 0.0
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    window: int | None,
+    scale: float,
+    dropout: float = 0.0,
+    kernel: Callable[..., Tensor] | None = None,
 ) -> Tensor:
-    """All three are [tokens, heads, size]. A token sees `window` tokens, itself included."""
+    """All three are [tokens, heads, size]. A token sees `window` tokens, itself included.
+
+    A `kernel` takes the place of torch's variable-length one.
+    """
     size, lengths = query.shape[-1], packing.lengths
     window = window if window and window < packing.longest else None
     varlen = has_varlen(query.device, query.dtype, size) and value.shape[-1] == size
     few_and_long = lengths is not None and len(query) >= LONG * len(lengths) and not window and size <= 128
     if lengths is None or (varlen and not few_and_long):
+        if kernel:
+            return kernel(query, key, value, packing.boundaries, window, scale)
         # The operator behind torch.nn.attention.varlen, whose wrapper lacks windows in torch 2.10,
         # grouped heads before 2.13, and dropout.
         edges, longest = packing.boundaries, packing.longest

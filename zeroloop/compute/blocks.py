@@ -61,11 +61,8 @@ class Norm:
         y, scale = now.operations.norm(x, weight, self.eps, self.offset)
 
         def back(dy: Tensor, skip: Tensor | None = None) -> Tensor:
-            dy, total = dy.contiguous(), self.weight.gradient(now.gradients)
-            dx, part = now.operations.norm_backward(dy, x, weight, scale, self.offset, total is not None, skip)
-            if total is not None and part is not None:
-                total += part
-            return dx
+            total = self.weight.gradient(now.gradients)
+            return now.operations.norm_backward(dy.contiguous(), x, weight, scale, self.offset, total, skip)
 
         return y, back
 

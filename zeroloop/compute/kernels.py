@@ -1,8 +1,10 @@
-"""operations.py for a GPU: Liger's kernels, and Triton for what Liger lacks. The adapters' are in lora_kernels.py.
+"""operations.py for a GPU: Liger's kernels, and Triton for what Liger lacks, but for attention and the adapters.
 
 Liger's rotation and its GeGLU need their inputs copied apart, which takes longer than the kernels. Its norm's backward
 pass is several times slower than torch's, and its cross-entropy knows no scale on the logits.
 """
+
+from collections.abc import Callable
 
 import torch
 import triton
@@ -10,7 +12,8 @@ import triton.language as tl
 from liger_kernel.ops import rms_norm, swiglu
 from torch import Tensor
 
-from zeroloop.compute.lora_kernels import LoraKernels, activate
+from zeroloop.compute.attention_kernels import TILES, TiledAttention
+from zeroloop.compute.lora_kernels import LoraKernels, activate, sum_rows
 
 
 class Kernels(LoraKernels):
@@ -19,17 +22,24 @@ class Kernels(LoraKernels):
         return y, scale
 
     def norm_backward(
-        self, dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: float, trained: bool, skip: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        if skip is not None and not trained:
-            dx, block = torch.empty_like(x), triton.next_power_of_2(len(weight))
-            norm_backward_kernel[len(x),](
-                dy, x, weight, scale, skip, dx, offset, len(weight), block, num_warps=max(1, min(16, block // 512))
-            )
-            return dx, None
-        rows, weight = scale.view(*x.shape[:-1], 1), weight + offset if offset else weight
-        dx, d_weight = torch.ops.aten._fused_rms_norm_backward(dy, x, x.shape[-1:], rows, weight, [True, trained])
-        return dx if skip is None else dx.add_(skip), d_weight
+        self,
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        offset: float,
+        total: Tensor | None,
+        skip: Tensor | None,
+    ) -> Tensor:
+        dx, rows, wide = torch.empty_like(x), scale.numel(), triton.next_power_of_2(len(weight))
+        tall = max(1, 4096 // wide)
+        programs = min(triton.cdiv(rows, tall), rows if total is None else 264)  # two for each of an H100's processors
+        partial = None if total is None else x.new_empty((programs, len(weight)), dtype=torch.float32)
+        given = dy, x, weight, scale, skip, dx, partial, rows, offset, len(weight), tall, wide
+        norm_backward_kernel[programs,](*given, num_warps=min(16, tall * wide // 1024))
+        if partial is not None:
+            sum_rows(partial, total, add=True)
+        return dx
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, back: bool) -> tuple[Tensor, Tensor]:
         query, key = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key))
@@ -39,6 +49,10 @@ class Kernels(LoraKernels):
             *(*heads, half, *map(triton.next_power_of_2, (*heads, half))),
         )
         return query, key
+
+    def attention_kernel(self, query: Tensor) -> Callable[..., Tensor] | None:
+        hopper = torch.cuda.get_device_capability(query.device) == (9, 0)
+        return TiledAttention.apply if hopper and query.shape[2] in TILES else None
 
     def gate(self, both: Tensor, activation: str) -> Tensor:
         if activation == "silu":
@@ -60,17 +74,24 @@ class Kernels(LoraKernels):
 
 
 # fmt: off
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def norm_backward_kernel(
-    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, scales: tl.tensor, skip: tl.tensor, dx: tl.tensor, offset: float,
-    WIDTH: tl.constexpr, K: tl.constexpr,
+    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, scales: tl.tensor, skip: tl.tensor, dx: tl.tensor,
+    partial: tl.tensor, rows: int, offset: float, WIDTH: tl.constexpr, T: tl.constexpr, K: tl.constexpr,
 ) -> None:
-    """For a frozen weight. It adds the gradient that went around the block, which torch's leaves to another pass."""
-    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, K)
-    at, inside, scale = row * WIDTH + k, k < WIDTH, tl.load(scales + row)
-    unit, around = tl.load(x + at, inside, 0).to(tl.float32) * scale, tl.load(skip + at, inside)
-    weighted = tl.load(dy + at, inside, 0).to(tl.float32) * (offset + tl.load(weight + k, inside, 0).to(tl.float32))
-    tl.store(dx + at, scale * (weighted - unit * (tl.sum(weighted * unit) / WIDTH)) + around, inside)
+    """One pass, where torch's takes another for the weight's gradient and a third for what went around the block."""
+    k, total = tl.arange(0, K), tl.zeros((T, K), tl.float32)
+    factor = offset + tl.load(weight + k, k < WIDTH, 0).to(tl.float32)
+    for start in range(tl.program_id(0) * T, rows, tl.num_programs(0) * T):
+        t = (start + tl.arange(0, T)[:, None]).to(tl.int64)
+        at, inside, scale = t * WIDTH + k, (t < rows) & (k < WIDTH), tl.load(scales + t, t < rows, 0)
+        unit, slopes = tl.load(x + at, inside, 0).to(tl.float32) * scale, tl.load(dy + at, inside, 0).to(tl.float32)
+        around = 0.0 if skip is None else tl.load(skip + at, inside)
+        total += slopes * unit
+        slopes *= factor
+        tl.store(dx + at, scale * (slopes - unit * (tl.sum(slopes * unit, 1)[:, None] / WIDTH)) + around, inside)
+    if partial is not None:
+        tl.store(partial + tl.program_id(0) * WIDTH + k, tl.sum(total, 0), k < WIDTH)
 
 
 @triton.jit

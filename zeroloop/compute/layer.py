@@ -108,7 +108,8 @@ class Layer:
             query, key, value = Entrance.apply(x.new_empty(0).requires_grad_(), query, key, value)
             del normed, qkv
             edges = [get_gradient_edge(each) for each in (query, key, value)]
-            mixed = attend(query, key, value, now.packing, self.window, self.scale)
+            kernel = now.operations.attention_kernel(query)
+            mixed = attend(query, key, value, now.packing, self.window, self.scale, kernel=kernel)
         del query, key, value
         y, output_back = self.output(mixed.detach().flatten(1), now)
         y, after_back = self.after_attention(y, now)

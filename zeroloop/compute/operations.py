@@ -52,13 +52,21 @@ class Operations:
         return (x * scale * (offset + weight.float())).to(x.dtype), scale
 
     def norm_backward(
-        self, dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: float, trained: bool, skip: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The gradient of x plus any `skip`, and that of the weight if it is trained. Overwrites neither."""
+        self,
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        offset: float,
+        total: Tensor | None,
+        skip: Tensor | None,
+    ) -> Tensor:
+        """The gradient of x plus any `skip`. That of the weight is added to `total`. Keeps dy and `skip` intact."""
         unit, weighted = x * scale, dy * (offset + weight.float())
         dx = scale * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
-        dx = dx if skip is None else dx.add_(skip)
-        return dx.to(x.dtype), (dy * unit).flatten(0, -2).sum(0).to(x.dtype) if trained else None
+        if total is not None:
+            total += (dy * unit).flatten(0, -2).sum(0)
+        return (dx if skip is None else dx.add_(skip)).to(x.dtype)
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, back: bool) -> tuple[Tensor, Tensor]:
         """Rotary positions on [tokens, heads, size], perhaps in place. A rotation's gradient is the rotation back."""
@@ -68,6 +76,10 @@ class Operations:
             return x * cos[:, None] + torch.cat((second, -first) if back else (-second, first), -1) * sin[:, None]
 
         return turn(query), turn(key)
+
+    def attention_kernel(self, query: Tensor) -> Callable[..., Tensor] | None:
+        """One that beats torch's on sequences end to end, if there is any for these heads."""
+        return None
 
     def gate(self, both: Tensor, activation: str) -> Tensor:
         """activation(gate) * up, from the two side by side."""
