@@ -97,7 +97,9 @@ class Contender:
             job["steps"] = job["warm_up"] + 3 * job["window"] + self.arguments.profile * (1 + min(job["window"], 8))
         elif self.entry.sorts:
             # The sampler sorts a quarter of the rows at a time. A shorter window would hold only long or short rows.
-            job["window"], job["steps"] = job["warm_up"], 4 * job["warm_up"]
+            job["window"] = job["warm_up"]
+            job["warm_up"] *= 4 if "torch_compile_mode" in self.entry.options else 1  # until each length has its graph
+            job["steps"] = job["warm_up"] + 3 * job["window"]
         if not self.process:
             self.start()
         if self.process.poll() is None:

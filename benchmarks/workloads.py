@@ -178,7 +178,7 @@ WORKLOADS = {
         [
             Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
             Entry("trainer", "1 x 8, recomputed", 30, {"per_device_train_batch_size": 1} | RECOMPUTE),
-            Entry("fp32", "1 x 8, recomputed", 50, {"per_device_train_batch_size": 1} | RECOMPUTE),
+            Entry("fp32", "1 x 8, TF32 products", 50, {"per_device_train_batch_size": 1, "tf32": True} | RECOMPUTE),
         ],
         stretch=3,  # also outlasts the steps whose pages are decoded during the warm-up
     ),
