@@ -66,7 +66,7 @@ def code_of(encode: Encode) -> list[str]:
         new = set(imported_by(waiting.pop(), own.parent)) - found
         found |= new
         waiting += new
-    return [encode.__qualname__, *sorted(map(hash_file, {*found, *Path(__file__).parent.glob("*.py")}))]
+    return [encode.__qualname__, *sorted(map(hash_file, {*found, *Path(__file__).parent.rglob("*.py")}))]
 
 
 def imported_by(path: Path, home: Path) -> Iterator[Path]:

@@ -65,7 +65,10 @@ def package_versions() -> dict[str, str]:
 
 def package_fingerprint() -> str:
     """Two checkouts of zeroloop can differ under one version number."""
-    return digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("*/*.py"))))
+    package = Path(__file__).parents[1]
+    # A wheel keeps the root files in project/. They are compared by themselves, and a checkout has no such folder.
+    sources = [path for path in sorted(package.rglob("*.py")) if not path.is_relative_to(package / "project")]
+    return digest(b"".join(path.read_bytes() for path in sources))
 
 
 def model_fingerprint(settings: Settings) -> str:
