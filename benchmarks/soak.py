@@ -25,8 +25,8 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 # Forking is safe only from a process that has started no threads and no CUDA.
 os.environ.update(OMP_NUM_THREADS="1", HF_DEACTIVATE_ASYNC_LOAD="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
-import harness  # noqa: E402
 import torch  # noqa: E402
+from support import harness  # noqa: E402
 
 import train  # noqa: E402
 from zeroloop.run import Run  # noqa: E402

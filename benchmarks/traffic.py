@@ -43,7 +43,7 @@ def count_steps(rank: int) -> None:
 
 
 def main() -> None:
-    from harness import conversations, run_train, save_tiny_model, write_rows
+    from support.harness import conversations, run_train, save_tiny_model, write_rows
 
     print("| | Stage | MB a rank sends, 1 micro-batch | 4 micro-batches | Trained weights, MB | All weights, MB |")
     print("|---|---|--:|--:|--:|--:|")

@@ -31,7 +31,7 @@ def gpu_environment():
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models("llama") is the folder of a tiny model of that kind, made once."""
-    import harness
+    from support import harness
 
     root, made = tmp_path_factory.mktemp("models"), {}
 

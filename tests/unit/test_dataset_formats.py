@@ -1,0 +1,212 @@
+import json
+
+import pytest
+from support.dataset import (
+    SHARED,
+    assistant,
+    byte_tokenizer,
+    chat,
+    encode,
+    load,
+    marked,
+    needs_shared,
+    system,
+    texts,
+    user,
+)
+
+from zeroloop.config import Settings
+from zeroloop.rows import BadRow, Record, recognise
+
+TOKENIZER = byte_tokenizer()
+
+
+def sharegpt(*turns):
+    return [{"from": role, "value": value} for role, value in turns]
+
+
+SHAPES = {
+    "messages": ({"messages": [system("s"), user("q"), assistant("a")]}, chat("q", "a", opening="s")),
+    "spelling": ({"Messages ": [{"Role": " USER", "Content": "q", "name": None}, assistant("a")]}, chat("q", "a")),
+    "bare list": ([user("q"), assistant("a")], chat("q", "a")),
+    "in a cell": ({"messages": json.dumps([user("q"), assistant("a")])}, chat("q", "a")),
+    "parts": (
+        {"messages": [user([{"type": "text", "text": "q"}, {"type": "text", "value": "r"}]), assistant("a")]},
+        chat("qr", "a"),
+    ),
+    "sharegpt": ({"system": "s", "conversations": sharegpt(("human", "q"), ("gpt", "a"))}, chat("q", "a", opening="s")),
+    "alpaca": (
+        {"instruction": "q", "input": "i", "output": "a", "system": "s", "history": [["h", "k"]], "text": "all"},
+        chat("h", "k", "q\ni", "a", opening="s"),
+    ),
+    "alpaca without input": ({"instruction": "q", "input": "", "output": "a", "system": ""}, chat("q", "a")),
+    "numbers in history": ({"question": "q", "answer": "a", "history": [["1-1", 0]]}, chat("1-1", "0", "q", "a")),
+    "input alone": ({"instruction": "", "input": "q", "output": "a"}, chat("q", "a")),
+    "dolly": ({"instruction": "q", "context": "c", "response": "a", "category": 3}, chat("q\nc", "a")),
+    "completion": ({"prompt": "q", "completion": "a"}, chat("q", "a")),
+    "completion as messages": ({"prompt": [user("q")], "completion": [assistant("a")]}, chat("q", "a")),
+    "question": ({"question": 0, "answer": False}, chat("0", "false")),
+    "text": ({"text": "t", "id": 1}, "⟦t<|im_end|>⟧"),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_shape_is_recognised_without_a_flag(name):
+    row, expected = SHAPES[name]
+    assert marked(encode(row, TOKENIZER)[0], TOKENIZER) == expected
+
+
+@pytest.mark.parametrize(
+    ("named", "expected"),
+    [
+        ({"prompt_column": "Frage", "response_column": "antwort"}, chat("f", "w")),
+        ({"query_column": "frage", "system_column": "antwort"}, chat("q\nf", "a", opening="w")),
+        ({"messages_column": "dialog"}, chat("d", "e")),
+        ({"text_column": "frage"}, "⟦f<|im_end|>⟧"),
+    ],
+)
+def test_settings_name_other_columns(named, expected):
+    row = {"frage": "f", "antwort": "w", "question": "q", "answer": "a", "dialog": [user("d"), assistant("e")]}
+    assert marked(encode(row, TOKENIZER, **named)[0], TOKENIZER) == expected
+
+
+def test_two_columns_that_could_be_the_answer_are_reported():
+    _, notes = encode({"problem": "q", "answer": "4", "solution": "2 + 2"}, TOKENIZER)
+    assert notes == ["have both answer and solution; answer is used, unless response_column is set"]
+
+
+def test_an_empty_question_is_reported():
+    assert encode({"question": " ", "answer": "a"}, TOKENIZER)[1] == ["have an empty question"]
+
+
+@pytest.mark.parametrize(
+    ("row", "remark"),
+    [
+        ({"text": "t", "output": "a"}, "are plain text, without their output"),
+        ({"text": "t", "prompt": "q"}, "are plain text, without their prompt"),
+        ({"system": "s", "messages": [system("t"), user("q"), assistant("a")]}, "have two system messages"),
+        ({"prompt": [user("q"), assistant("a"), user("r")], "completion": ""}, "have an empty answer"),
+        ({"messages": [user("q"), assistant(" "), user("r"), assistant("a")]}, "have an empty answer"),
+    ],
+)
+def test_a_part_that_is_left_out_or_empty_is_reported(row, remark):
+    (note,) = encode(row, TOKENIZER)[1]
+    assert note.startswith(remark)
+
+
+def test_a_column_is_found_in_any_case_however_it_is_asked_for():
+    record = Record({"Weight ": 2})
+    assert (record["Weight"], record.get("Weight"), "Weight" in record, record.get("Other", 1)) == (2, 2, True, 1)
+
+
+def test_the_answers_column_may_be_renamed_by_dataset_info_and_is_never_passed_over():
+    record = Record({"ask": "q", "good": "a"}, {"prompt": "ask", "chosen": "good"})
+    assert recognise(record, Settings(), answer="chosen").messages[-1]["content"] == "a"
+    for settings in (Settings(), Settings(text_column="text")):
+        with pytest.raises(BadRow, match="chosen has no question"):
+            recognise(Record({"text": "t", "chosen": "a"}), settings, answer="chosen")
+
+
+@pytest.mark.parametrize("more", [{"weight": 0}, {"reasoning_content": "r"}])
+def test_a_call_is_not_joined_to_a_turn_that_would_lose_its_weight_or_reasoning(more):
+    call = {"from": "function_call", "value": '{"name": "add"}'} | more
+    with pytest.raises(BadRow, match="message 3 is a tool call with"):
+        recognise(Record({"conversations": [*sharegpt(("human", "q"), ("gpt", "So:")), call]}), Settings())
+
+
+def test_sharegpt_calls_become_openai_calls():
+    call = {"name": "add", "arguments": {"x": None}}
+    turns = sharegpt(
+        ("human", "q"), ("gpt", "So:"), ("function_call", json.dumps([call, call])), ("observation", "3"), ("gpt", "a")
+    )
+    conversation = recognise(Record({"conversations": turns, "tools": '[{"name": "add"}]'}), Settings())
+    assert conversation.tools == [{"type": "function", "function": {"name": "add"}}]
+    assert [{name: value for name, value in each.items() if name != "weight"} for each in conversation.messages] == [
+        user("q"),
+        assistant("So:", tool_calls=[{"type": "function", "function": call}] * 2),
+        {"role": "tool", "content": "3"},
+        assistant("a"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "q", "chosen": "a"},
+        {"prompt": "q", "chosen": [user("q"), assistant("a")]},
+        {"chosen": [user("q"), assistant("a")]},
+        {"chosen": [user("q"), assistant("a")], "text": "t"},
+        {"conversations": sharegpt(("human", "q")), "chosen": {"from": "gpt", "value": "a"}},
+    ],
+)
+def test_another_column_can_stand_in_for_the_answer(row):
+    messages = recognise(Record(row), Settings(), answer="chosen").messages
+    assert [(message["role"], message["content"]) for message in messages] == [("user", "q"), ("assistant", "a")]
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([user("q"), {"role": "narrator", "content": "a"}], 'message 2 has the unknown role "narrator"'),
+        ([{"content": "q"}], "message 1 has no role, only content"),
+        ([user("q"), assistant(None)], "message 2 has no content"),
+        ([assistant("a"), user("q")], "out of order: message 1, from the assistant, comes first"),
+        ([user("q"), user("q"), assistant("a")], "out of order: message 2, from the user, follows one from the user"),
+        ([user("q"), assistant("a"), assistant("b")], "out of order: message 3"),
+        ([user("q"), system("s"), assistant("a")], "out of order: message 2"),
+        ([user("q"), {"role": "tool", "content": "3"}, assistant("a")], "out of order: message 2"),
+        ([user("q")], "no answer to train"),
+        ([], "no answer to train"),
+        ("hello", "messages must be JSON"),
+        (["hello"], "message 1 must be an object"),
+        ([user([{"type": "input_audio", "data": "a"}]), assistant("a")], "only text and images can be trained"),
+        ([user("q"), assistant({"x": 1})], "must be text"),
+        ([user("q"), assistant("a", weight="heavy")], 'weight of message 2 is "heavy"'),
+        (
+            [user("q"), assistant("", tool_calls=[{"name": "f", "arguments": "{x"}])],
+            "arguments in message 2 must be JSON",
+        ),
+    ],
+)
+def test_a_malformed_conversation_is_explained(messages, cause):
+    with pytest.raises(BadRow, match=cause):
+        recognise(Record({"messages": messages}), Settings())
+
+
+def test_a_row_with_a_video_is_not_trained_without_it():
+    with pytest.raises(BadRow, match="the row has videos"):
+        recognise(Record({"question": "<video>", "answer": "a", "videos": ["a.mp4"]}), Settings())
+
+
+def test_a_named_column_that_is_missing_is_explained():
+    with pytest.raises(BadRow, match="the row has no antwort, only question, answer"):
+        recognise(Record({"question": "q", "answer": "a"}), Settings(response_column="antwort"))
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "name",
+    [
+        "alpaca_en_demo.json",
+        "c4_demo.jsonl",
+        "dolly_first100.jsonl",
+        "glaive_toolcall_en_demo.json",
+        "gsm8k_train.jsonl",
+        "lf_v1_sft_demo.jsonl",
+        "oasst_dolly_format.jsonl",
+        "sharegpt_dummy_conversation.json",
+        "toy_chat_fine_tuning.jsonl",
+    ],
+)
+def test_real_datasets_are_kept_whole_and_their_last_answer_is_trained(tmp_path, name):
+    text = (SHARED / name).read_text()
+    written = json.loads(text) if name.endswith(".json") else list(map(json.loads, filter(None, text.split("\n"))))
+    rows, _ = load(tmp_path, SHARED / name)
+    assert len(rows) == len(written)
+    for index in range(0, len(rows), 13):
+        turns = written[index].get("messages") or written[index].get("conversations") or [written[index]]
+        answer = next(
+            turns[-1][key] for key in ("output", "response", "answer", "text", "content", "value") if key in turns[-1]
+        )
+        answer = answer[0]["value"] if isinstance(answer, list) else answer
+        assert f"⟦{answer}<|im_end|>⟧" in texts(rows.select([index]))[0]

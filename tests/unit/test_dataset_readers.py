@@ -1,0 +1,236 @@
+"""A file as people really save it gives the rows of a clean one, and a bad one is named with its line."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.dataset import chat, load, texts, write_jsonl
+
+from zeroloop.config import UserError
+from zeroloop.rows import files, jsonrows
+from zeroloop.rows.record import MAX_ROW_CHARACTERS
+
+PAIRS = [("Café, s\u2019il vous plaît?", "007"), ('Say "NA";\nthen stop', "NA"), ("  spaced ", "1.50")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+EXPECTED = [chat(*pair) for pair in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, ensure_ascii=False, indent=2)
+GOOD = '{"question": "q", "answer": "a"}\n'
+
+
+def table(rows=PAIRS, header=("question", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+SAVED = {
+    "clean.jsonl": JSONL,
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "joined-boms.jsonl": "".join("\ufeff" + line + "\n" for line in JSONL.splitlines()),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf16-unmarked.jsonl": JSONL.encode("utf-16-be"),
+    "windows.jsonl": JSONL.replace("\n", "\r\n").encode("cp1252"),
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
+    "array.jsonl": ARRAY,
+    "lines.json": JSONL,
+    "one-line.JSON": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "wrapped-with-notes.json": json.dumps({"version": 2, "data": ROWS, "count": 3}),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "keys.jsonl": JSONL.replace('"question"', '" Question "').replace('"answer"', '"ANSWER"'),
+    "nulls.jsonl": JSONL.replace("{", '{"messages": null, "system": null, '),
+    "mixed.jsonl": "\n".join(json.dumps(row | {"id": id}) for row, id in zip(ROWS, [1, "x", {}], strict=True)),
+    "number.jsonl": JSONL.replace('"1.50"', "1.50"),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "fenced.json": f"```json\n{ARRAY}\n```",
+    "fenced.csv": f"```csv\n{table()}```",
+    "no-suffix": JSONL,
+    "clean.csv": table(),
+    "excel.csv": table(delimiter=";").replace("\n", "\r\n").encode("cp1252"),
+    "bom.csv": table().encode("utf-8-sig"),
+    "title.csv": "sep=,\nQuestions, as of May\n,\n" + table() + ",\n\n",
+    "header.csv": table([("1", *pair, "") for pair in PAIRS], ("", " Question", "ANSWER ", "")),
+    "joined.csv": table(PAIRS[:1]) + table(PAIRS[1:]),
+    "tabs.tsv": table(delimiter="\t"),
+    "unicode-text.txt": table(delimiter="\t").encode("utf-16"),
+    "zipped.csv.gz": gzip.compress(table().encode()),
+}
+
+
+def save(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
+    assert texts(load(tmp_path, save(tmp_path, name, SAVED[name]))[0]) == EXPECTED
+
+
+def write_stream(content, path):
+    with pyarrow.ipc.new_stream(path, content.schema) as writer:
+        writer.write_table(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("a.parquet", pyarrow.parquet.write_table), ("a.arrow", pyarrow.feather.write_feather), ("a.arrow", write_stream)],
+)
+def test_arrow_files_give_the_rows_without_the_null_keys_that_arrow_adds(tmp_path, name, write):
+    rows = [{"question": "q", "call": {"x": 1}}, {"question": "r", "call": {"y": 2}}]
+    write(pyarrow.Table.from_pylist(rows), str(tmp_path / name))
+    assert list(files.read_file(tmp_path / name, ())) == [("row 1", rows[0]), ("row 2", rows[1])]
+
+
+def test_a_text_file_has_a_row_a_line(tmp_path):
+    rows, _ = load(tmp_path, save(tmp_path, "a.txt", "One, two. \r\n\r\n  Three\r\n"))
+    assert texts(rows) == ["⟦One, two.<|im_end|>⟧", "⟦  Three<|im_end|>⟧"]
+
+
+def test_quotes_are_text_in_a_tsv_that_does_not_quote(tmp_path):
+    path = save(tmp_path, "a.tsv", 'question\tanswer\n"Hi" she said\t5" long\n"open\tb\n')
+    assert texts(load(tmp_path, path)[0]) == [chat('"Hi" she said', '5" long'), chat('"open', "b")]
+
+
+VALUES = st.recursive(
+    st.text(max_size=30) | st.integers() | st.booleans(), lambda inner: st.lists(inner, max_size=3), max_leaves=4
+)
+SEEDED = settings(max_examples=80, derandomize=True, deadline=None, database=None)
+
+
+@SEEDED
+@given(
+    st.lists(st.dictionaries(st.text(max_size=5), VALUES, max_size=3), max_size=5),
+    st.sampled_from([None, 0, 2]),
+    st.booleans(),
+    st.integers(64, 200),
+)
+def test_json_rows_and_their_lines_survive_any_layout_and_block_size(rows, indent, array, block):
+    written = [json.dumps(row, indent=indent, ensure_ascii=not array) for row in rows]
+    text = "[" + ",\n".join(written) + "]" if array else "\n".join(written)
+    lines = [1 + sum(each.count("\n") + 1 for each in written[:index]) for index in range(len(rows))]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jsonrows, "BLOCK", block)
+        assert list(jsonrows.read_json(io.StringIO(text))) == list(zip(lines, rows, strict=True))
+
+
+CELL = st.text('ab,;|\t"\n é0', max_size=8).map(lambda text: text + "x")
+
+
+@SEEDED
+@given(
+    st.lists(st.tuples(CELL, CELL), max_size=4),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_cells_survive_any_delimiter_and_encoding(tmp_path_factory, pairs, delimiter, encoding):
+    path = save(tmp_path_factory.getbasetemp(), "cells.csv", table(pairs, delimiter=delimiter).encode(encoding))
+    assert [tuple(row.values()) for _, row in files.read_file(path, {"question", "answer"})] == pairs
+
+
+@SEEDED
+@given(st.integers(1, len(ARRAY) - 1))
+def test_an_array_cut_anywhere_is_noticed(cut):
+    try:
+        found = [row for _, row in jsonrows.read_json(io.StringIO(ARRAY[:cut]))]
+    except UserError as error:
+        found = [error]
+    assert isinstance(found[-1], UserError)
+    assert found[:-1] == ROWS[: len(found) - 1]
+
+
+BAD = {
+    "cut.jsonl": (GOOD + '{"question": "q", "ans\n' + GOOD, "line 2: the row is cut short"),
+    "cut-at-comma.jsonl": (GOOD + '{"question": "q",\n' + GOOD, "line 2: the row is cut short"),
+    "cut.json": (ARRAY[:-30], "line 10: the row is cut short"),
+    "unclosed.json": (ARRAY[:-1], "line 14: the file ends before its array"),
+    "empty.jsonl": ("", "is empty"),
+    "empty.json": (" []\n", "is empty"),
+    "empty.csv": ("question,answer\n", "is empty"),
+    "columns.jsonl": (
+        GOOD + '{"frage": 1, "antwort": 2}',
+        r"line 2: the row's columns \(frage, antwort\).*prompt_column",
+    ),
+    "columns.csv": ("frage;antwort\na;b\n", r"line 2: the row's columns \(frage, antwort\)"),
+    "unasked.jsonl": ('{"instruction": null, "input": "", "output": "a"}', "line 1: the row has no instruction"),
+    "scalar.jsonl": (GOOD + "17\n", "line 2: a row must be an object.* 17"),
+    "twice.jsonl": ('{"question": "q", "answer": "a", "answer": "b"}', "line 1: 'answer' stands twice"),
+    "twice.csv": ("question,answer,Answer\nq,a,b\n", "line 2: 'answer' stands twice"),
+    "cells.csv": ('question,answer\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells, but the header has 2"),
+    "quote.csv": ('question,answer\na,"b\nc,d\n', "line 2: .*quotes do not pair up"),
+    "damaged.jsonl": (JSONL.encode() + b'{"text": "a\xffb"}', r"line 4: a character is damaged.*a\?b"),
+    "surrogate.jsonl": ('{"text": "a\\ud83d"}', "line 1: a character is damaged"),
+    "cyrillic.csv": (b"text\n\xcf\xf0\xe8\xe2\xe5\xf2\n", "neither UTF-8 nor Windows-1252"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "damaged or cut short"),
+    "cut.parquet": (b"PAR1abcdefgh", "damaged or cut short"),
+    "pointer.json": ("version https://git-lfs.example/spec/v1\n", "git lfs pull"),
+    "book.xlsx": (b"PK\x03\x04\x14\0\0\0\x08\0\0\0!\0", "is not text. Export it"),
+    "deep.jsonl": ('{"a": ' + "[" * 101 + "]" * 101 + "}", "line 1: .*limit of 100 levels"),
+    "deeper.jsonl": ('{"a": ' + "[" * 100_000, "line 1: .*limit of 100 levels"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_is_named_with_its_line_and_what_was_found(tmp_path, name):
+    content, message = BAD[name]
+    with pytest.raises(UserError, match=message) as caught:
+        load(tmp_path, save(tmp_path, name, content))
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n"), ("a.txt", "")])
+def test_a_row_past_the_size_limit_is_refused(tmp_path, name, start):
+    with pytest.raises(UserError, match="longer than the limit of 16,777,216"):
+        load(tmp_path, save(tmp_path, name, start + "a" * (MAX_ROW_CHARACTERS + 1)))
+
+
+def test_bad_rows_can_be_skipped_and_are_counted(tmp_path, capsys):
+    lines = JSONL.splitlines()
+    path = save(
+        tmp_path,
+        "a.jsonl",
+        "\n".join([lines[0], '{"question": [', lines[1], "oops", "{}", " " + lines[2][:9], " " + lines[2]]),
+    )
+    assert texts(load(tmp_path, path, skip_bad_rows=True)[0]) == EXPECTED
+    report = capsys.readouterr().out
+    assert "3 kept, 4 dropped" in report and "4 dropped as malformed [line 2 (the row is cut short" in report
+    with pytest.raises(UserError, match="line 2"):  # the cache of the lenient start does not answer for a strict one
+        load(tmp_path, path)
+
+
+def test_one_broken_row_of_an_indented_array_is_skipped_alone(tmp_path):
+    path = save(tmp_path, "a.json", ARRAY.replace('"NA"', "NA?"))
+    assert texts(load(tmp_path, path, skip_bad_rows=True)[0]) == [EXPECTED[0], EXPECTED[2]]
+
+
+def test_an_empty_file_among_others_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"b\.jsonl is empty"):
+        load(tmp_path, write_jsonl(tmp_path / "a.jsonl", ROWS), save(tmp_path, "b.jsonl", "\n"), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (table([("Name three:\ninput,output,context\n.", "a")]), [chat("Name three:\ninput,output,context\n.", "a")]),
+        ('text\n"One\nquestion,answer\nmore"\n', ["⟦One\nquestion,answer\nmore<|im_end|>⟧"]),
+        ("Text\n\n" + table(), EXPECTED),
+    ],
+)
+def test_a_line_inside_a_cell_is_not_taken_for_the_header(tmp_path, content, expected):
+    assert texts(load(tmp_path, save(tmp_path, "a.csv", content))[0]) == expected
+
+
+@pytest.mark.parametrize("keys", [("role", "content"), ("content", "role"), ("value", "from")])
+def test_a_line_may_be_a_bare_list_of_messages_with_its_keys_in_any_order(tmp_path, keys):
+    turns = [("user", 'say "}" \\'), ("assistant", "a")]
+    messages = [{key: role if key in ("role", "from") else text for key in keys} for role, text in turns]
+    rows, _ = load(tmp_path, write_jsonl(tmp_path / "a.jsonl", [messages] * 2))
+    assert texts(rows) == [chat('say "}" \\', "a")] * 2
