@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import data
 from zeroloop.config import Settings
-from zeroloop.rows.deal import cost, deal
+from zeroloop.dataset.packing import cost, deal
 
 
 def main() -> None:

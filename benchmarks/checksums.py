@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import checkpoint
 import train
-from zeroloop.run import files
+from zeroloop.checkpointing import files
 
 
 def main() -> None:

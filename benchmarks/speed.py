@@ -143,7 +143,7 @@ def prepare(name: str, arguments: argparse.Namespace, scratch: Path) -> dict[str
     import data
     import model_setup
     from zeroloop.config import Settings
-    from zeroloop.rows.report import as_json
+    from zeroloop.dataset.report import as_json
 
     workload, tokenizer = WORKLOADS["A" if name == SHORT else name], AutoTokenizer.from_pretrained(arguments.tokenizer)
     model, source = scratch / workload.shape, arguments.data.resolve()

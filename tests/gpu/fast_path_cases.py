@@ -19,8 +19,11 @@ from transformers import AutoModelForCausalLM
 import model_setup
 import train
 from zeroloop import compute
-from zeroloop.compute import attention, device, fused, graphs, layer
-from zeroloop.config import memory
+from zeroloop.fast import cuda_graphs as graphs
+from zeroloop.fast import decoder as fused
+from zeroloop.fast import layer
+from zeroloop.memory import estimate as memory
+from zeroloop.model import attention, device
 
 GPU = torch.cuda.is_available()
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.04}
@@ -183,8 +186,8 @@ def dropout():
     # The same seed gives the same masks with and without graphs and kernels.
     settings = {"lora_dropout": 0.3, "micro_batch_tokens": 300}
     with (
-        mock.patch("zeroloop.compute.fitting.why_no_graphs", lambda *_: "off"),
-        mock.patch("zeroloop.compute.model.choose_operations", lambda _: (fused.Operations(), "off")),
+        mock.patch("zeroloop.memory.planning.why_no_graphs", lambda *_: "off"),
+        mock.patch("zeroloop.model.log_prob_model.choose_operations", lambda _: (fused.Operations(), "off")),
     ):
         eager = run("eager", **settings)
     agree(run("graphed", **settings), eager, eager)

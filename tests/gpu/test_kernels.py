@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from zeroloop.compute.blocks import random_keys
-from zeroloop.compute.operations import Around, Mask, Operations
+from zeroloop.fast.blocks import random_keys
+from zeroloop.fast.operations import Around, Mask, Operations
 
 
 def close(result, expected, dtype):
@@ -116,7 +116,7 @@ def check_score(operations, draw):
 
 def check_attention(draw):
     """Sequences that end inside a tile and on its edge, of one token and of none, and more of them than a warp has."""
-    from zeroloop.compute.attention_kernels import TiledAttention
+    from zeroloop.fast.kernels.attention import TiledAttention
 
     for size, heads, lengths, window in [
         (64, [6, 2, 2], [70, 1, 57, 0, 200, 3], None),
@@ -138,7 +138,7 @@ def check_attention(draw):
 
 def check_update(device, dtype):
     """Against torch's own AdamW in float64: clipped, with a skipped step, and early and late in a run."""
-    from zeroloop.compute import update_kernels
+    from zeroloop.fast.kernels import optimizer as update_kernels
 
     total, part = torch.randn(5000, device=device), torch.randn(50, 100, device=device).half()
     expected = total + part.flatten()
@@ -179,7 +179,7 @@ def check_update(device, dtype):
 
 
 def check_a_shard_beyond_32_bits():
-    from zeroloop.compute import update_kernels
+    from zeroloop.fast.kernels import optimizer as update_kernels
 
     weight, mean, square = (torch.zeros(2**31 + 5, device="cuda", dtype=torch.bfloat16) for _ in range(3))
     weight.grad = torch.ones_like(weight)
@@ -220,7 +220,7 @@ def test_dropout_masks_are_independent():
 
 
 if __name__ == "__main__":
-    from zeroloop.compute.kernels import Kernels
+    from zeroloop.fast.kernels.operations import Kernels
 
     kernels, place = Kernels(), {"device": "cuda", "dtype": torch.bfloat16}
     if os.environ.get("TRITON_INTERPRET"):

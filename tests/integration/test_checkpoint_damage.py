@@ -14,7 +14,8 @@ from support.runs import Job, assert_identical, at_step, contents, die, patch, r
 
 import checkpoint
 import train
-from zeroloop.run import Checkpoint, files, folder, saved
+from zeroloop.checkpointing import files, saved
+from zeroloop.run import Checkpoint, folder
 
 slow = pytest.mark.slow
 MODEL, SHARD = "mp_rank_00_model_states.pt", "zero_pp_rank_{}_mp_rank_00_optim_states.pt"

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import model_setup
 import train
 from zeroloop import compute
-from zeroloop.compute import fitting
+from zeroloop.memory import planning as fitting
 from zeroloop.run import Checkpoint, Run
 
 slow = pytest.mark.slow

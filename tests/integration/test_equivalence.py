@@ -10,8 +10,10 @@ from transformers import BitsAndBytesConfig
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
 
 import model_setup
-from zeroloop.compute import Model, fused, layer
-from zeroloop.config import memory
+from zeroloop.compute import Model
+from zeroloop.fast import decoder as fused
+from zeroloop.fast import layer
+from zeroloop.memory import estimate as memory
 
 # Nine rows in steps of four: the third step has one row, fewer than the ranks, and the fourth starts an epoch.
 ROWS, STEPS, BATCH, RATE = conversations(9), 5, 4, 2e-4

@@ -12,7 +12,7 @@ from support.harness import logged
 from support.images import mixed_rows, own_inputs, run, tiny_model, write_jsonl
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from zeroloop.compute import answers
+from zeroloop.model import generation as answers
 
 NEW_TOKENS = 6
 

@@ -32,9 +32,9 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 
 import train
 from data import rows_of_step
-from zeroloop.compute import tower as shortcuts
-from zeroloop.compute.shape import planned_shape
 from zeroloop.config import Settings
+from zeroloop.fast import vision_tower as shortcuts
+from zeroloop.model.inspection import planned_shape
 
 # Seven rows in steps of three: the third step has one row, fewer than the ranks, and the fourth starts an epoch.
 slow = pytest.mark.slow

@@ -16,7 +16,8 @@ from support.runs import Job, assert_identical, at_step, die, patch, stop_at
 
 import data
 from zeroloop.config import Settings
-from zeroloop.run import monitors, pace, phases
+from zeroloop.metrics import monitors, phases
+from zeroloop.metrics import speed_report as pace
 
 
 def curve(place, tag):

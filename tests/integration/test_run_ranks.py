@@ -22,7 +22,9 @@ import train
 from data import rows_of_step
 from zeroloop import compute
 from zeroloop.config import UserError
-from zeroloop.run import Run, log, ranks
+from zeroloop.distributed import context as ranks
+from zeroloop.metrics import logger as log
+from zeroloop.run import Run
 
 slow = pytest.mark.slow
 

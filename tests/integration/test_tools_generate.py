@@ -8,7 +8,7 @@ from support.cli import greedy, plain, refused, trained_run, zeroloop
 from support.harness import ROOT, byte_tokenizer
 from support.runs import Job, patch
 
-from zeroloop.compute import answers
+from zeroloop.model import generation as answers
 from zeroloop.tools import generate
 
 TEMPLATE = (

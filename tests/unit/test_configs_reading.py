@@ -9,7 +9,7 @@ from support.harness import ROOT
 
 from zeroloop import config
 from zeroloop.config import Settings, UserError, read_settings
-from zeroloop.config.engine import read_ds_config
+from zeroloop.config.ds_config import read_ds_config
 
 ADAM = {"type": "AdamW", "params": {"lr": 1e-3}}
 

@@ -2,7 +2,7 @@
 
 import random
 
-from zeroloop.compute.graphs import Graphs
+from zeroloop.fast.cuda_graphs import Graphs
 
 TRAINING = True, True
 

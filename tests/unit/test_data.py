@@ -27,8 +27,9 @@ from transformers import AutoTokenizer
 
 import data
 from zeroloop.config import Settings, UserError
-from zeroloop.rows import ahead, deal, stopping_at_damage
-from zeroloop.rows.images import DamagedImage
+from zeroloop.dataset import packing as deal
+from zeroloop.dataset.images import DamagedImage
+from zeroloop.rows import ahead, stopping_at_damage
 
 
 @pytest.fixture

@@ -19,7 +19,8 @@ from support.dataset import CHATML, byte_tokenizer, chat, load, marked, settings
 import data
 from zeroloop.compute import Batch
 from zeroloop.config import Settings, UserError
-from zeroloop.rows import Encoder, cache, prepare, workers
+from zeroloop.dataset import cache, workers
+from zeroloop.rows import Encoder, prepare
 
 ROWS = [{"question": f"q{n}", "answer": "a" * (n + 1), "wrong": "w", "worth": n or 0.5} for n in range(6)]
 

@@ -22,7 +22,7 @@ import data
 import model_setup
 from zeroloop.compute import Batch
 from zeroloop.config import Settings, UserError
-from zeroloop.rows import workers
+from zeroloop.dataset import workers
 
 
 @pytest.fixture

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from support.dataset import chat, load, texts, write_jsonl
 
 from zeroloop.config import UserError
-from zeroloop.rows import files, jsonrows
-from zeroloop.rows.record import MAX_ROW_CHARACTERS
+from zeroloop.dataset import json_reader as jsonrows
+from zeroloop.dataset import readers as files
+from zeroloop.dataset.record import MAX_ROW_CHARACTERS
 
 PAIRS = [("Café, s\u2019il vous plaît?", "007"), ('Say "NA";\nthen stop', "NA"), ("  spaced ", "1.50")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]

@@ -10,10 +10,11 @@ from support.harness import ROOT, conversations, final_weights, run_train, write
 from transformers import AutoConfig
 
 from zeroloop import compute
-from zeroloop.compute import fitting
-from zeroloop.compute.shape import planned_shape
-from zeroloop.config import Settings, memory
-from zeroloop.config.memory import GIB, Layout, Load
+from zeroloop.config import Settings
+from zeroloop.memory import estimate as memory
+from zeroloop.memory import planning as fitting
+from zeroloop.memory.estimate import GIB, Layout, Load
+from zeroloop.model.inspection import planned_shape
 
 sys.path.append(str(ROOT / "benchmarks"))
 from workloads import SHAPES

@@ -16,11 +16,11 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 import yaml
 
-from zeroloop.config.foreign import without_foreign_keys
+from zeroloop.config.foreign_keys import without_foreign_keys
 from zeroloop.config.hostfile import check_launcher
 from zeroloop.config.messages import UserError, nearest, say
+from zeroloop.config.overrides import Stated, stated_by_adapter, stated_by_ds_config
 from zeroloop.config.settings import Settings
-from zeroloop.config.stated import Stated, stated_by_adapter, stated_by_ds_config
 from zeroloop.config.text import read_text
 
 S = TypeVar("S", bound=Settings)

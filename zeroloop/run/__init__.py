@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zeroloop.run.run import Run
-    from zeroloop.run.saved import Checkpoint
-    from zeroloop.run.shards import Shards
+    from zeroloop.checkpointing.saved import Checkpoint
+    from zeroloop.ds_internals.shards import Shards
+    from zeroloop.run.training_run import Run
 
 __all__ = ["Checkpoint", "Run", "Shards"]
 
@@ -17,5 +17,5 @@ __all__ = ["Checkpoint", "Run", "Shards"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Checkpoint": "saved", "Run": "run", "Shards": "shards"}[name]
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    module = {"Checkpoint": "checkpointing.saved", "Run": "run.training_run", "Shards": "ds_internals.shards"}[name]
+    return getattr(importlib.import_module(f"zeroloop.{module}"), name)

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import yaml
 
+from zeroloop.checkpointing.files import digest, read_json, replacing, sync, unused, write_text
 from zeroloop.config import UserError, notice
-from zeroloop.run.files import digest, read_json, replacing, sync, unused, write_text
 from zeroloop.run.status import STATUS
 
 FORMAT = 1  # of run.json and of a checkpoint's manifest

@@ -9,9 +9,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import IO, Any
 
+from zeroloop.checkpointing.files import BLOCK, checksum, digest
 from zeroloop.config import Settings, UserError
 from zeroloop.config.text import read_text
-from zeroloop.run.files import BLOCK, checksum, digest
 
 ROOT_FILES = ("train.py", "model_setup.py", "data.py", "checkpoint.py")
 PACKAGES = ("zeroloop", "torch", "deepspeed", "transformers", "peft", "datasets", "tokenizers", "safetensors")

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeroloop.config import UserError, notice
-from zeroloop.run import folder, profiling
-from zeroloop.run.log import peak_memory
+from zeroloop.metrics import profiler as profiling
+from zeroloop.metrics.logger import peak_memory
+from zeroloop.run import folder
 
 if TYPE_CHECKING:
-    from zeroloop.run.run import Run
+    from zeroloop.run.training_run import Run
 
 
 class Trial:

@@ -9,8 +9,8 @@ from importlib.metadata import PackageNotFoundError, requires, version
 from typing import Any
 
 from zeroloop.config import Settings, UserError
-from zeroloop.config.engine import complete_ds_config
-from zeroloop.config.memory import GIB
+from zeroloop.config.ds_config import complete_ds_config
+from zeroloop.memory.estimate import GIB
 from zeroloop.tools.launch.layout import NETWORK_CURE
 
 TORCH_CURE = "Install a CUDA build of torch for this GPU, in this Python; on aarch64, use NVIDIA's PyTorch image."
@@ -137,7 +137,7 @@ class Work:
     def __init__(self) -> None:
         import torch
 
-        from zeroloop.compute.device import DTYPES, choose_precision
+        from zeroloop.model.device import DTYPES, choose_precision
 
         self.gpu = torch.cuda.is_available()
         self.device = torch.device("cuda", torch.cuda.current_device()) if self.gpu else torch.device("cpu")
@@ -154,7 +154,7 @@ class Work:
         return min(times)
 
     def multiply(self) -> str:
-        from zeroloop.compute.device import measure_flops
+        from zeroloop.model.device import measure_flops
 
         return f"{measure_flops(self.device, self.dtype) / 1e12:.3g} TFLOP/s in {self.precision}"
 
@@ -169,7 +169,7 @@ class Work:
         return f"{seconds * 1e3:.1f} ms for {tokens:,} tokens, forward and back: {rate / 1e12:.3g} TFLOP/s"
 
     def connect(self) -> str:
-        from zeroloop.run.ranks import Ranks, silence_libraries
+        from zeroloop.distributed.context import Ranks, silence_libraries
 
         silence_libraries()
         self.ranks = Ranks()
@@ -194,7 +194,7 @@ class Work:
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM, LlamaConfig
 
-        from zeroloop.compute.overheads import silence_memory_reports
+        from zeroloop.ds_internals.optimizer_step import silence_memory_reports
 
         silence_memory_reports()
         sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from zeroloop.compute.shape import count_flops
-from zeroloop.config import Settings, memory
-from zeroloop.config.memory import GIB, Layout, Load, Plan, Shape
+from zeroloop.config import Settings
+from zeroloop.memory import estimate as memory
+from zeroloop.memory.estimate import GIB, Layout, Load, Plan, Shape
+from zeroloop.model.inspection import count_flops
 
 RESERVED = 1.5 * GIB  # of a GPU, for CUDA's context and NCCL's buffers
 PROCESS = 3 * GIB  # of the host, for a rank's Python, torch and CUDA libraries

@@ -13,15 +13,16 @@ import numpy as np
 import yaml
 from tqdm import tqdm
 
-from zeroloop.compute.answers import complete, load_saved, load_tokenizer
+from zeroloop.checkpointing import files
 from zeroloop.config import Settings, UserError, notice, say
 from zeroloop.config.parse import convert_all, split_arguments
+from zeroloop.dataset.image_processor import Processor
+from zeroloop.dataset.images import Picture
+from zeroloop.dataset.report import counted
+from zeroloop.distributed.context import silence_libraries
+from zeroloop.model.generation import complete, load_saved, load_tokenizer
 from zeroloop.rows import UNTRAINED
-from zeroloop.rows.images import Picture
-from zeroloop.rows.processor import Processor
-from zeroloop.rows.report import counted
-from zeroloop.run import files, identity
-from zeroloop.run.ranks import silence_libraries
+from zeroloop.run import identity
 from zeroloop.tools import project, scores, trained
 from zeroloop.tools.export import as_folder
 from zeroloop.tools.flags import Parser

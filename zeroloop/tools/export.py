@@ -16,12 +16,13 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers.dynamic_module_utils import custom_object_save
 
+from zeroloop.checkpointing import files
 from zeroloop.compute import DTYPES, auto_class, explain_failure, from_pretrained
-from zeroloop.compute.answers import load_config, load_tokenizer, with_saved_adapter
 from zeroloop.config import UserError, say
-from zeroloop.rows.template import install_template
-from zeroloop.run import files, folder
-from zeroloop.run.ranks import silence_libraries
+from zeroloop.dataset.chat.template import install_template
+from zeroloop.distributed.context import silence_libraries
+from zeroloop.model.generation import load_config, load_tokenizer, with_saved_adapter
+from zeroloop.run import folder
 from zeroloop.tools import trained, weights
 from zeroloop.tools.flags import Parser
 from zeroloop.tools.trained import Trained

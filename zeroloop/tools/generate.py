@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from zeroloop.compute.answers import complete, load_saved, load_tokenizer
 from zeroloop.config import UserError
+from zeroloop.dataset.chat.template import LAST, said
+from zeroloop.dataset.image_placeholders import PLACEHOLDER
+from zeroloop.dataset.images import Picture
+from zeroloop.distributed.context import silence_libraries
+from zeroloop.model.generation import complete, load_saved, load_tokenizer
 from zeroloop.rows import BadRow, Conversation, Encoder
-from zeroloop.rows.images import Picture
-from zeroloop.rows.placeholders import PLACEHOLDER
-from zeroloop.rows.template import LAST, said
-from zeroloop.run.ranks import silence_libraries
 from zeroloop.tools import trained
 from zeroloop.tools.export import as_folder
 from zeroloop.tools.flags import Parser

@@ -8,15 +8,16 @@ import psutil
 import torch
 
 from zeroloop.compute import DTYPES, explain_failure
-from zeroloop.compute.answers import load_config
-from zeroloop.compute.device import choose_precision, measure_flops
-from zeroloop.compute.fused import unfusable_config
-from zeroloop.compute.shape import planned_shape
-from zeroloop.config import Settings, UserError, memory, read_settings, say
-from zeroloop.config.engine import complete_ds_config, read_ds_config
-from zeroloop.config.memory import GIB
-from zeroloop.run.opening import DEFAULT_BATCH
-from zeroloop.run.ranks import silence_libraries
+from zeroloop.config import Settings, UserError, read_settings, say
+from zeroloop.config.ds_config import complete_ds_config, read_ds_config
+from zeroloop.distributed.context import silence_libraries
+from zeroloop.fast.decoder import unfusable_config
+from zeroloop.memory import estimate as memory
+from zeroloop.memory.estimate import GIB
+from zeroloop.model.device import choose_precision, measure_flops
+from zeroloop.model.generation import load_config
+from zeroloop.model.inspection import planned_shape
+from zeroloop.run.resume_policy import DEFAULT_BATCH
 from zeroloop.tools import costs, project
 from zeroloop.tools.costs import Cost, Machine, Work
 from zeroloop.tools.flags import Parser

@@ -14,7 +14,7 @@ import yaml
 from zeroloop.config import Settings, UserError, notice, read_settings, say
 from zeroloop.config.parse import split_arguments
 from zeroloop.config.text import read_text
-from zeroloop.rows.sources import find_sources
+from zeroloop.dataset.sources import find_sources
 from zeroloop.run.identity import WEIGHTS
 from zeroloop.tools import cli, project
 

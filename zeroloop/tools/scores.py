@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from zeroloop.checkpointing import files
 from zeroloop.config import UserError, say
-from zeroloop.run import files
 
 PREDICTIONS, METRICS = "predictions.jsonl", "metrics.json"
 RESERVED = ("loss", "perplexity", "exact_match")

@@ -10,11 +10,11 @@ from typing import Any
 from peft import PeftConfig, load_peft_weights
 from safetensors import SafetensorError
 
+from zeroloop.checkpointing.files import read_json
+from zeroloop.checkpointing.saved import Checkpoint
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.text import read_text
 from zeroloop.run import folder, identity
-from zeroloop.run.files import read_json
-from zeroloop.run.saved import Checkpoint
 from zeroloop.tools import project
 from zeroloop.tools.flags import Parser
 

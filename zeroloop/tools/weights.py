@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
+from zeroloop.checkpointing.saved import Checkpoint
+from zeroloop.checkpointing.shard_index import Index
 from zeroloop.compute import four_bits
 from zeroloop.config import UserError
-from zeroloop.run.index import Index
-from zeroloop.run.saved import Checkpoint
 
 SHARD_BYTES = 2**30  # memory holds one shard
 Tensors = Iterator[tuple[str, Tensor]]

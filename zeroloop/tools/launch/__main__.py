@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from zeroloop.checkpointing.files import read_json, write_text
 from zeroloop.config import UserError, plain_errors
 from zeroloop.run import folder as runs
 from zeroloop.run import status as run_status
-from zeroloop.run.files import read_json, write_text
 from zeroloop.tools.launch import variables, view
 from zeroloop.tools.launch.install import LAST_PYTHON
 from zeroloop.tools.launch.job import LOG, STOP, STOP_NOW, Job, find, jobs_in

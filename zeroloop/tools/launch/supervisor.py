@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from zeroloop.checkpointing.files import write_text
 from zeroloop.config import UserError
 from zeroloop.run import folder as runs
-from zeroloop.run.files import write_text
 from zeroloop.run.status import FIGURES, REFUSED, RUNNING
 from zeroloop.tools.launch.job import STATE, STOP, STOP_NOW, Job
 from zeroloop.tools.launch.layout import read_layout

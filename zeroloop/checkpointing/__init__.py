@@ -1,0 +1,1 @@
+"""Manifests, the shard index, replication between nodes, and atomic writes."""

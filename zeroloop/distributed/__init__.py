@@ -1,0 +1,1 @@
+"""Rank and world size, host-side collectives, and shutdown."""

@@ -1,0 +1,1 @@
+"""Optional speed: fused layers, flat parameters, CUDA graphs and Triton kernels."""

@@ -1,0 +1,1 @@
+"""Triton kernels. Each has a plain PyTorch twin in the folder above."""

@@ -1,0 +1,265 @@
+"""The memory formula: what a model of a given shape needs on one device, and how to make it fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from zeroloop.config.ds_config import BUCKET_ELEMENTS, offloads
+from zeroloop.config.settings import Settings
+
+GIB = 2**30
+AMPLE_TOKENS = 8192  # a larger micro-batch is no faster
+EFFICIENT_TOKENS = 2048  # a smaller one costs more than recomputation does
+TILE_TOKENS = 4096  # a recomputed layer takes its MLP this many tokens at a time
+GATE_RANK = 32  # adapters up to this rank are computed inside the MLP's activation
+CHUNK_LOGITS = 2**29  # the head holds at most this many logits at a time
+SEGMENT_ELEMENTS = 2**29  # more trained weights than this are handed to DeepSpeed a layer at a time
+GROUP_ELEMENTS = 2**28  # the most in one of the optimizer's groups, unless one parameter has more
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A model's sizes, in elements."""
+
+    parameters: int
+    trained: int
+    linear: int  # in the linear layers but the head: what 4 bits shrink
+    layers: int
+    hidden: int
+    intermediate: int  # over the experts that one token visits
+    query: int  # heads times their size
+    key: int
+    vocabulary: int
+    head_trained: bool
+    sandwich: bool = False  # a norm after each block too
+    idle: int = 0  # in the experts that a token does not visit
+    head_size: int = 128
+    window: int = 0
+    window_layers: int = 0
+    tower: int = 0  # what a vision tower holds for each token at its busiest
+    tower_kept: int = 0  # and, if it is trained, until the backward pass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the model's state lives, and how its layers run."""
+
+    ranks: int = 1
+    stage: int = 1
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    width: int = 2  # bytes of a working number
+    optimizer_width: int = 4
+    quantised: bool = False
+    dropout: bool = False
+    fused: bool = True
+    kernels: bool = True
+    graphs: bool = False
+    whole_logits: bool = False  # on the padded path
+    adapted_gate: bool = False  # the MLP's adapters are computed inside its activation, whose output is not kept
+
+    @classmethod
+    def of(cls, ds_config: dict[str, Any], settings: Settings, ranks: int, fused: bool) -> "Layout":
+        stage = ds_config["zero_optimization"]["stage"]
+        lora, targets = settings.finetuning_type == "lora", set(settings.lora_target)
+        whole_mlp = targets <= {"all", "all-linear"} or targets >= {"gate_proj", "up_proj", "down_proj"}
+        return cls(
+            ranks=ranks,
+            stage=stage,
+            offload_optimizer=offloads(ds_config, "optimizer"),
+            offload_parameters=stage == 3 and offloads(ds_config, "param"),
+            width=4 if settings.precision == "fp32" else 2,
+            optimizer_width=2 if settings.optimizer_precision == "bf16" else 4,
+            quantised=bool(settings.quantization_bit),
+            dropout=lora and settings.lora_dropout > 0,
+            fused=fused and stage < 3,
+            adapted_gate=lora and whole_mlp and settings.lora_rank <= GATE_RANK,
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a micro-batch trades time for memory."""
+
+    tokens: int
+    lean: bool = False  # norms and the MLP's activation are computed again, which is nearly free
+    recomputed: int = 0  # layers that keep only their input
+    offload: bool = False  # and keep that on the host
+    chunk_logits: int = CHUNK_LOGITS
+
+
+def moment_bytes(shape: Shape, layout: Layout) -> int:
+    """Adam's two moments, which do not exist before the first step."""
+    return 0 if layout.offload_optimizer else 2 * layout.optimizer_width * shape.trained // layout.ranks
+
+
+def state_bytes(shape: Shape, layout: Layout) -> float:
+    """Weights, gradients and the optimizer: what stays whatever the micro-batch."""
+    weights: float = layout.width * shape.parameters
+    if layout.quantised:
+        weights -= (layout.width - 0.52) * shape.linear  # half a byte each, and their scales
+    if layout.stage == 3:
+        gathered = 2 * shape.linear / shape.layers + shape.vocabulary * shape.hidden
+        weights = (0 if layout.offload_parameters else weights / layout.ranks) + layout.width * gathered
+    share = 0 if layout.offload_optimizer else shape.trained / layout.ranks
+    master_is_weight = layout.optimizer_width == layout.width == 2 and layout.ranks == 1 and layout.fused
+    master = 0 if master_is_weight else layout.optimizer_width * share
+    gradients = layout.optimizer_width * (shape.trained if layout.stage == 1 else shape.trained / layout.ranks)
+    if layout.stage == 3 and layout.offload_optimizer:
+        gradients = 0
+    if layout.stage > 1:
+        gradients += 2 * layout.width * BUCKET_ELEMENTS
+    return weights + master + moment_bytes(shape, layout) + gradients
+
+
+def kept_per_token(shape: Shape, layout: Layout, lean: bool) -> float:
+    """The elements that one layer keeps for the backward pass."""
+    hidden, inner, attention = shape.hidden, shape.intermediate, 2 * (shape.query + shape.key)
+    sandwich = 2 * hidden + shape.query + shape.key if shape.sandwich else 0
+    if layout.fused:
+        cheap = 2 * hidden + (0 if layout.adapted_gate else inner)
+        return 2 * hidden + attention + 2 * inner + sandwich + (0 if lean else cheap)
+    dropped = 1.5 * (6 * hidden + inner) if layout.dropout else 0  # each adapter's own input, and its mask
+    return 8 * hidden + attention + 4 * inner + 4 * sandwich + dropped
+
+
+def pass_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float) -> float:
+    """The most that one micro-batch's forward and backward passes hold."""
+    tokens, hidden, inner = plan.tokens, shape.hidden, shape.intermediate
+    inputs = min(plan.recomputed, 2) if plan.offload else plan.recomputed
+    layer = kept_per_token(shape, layout, plan.lean)
+    kept = tokens * ((shape.layers - plan.recomputed) * layer + (inputs + 2) * hidden)
+
+    attention = tokens * (2 * hidden + 6 * shape.query)
+    if layout.fused and plan.recomputed == shape.layers:
+        working = tokens * (layer - 2 * inner) + max(attention, 5 * min(tokens, TILE_TOKENS) * inner)
+    else:
+        working = max(attention, tokens * (3 * hidden + 2 * inner))
+        working += tokens * layer if plan.recomputed == shape.layers else 0
+    if layout.fused and not layout.kernels:  # plain torch's intermediate results
+        working += 4 * inner * (min(tokens, TILE_TOKENS) if plan.recomputed == shape.layers else tokens)
+    if layout.quantised:
+        working += 4 * hidden * inner  # the largest pair of matrices, unpacked
+    # Fresh gradients, until DeepSpeed has added them to its own. A graph keeps a second copy.
+    table = shape.vocabulary * hidden if shape.head_trained else 0
+    fresh = max(0, shape.trained - table)
+    fresh = fresh if layout.fused and fresh <= SEGMENT_ELEMENTS else fresh // shape.layers
+    working += fresh * (2 if layout.graphs else 1) + table
+
+    if layout.whole_logits:
+        head = tokens * shape.vocabulary * (1 + 8 / layout.width)
+    else:
+        trained = trained_share * tokens
+        head = min(trained * shape.vocabulary, plan.chunk_logits) + 6 * trained * hidden + table
+    # A graph's memory is its own, so the head cannot borrow from it.
+    text = kept + (working + head if layout.graphs else max(working, head))
+    # The tower runs before the layers keep anything, and its backward pass after they have let go.
+    return layout.width * (tokens * shape.tower_kept + max(text, tokens * shape.tower))
+
+
+def update_bytes(shape: Shape, layout: Layout) -> float:
+    """What `engine.step` holds for a moment: copies of the largest piece of the gradient."""
+    table = shape.vocabulary * shape.hidden if shape.head_trained else 0
+    if layout.offload_optimizer:
+        return 0
+    largest = max(table, min(shape.trained, SEGMENT_ELEMENTS))
+    if layout.stage == 1 and layout.width == 2 and layout.ranks == 1 and layout.fused:
+        return 0
+    if layout.stage == 1 and layout.width == 2 and layout.optimizer_width == 4:
+        return 6 * largest  # joined, and then sent in bf16
+    return 8 * largest / layout.ranks  # the norm is taken in fp64
+
+
+def peak_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float = 1.0) -> float:
+    passes, update = pass_bytes(shape, layout, plan, trained_share), update_bytes(shape, layout)
+    return state_bytes(shape, layout) + (passes + update if layout.graphs else max(passes, update))
+
+
+def usable(budget: float, layout: Layout) -> float:
+    """The allocator cannot use every byte, and several ranks need room for NCCL's buffers besides."""
+    return budget * (0.96 if layout.ranks == 1 else 0.91)
+
+
+def savings(shape: Shape, layout: Layout, checkpointing: bool | str) -> Iterator[Plan]:
+    """The ways to save memory that the setting allows, fastest first."""
+    lean = Plan(0, lean=layout.fused, chunk_logits=CHUNK_LOGITS // 4)
+    if checkpointing is not True:
+        yield Plan(0)
+        yield lean
+    if checkpointing is not False:
+        for layers in range(shape.layers if checkpointing is True else 1, shape.layers + 1):
+            yield replace(lean, recomputed=layers)
+        if layout.fused:
+            yield replace(lean, recomputed=shape.layers, offload=True)
+
+
+@dataclass(frozen=True)
+class Load:
+    """A rank's rows, in tokens."""
+
+    shortest: int
+    longest: int
+    step: int  # at its heaviest
+    trained_share: float = 1.0
+
+
+def fit(shape: Shape, layout: Layout, settings: Settings, budget: float, load: Load) -> Plan:
+    """The fastest plan within `budget` bytes, or else the smallest.
+
+    A micro-batch must hold the longest row, and has no use for more than a step, or for room that no row fits into.
+    """
+    longest, wanted = load.longest, load.step
+    if settings.micro_batch_tokens == "auto":
+        most = max(longest, min(wanted, AMPLE_TOKENS))
+        enough, fewest = max(longest, min(wanted, EFFICIENT_TOKENS)), longest
+    else:
+        most = enough = fewest = max(longest, min(wanted, settings.micro_batch_tokens))
+
+    def filled(plan: Plan, tokens: int) -> Plan:
+        return replace(plan, tokens=min(tokens, tokens // load.shortest * longest))
+
+    plans = list(savings(shape, layout, settings.gradient_checkpointing))
+    for floor in (enough, fewest):
+        for plan in plans:
+            for tokens in [*range(most, floor, -256), floor]:
+                if peak_bytes(shape, layout, filled(plan, tokens), load.trained_share) <= usable(budget, layout):
+                    return filled(plan, tokens)
+    return filled(plans[-1], fewest)
+
+
+def try_graphs(
+    shape: Shape, layout: Layout, plan: Plan, fit_to: Callable[[Layout], Plan]
+) -> tuple[Layout, Plan, str | None]:
+    """The layout and the plan with CUDA graphs, which hold memory of their own; or as they were, and the reason."""
+    if plan.tokens > AMPLE_TOKENS and shape.head_size <= 128:
+        return layout, plan, "rows this long have a faster attention kernel outside them"
+    graphed = fit_to(replace(layout, graphs=True))
+    if graphed.recomputed > plan.recomputed or graphed.offload:
+        return layout, plan, "memory is too tight"
+    return replace(layout, graphs=True), graphed, None
+
+
+def candidate_configs(settings: Settings, ranks: int, unified: bool) -> Iterator[dict[str, Any]]:
+    """ZeRO configs that can run these settings, fastest first. Where memory is `unified`, offload frees nothing."""
+    host = {"device": "cpu", "pin_memory": True}
+    offload, shardable = settings.optimizer_precision != "bf16" and not unified, not settings.quantization_bit
+    options: list[tuple[bool, dict[str, Any]]] = [
+        (True, {"stage": 1}),
+        (ranks > 1, {"stage": 2}),
+        (ranks > 1 and shardable, {"stage": 3}),
+        (offload, {"stage": 2, "offload_optimizer": host}),
+        (offload and shardable, {"stage": 3, "offload_optimizer": host, "offload_param": host}),
+    ]
+    return ({"zero_optimization": zero} for possible, zero in options if possible)
+
+
+def recommend(
+    shape: Shape, settings: Settings, ranks: int, fused: bool, budget: float, longest: int, unified: bool = False
+) -> dict[str, Any]:
+    """The fastest ZeRO config in which the longest row fits, or else the smallest."""
+    for candidate in candidate_configs(settings, ranks, unified):
+        layout = Layout.of(candidate, settings, ranks, fused)
+        plan = fit(shape, layout, settings, budget, Load(longest, longest, longest))
+        if peak_bytes(shape, layout, plan) <= usable(budget, layout):
+            break
+    return candidate

@@ -1,0 +1,1 @@
+"""The training log, monitors, throughput and the profiler."""

@@ -1,0 +1,1 @@
+"""Loading and inspecting a model, and running it on packed sequences."""
