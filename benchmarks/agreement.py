@@ -83,7 +83,7 @@ def plain_loop(settings: dict[str, Any]) -> list[float]:
         for index in chosen:
             row = {key: torch.tensor(values, device=device).long()[None] for key, values in rows[index][0].items()}
             with torch.autocast(device, torch.bfloat16):
-                loss = model(**row).loss * (rows.trained[index] / rows.trained[chosen].sum())
+                loss = model(**row).loss * (rows.num_targets[index] / rows.num_targets[chosen].sum())
             loss.backward()
             losses[-1] += loss.item()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import data
 from zeroloop.config import Settings
-from zeroloop.dataset.packing import cost, deal
+from zeroloop.dataset.packing import assign_micro_batches, cost
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         dealt, in_turn, started = [], [], time.process_time()
         for step in range(1, given.steps + 1):
             chosen = lengths[data.rows_of_step(step, len(lengths), size, seed=42)]
-            hands = [deal(chosen, rank, ranks, given.micro_batch_tokens) for rank in range(ranks)]
+            hands = [assign_micro_batches(chosen, rank, ranks, given.micro_batch_tokens) for rank in range(ranks)]
             dealt.append(excess([sum(cost(chosen[part]).sum() for part in hand) for hand in hands]))
             in_turn.append(excess([cost(chosen[rank::ranks]).sum() for rank in range(ranks)]))
         each = 1000 * (time.process_time() - started) / given.steps / ranks

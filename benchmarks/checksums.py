@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import checkpoint
 import train
-from zeroloop.checkpointing import files
+from zeroloop.checkpointing import checksums
 
 
 def main() -> None:
@@ -33,14 +33,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="saves of each kind")
     parser.add_argument("--scratch", default=".", help="a folder on the disk to measure")
     options, flags = parser.parse_known_args()
-    save, checksum = checkpoint.save, files.checksum
+    save, checksum = checkpoint.save, checksums.checksum
     seconds: dict[bool, list[float]] = {True: [], False: []}
 
     def timed_save(engine: Any, run: Any, step: int) -> None:
         checked = step % 4 in (0, 1)  # with, without, without, with: a drift in the disk's speed favours neither
         if run.device.type == "cuda":
             torch.cuda.synchronize()
-        with mock.patch.object(files, "checksum", checksum if checked else lambda path: ""):
+        with mock.patch.object(checksums, "checksum", checksum if checked else lambda path: ""):
             start = time.perf_counter()
             save(engine, run, step)
             seconds[checked].append(time.perf_counter() - start)

@@ -1,6 +1,6 @@
 """How a micro-batch becomes log-probabilities: attention, the chunked head, kernels, flat parameters, graphs."""
 
-from zeroloop.dataset.collation import Batch
+from zeroloop.dataset.collation import Batch, collate
 from zeroloop.memory.planning import choose_ds_config, prepare
 from zeroloop.model.device import DTYPES
 from zeroloop.model.generation import show_answers, write_losses
@@ -15,7 +15,8 @@ from zeroloop.model.loading import (
     random_model,
     takes_images,
 )
-from zeroloop.model.log_prob_model import Model, Output
+from zeroloop.model.log_prob_model import LogProbModel as Model
+from zeroloop.model.log_prob_model import LogProbOutput as Output
 
 __all__ = [
     "DTYPES",
@@ -36,3 +37,6 @@ __all__ = [
     "takes_images",
     "write_losses",
 ]
+
+Batch.of = staticmethod(collate)  # type: ignore[attr-defined]
+Batch.sequence = property(lambda batch: batch.sequence_ids)  # type: ignore[attr-defined]

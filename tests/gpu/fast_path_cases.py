@@ -144,7 +144,7 @@ def four_bits():
 
 
 def recomputed_tiled_and_offloaded():
-    plans = [memory.Plan(0, lean=True, recomputed=4, offload=True, chunk_logits=2**15)]
+    plans = [memory.MemoryPlan(0, selective_recompute=True, recomputed=4, offload=True, chunk_logits=2**15)]
     with mock.patch.object(memory, "savings", lambda *_: iter(plans)), mock.patch.object(layer, "TILE_TOKENS", 64):
         compare("qwen2", False, {"num_hidden_layers": 4})
 

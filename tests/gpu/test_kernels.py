@@ -125,8 +125,8 @@ def check_attention(draw):
         (256, [2, 1, 1], [20, 260], 130),
     ]:
         qkv, dy = draw(sum(lengths), sum(heads), size).requires_grad_(), draw(sum(lengths), heads[0], size)
-        boundaries = torch.tensor([0, *lengths], device=qkv.device).cumsum(0).int()
-        mixed = TiledAttention.apply(*qkv.split(heads, 1), boundaries, window, 0.1)
+        cu_seqlens = torch.tensor([0, *lengths], device=qkv.device).cumsum(0).int()
+        mixed = TiledAttention.apply(*qkv.split(heads, 1), cu_seqlens, window, 0.1)
         qkv64, ones = qkv.double(), [torch.ones(length, length).tril().triu(1 - (window or 999)) for length in lengths]
         given = *qkv64.transpose(0, 1).split(heads), torch.block_diag(*ones).to(qkv.device, torch.bool)
         expected = F.scaled_dot_product_attention(*given, scale=0.1, enable_gqa=True).transpose(0, 1)

@@ -14,7 +14,7 @@ from support.runs import Job, assert_identical, at_step, contents, die, patch, r
 
 import checkpoint
 import train
-from zeroloop.checkpointing import files, saved
+from zeroloop.checkpointing import checksums, saved
 from zeroloop.run import Checkpoint, folder
 
 slow = pytest.mark.slow
@@ -58,7 +58,7 @@ def test_checksum_is_the_documented_one(tmp_path):
     content = os.urandom(2**16) * 1025 + b"tail"  # two blocks
     (tmp_path / "file").write_bytes(content)
     blocks = xxhash.xxh3_128_digest(content[: 2**26]) + xxhash.xxh3_128_digest(content[2**26 :])
-    assert files.checksum(tmp_path / "file") == xxhash.xxh3_128_hexdigest(blocks)
+    assert checksums.checksum(tmp_path / "file") == xxhash.xxh3_128_hexdigest(blocks)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -101,7 +101,7 @@ def test_a_later_format_is_refused(tmp_path, alone):
     job = alone[1].copy(tmp_path)
     manifest = job.read("checkpoint-4/manifest.json") | {"format": 2}
     del manifest["checksum"]
-    (job.out / "checkpoint-4/manifest.json").write_text(json.dumps(manifest | {"checksum": files.digest(manifest)}))
+    (job.out / "checkpoint-4/manifest.json").write_text(json.dumps(manifest | {"checksum": checksums.digest(manifest)}))
     assert "Upgrade zeroloop" in job.refused()
     assert job.checkpoints() == [2, 4]
 
@@ -120,7 +120,7 @@ def when(condition):
 # Where the process is killed, and the checkpoint that the next start must find.
 STAGES = {
     "writing": (patch(torch, "save", half_written), 4),
-    "syncing": (patch(files, "sync_and_checksum", die), 4),
+    "syncing": (patch(checksums, "sync_and_checksum", die), 4),
     "the manifest": (patch(Path, "replace", when(lambda _, to: to.name == "manifest.json")), 4),
     "the rename": (patch(folder, "commit", die), 4),
     "before pruning": (patch(checkpoint, "prune", die), 6),

@@ -10,10 +10,10 @@ from transformers import BitsAndBytesConfig
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
 
 import model_setup
-from zeroloop.compute import Model
 from zeroloop.fast import decoder as fused
 from zeroloop.fast import layer
 from zeroloop.memory import estimate as memory
+from zeroloop.model.log_prob_model import LogProbModel
 
 # Nine rows in steps of four: the third step has one row, fewer than the ranks, and the fourth starts an epoch.
 ROWS, STEPS, BATCH, RATE = conversations(9), 5, 4, 2e-4
@@ -129,11 +129,11 @@ def test_llama_ignores_a_window_in_its_config(tmp_path, models):
 
 def test_padding_counts_towards_the_token_budget(tmp_path, models):
     def watch(_):
-        def padded(self, batch, padded=Model.padded):
+        def padded(self, batch, padded=LogProbModel.padded):
             print("padded to", len(batch.lengths) * max(batch.lengths))
             return padded(self, batch)
 
-        Model.padded = padded
+        LogProbModel.padded = padded
 
     settings = {"micro_batch_tokens": 400, "eval_dataset": "rows.jsonl"}
     output = compare(tmp_path, models("bloom"), "full", before=watch, **settings)
@@ -163,7 +163,7 @@ def test_recomputed_tiled_and_chunked(tmp_path, models, kind, stage, tuning):
 @pytest.mark.parametrize("fast", [True, False])
 def test_some_layers_recomputed(tmp_path, models, fast):
     def one_layer(_):
-        memory.savings = lambda *given: iter([memory.Plan(0, lean=True, recomputed=1)])
+        memory.savings = lambda *given: iter([memory.MemoryPlan(0, selective_recompute=True, recomputed=1)])
 
     assert "1 of 2 layers recomputed" in compare(tmp_path, models("qwen3"), "lora", before=one_layer, fast_paths=fast)
 

@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 import data
 from zeroloop.config import Settings
-from zeroloop.rows import Encoder, Record
+from zeroloop.dataset.chat.tokenizer import ChatTokenizer
+from zeroloop.dataset.record import Record
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the sample datasets are not beside the checkout")
@@ -63,7 +64,7 @@ def load(folder, *names, tokenizer=None, **values):
 def encode(row, tokenizer, **values):
     """One row's only sequence, and the remarks that the report would count it under."""
     settings, record = Settings(**values), Record(row)
-    (sequence,) = data.encode(record, Encoder(tokenizer, settings), settings)
+    (sequence,) = data.encode(record, ChatTokenizer(tokenizer, settings), settings)
     return sequence, record.notes
 
 

@@ -27,9 +27,9 @@ from transformers import AutoTokenizer
 
 import data
 from zeroloop.config import Settings, UserError
-from zeroloop.dataset import packing as deal
 from zeroloop.dataset.images import DamagedImage
-from zeroloop.rows import ahead, stopping_at_damage
+from zeroloop.dataset.packing import assign_micro_batches, prefetch
+from zeroloop.run.damaged_images import stopping_at_damage
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_the_order_keeps_its_definition():
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(2, 120), min_size=1, max_size=40), st.integers(1, 5), st.integers(20, 200))
 def test_every_row_is_dealt_once_within_the_budget_in_equally_many_parts(lengths, ranks, budget):
-    hands = [deal(np.array(lengths), rank, ranks, budget) for rank in range(ranks)]
+    hands = [assign_micro_batches(np.array(lengths), rank, ranks, budget) for rank in range(ranks)]
     parts = [part for hand in hands for part in hand]
     assert len(set(map(len, hands))) == 1
     assert sorted(row for part in parts for row in part) == list(range(len(lengths)))
@@ -136,9 +136,9 @@ def test_every_row_is_dealt_once_within_the_budget_in_equally_many_parts(lengths
 
 
 def test_micro_batches_are_few_and_even_and_a_long_row_weighs_more():
-    assert sorted(map(len, deal(np.full(10, 10), 0, 1, 90))) == [5, 5]
-    assert len(deal(np.array([3, 3, 2, 2, 2]), 0, 1, 6)) == 2
-    assert deal(np.array([32768, *[1000] * 50]), 0, 2, 10**6) == [[0]]
+    assert sorted(map(len, assign_micro_batches(np.full(10, 10), 0, 1, 90))) == [5, 5]
+    assert len(assign_micro_batches(np.array([3, 3, 2, 2, 2]), 0, 1, 6)) == 2
+    assert assign_micro_batches(np.array([32768, *[1000] * 50]), 0, 2, 10**6) == [[0]]
 
 
 @pytest.mark.parametrize(("ranks", "budget"), [(1, 10**6), (2, 150), (3, 50), (9, 200)])
@@ -188,7 +188,7 @@ def test_a_damaged_image_points_to_a_checkpoint_only_if_one_is_kept(trial):
 
 
 def test_an_error_in_the_thread_reaches_the_loop_in_its_turn():
-    made = ahead(1 / number for number in (1, 0))
+    made = prefetch(1 / number for number in (1, 0))
     assert next(made) == 1
     with pytest.raises(ZeroDivisionError):
         next(made)

@@ -17,10 +17,11 @@ import pytest
 from support.dataset import CHATML, byte_tokenizer, chat, load, marked, settings_for, texts, write_jsonl
 
 import data
-from zeroloop.compute import Batch
 from zeroloop.config import Settings, UserError
 from zeroloop.dataset import cache, workers
-from zeroloop.rows import Encoder, prepare
+from zeroloop.dataset.cache import tokenize_dataset
+from zeroloop.dataset.chat.tokenizer import ChatTokenizer
+from zeroloop.dataset.collation import collate
 
 ROWS = [{"question": f"q{n}", "answer": "a" * (n + 1), "wrong": "w", "worth": n or 0.5} for n in range(6)]
 
@@ -102,7 +103,7 @@ def test_a_source_column_reaches_the_batch_though_only_some_of_its_values_are_fr
         "    return [sequence]", "    return [sequence | {'worth': np.full(len(sequence['labels']), record['worth'])}]"
     )
     rows, _ = module.load(settings_for(tmp_path, path), byte_tokenizer())
-    assert Batch.of(rows[0] + rows[2]).columns["worth"].tolist() == [0.5] * 2 + [2.0] * 4
+    assert collate(rows[0] + rows[2]).columns["worth"].tolist() == [0.5] * 2 + [2.0] * 4
     assert rows[2][0]["worth"].dtype == np.float32
 
 
@@ -111,7 +112,7 @@ def test_a_row_can_hold_two_sequences(tmp_path, path, edited):
     tokenizer = byte_tokenizer()
     rows, _ = edited("    return [sequence]", pair).load(settings_for(tmp_path, path), tokenizer)
     assert [marked(sequence, tokenizer) for sequence in rows[2]] == [chat("q2", "aaa"), chat("q2", "w")]
-    assert (rows.lengths[2], rows.trained[2], rows.longest) == (26 + 24, 4 + 2, 29)
+    assert (rows.lengths[2], rows.num_targets[2], rows.longest) == (26 + 24, 4 + 2, 29)
 
 
 def test_a_column_of_the_wrong_length_is_explained(tmp_path, path, edited):
@@ -169,7 +170,7 @@ def test_a_killed_preparation_leaves_nothing_half_valid_and_no_worker(tmp_path, 
         return data.encode(record, encoder, settings)
 
     child = multiprocessing.get_context("fork").Process(
-        target=prepare, args=(encode, Encoder(tokenizer, settings), settings)
+        target=tokenize_dataset, args=(encode, ChatTokenizer(tokenizer, settings), settings)
     )
     child.start()
     os.close(held_by_children)
@@ -179,7 +180,7 @@ def test_a_killed_preparation_leaves_nothing_half_valid_and_no_worker(tmp_path, 
     assert child.exitcode == -signal.SIGKILL and not (tmp_path / "outlived").exists()
     assert list(tmp_path.glob(".cache/tokens/*/partial/index"))
     fatal.clear()
-    assert len(prepare(encode, Encoder(tokenizer, settings), settings)) == 61
+    assert len(tokenize_dataset(encode, ChatTokenizer(tokenizer, settings), settings)) == 61
     assert not list(tmp_path.glob(".cache/tokens/*/partial"))
 
 

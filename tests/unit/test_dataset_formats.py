@@ -16,7 +16,8 @@ from support.dataset import (
 )
 
 from zeroloop.config import Settings
-from zeroloop.rows import BadRow, Record, recognise
+from zeroloop.dataset.formats import parse_example
+from zeroloop.dataset.record import BadRow, Record
 
 TOKENIZER = byte_tokenizer()
 
@@ -101,17 +102,17 @@ def test_a_column_is_found_in_any_case_however_it_is_asked_for():
 
 def test_the_answers_column_may_be_renamed_by_dataset_info_and_is_never_passed_over():
     record = Record({"ask": "q", "good": "a"}, {"prompt": "ask", "chosen": "good"})
-    assert recognise(record, Settings(), answer="chosen").messages[-1]["content"] == "a"
+    assert parse_example(record, Settings(), answer="chosen").messages[-1]["content"] == "a"
     for settings in (Settings(), Settings(text_column="text")):
         with pytest.raises(BadRow, match="chosen has no question"):
-            recognise(Record({"text": "t", "chosen": "a"}), settings, answer="chosen")
+            parse_example(Record({"text": "t", "chosen": "a"}), settings, answer="chosen")
 
 
 @pytest.mark.parametrize("more", [{"weight": 0}, {"reasoning_content": "r"}])
 def test_a_call_is_not_joined_to_a_turn_that_would_lose_its_weight_or_reasoning(more):
     call = {"from": "function_call", "value": '{"name": "add"}'} | more
     with pytest.raises(BadRow, match="message 3 is a tool call with"):
-        recognise(Record({"conversations": [*sharegpt(("human", "q"), ("gpt", "So:")), call]}), Settings())
+        parse_example(Record({"conversations": [*sharegpt(("human", "q"), ("gpt", "So:")), call]}), Settings())
 
 
 def test_sharegpt_calls_become_openai_calls():
@@ -119,7 +120,7 @@ def test_sharegpt_calls_become_openai_calls():
     turns = sharegpt(
         ("human", "q"), ("gpt", "So:"), ("function_call", json.dumps([call, call])), ("observation", "3"), ("gpt", "a")
     )
-    conversation = recognise(Record({"conversations": turns, "tools": '[{"name": "add"}]'}), Settings())
+    conversation = parse_example(Record({"conversations": turns, "tools": '[{"name": "add"}]'}), Settings())
     assert conversation.tools == [{"type": "function", "function": {"name": "add"}}]
     assert [{name: value for name, value in each.items() if name != "weight"} for each in conversation.messages] == [
         user("q"),
@@ -140,7 +141,7 @@ def test_sharegpt_calls_become_openai_calls():
     ],
 )
 def test_another_column_can_stand_in_for_the_answer(row):
-    messages = recognise(Record(row), Settings(), answer="chosen").messages
+    messages = parse_example(Record(row), Settings(), answer="chosen").messages
     assert [(message["role"], message["content"]) for message in messages] == [("user", "q"), ("assistant", "a")]
 
 
@@ -170,17 +171,17 @@ def test_another_column_can_stand_in_for_the_answer(row):
 )
 def test_a_malformed_conversation_is_explained(messages, cause):
     with pytest.raises(BadRow, match=cause):
-        recognise(Record({"messages": messages}), Settings())
+        parse_example(Record({"messages": messages}), Settings())
 
 
 def test_a_row_with_a_video_is_not_trained_without_it():
     with pytest.raises(BadRow, match="the row has videos"):
-        recognise(Record({"question": "<video>", "answer": "a", "videos": ["a.mp4"]}), Settings())
+        parse_example(Record({"question": "<video>", "answer": "a", "videos": ["a.mp4"]}), Settings())
 
 
 def test_a_named_column_that_is_missing_is_explained():
     with pytest.raises(BadRow, match="the row has no antwort, only question, answer"):
-        recognise(Record({"question": "q", "answer": "a"}), Settings(response_column="antwort"))
+        parse_example(Record({"question": "q", "answer": "a"}), Settings(response_column="antwort"))
 
 
 @needs_shared

@@ -20,9 +20,9 @@ from transformers import AutoProcessor
 
 import data
 import model_setup
-from zeroloop.compute import Batch
 from zeroloop.config import Settings, UserError
 from zeroloop.dataset import workers
+from zeroloop.dataset.collation import collate
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_tokens_labels_and_pixels_are_the_processors_own(tmp_path, tmp_path_fact
         expected = own_inputs(tiny_model(tmp_path_factory.getbasetemp(), kind), kind, each, tmp_path)
         assert rows[index][0]["input_ids"].tolist() == expected["input_ids"][0].tolist()
         assert rows[index][0]["labels"].tolist() == expected["labels"][0].tolist()
-        torch.testing.assert_close(Batch.of(rows[index]).images.get("pixel_values"), expected.get("pixel_values"))
+        torch.testing.assert_close(collate(rows[index]).images.get("pixel_values"), expected.get("pixel_values"))
 
 
 def test_every_shape_gives_the_same_row(tmp_path, load):

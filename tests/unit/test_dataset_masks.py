@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 import data
 from zeroloop.config import Settings, UserError
-from zeroloop.rows import BadRow, Encoder, Record
+from zeroloop.dataset.chat.tokenizer import ChatTokenizer
+from zeroloop.dataset.record import BadRow, Record
 
 TOKENIZER = byte_tokenizer()
 TWO_TURNS = [user("a"), assistant("b"), user("c"), assistant("d")]
@@ -246,7 +247,7 @@ def test_a_template_that_cannot_be_masked_exactly_is_refused(template, cause):
 
 def test_a_long_conversation_is_not_rendered_over_and_over(monkeypatch):
     tokenizer, rendered = byte_tokenizer(), []
-    encoder, apply = Encoder(tokenizer, Settings()), tokenizer.apply_chat_template
+    encoder, apply = ChatTokenizer(tokenizer, Settings()), tokenizer.apply_chat_template
     data.encode(Record({"messages": TWO_TURNS}), encoder, Settings())
     monkeypatch.setattr(
         tokenizer, "apply_chat_template", lambda given, **more: rendered.extend(given) or apply(given, **more)

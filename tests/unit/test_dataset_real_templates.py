@@ -10,7 +10,7 @@ from support.dataset import assistant, byte_tokenizer, encode, system, trained_t
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from zeroloop.config import Settings
-from zeroloop.rows import BadRow
+from zeroloop.dataset.record import BadRow
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

@@ -13,7 +13,7 @@ from zeroloop import compute
 from zeroloop.config import Settings
 from zeroloop.memory import estimate as memory
 from zeroloop.memory import planning as fitting
-from zeroloop.memory.estimate import GIB, Layout, Load
+from zeroloop.memory.estimate import GIB, RowLengths, TrainingLayout
 from zeroloop.model.inspection import planned_shape
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -32,9 +32,13 @@ def test_the_benchmarks_shapes_have_the_published_sizes():
 
 
 def test_less_memory_recomputes_more_and_never_more_than_it_must():
-    seven, layout, load = shape("qwen2.5-7b"), Layout(), Load(20_000, 20_000, 20_000, 0.05)
+    seven, layout, load = shape("qwen2.5-7b"), TrainingLayout(), RowLengths(20_000, 20_000, 20_000, 0.05)
     plans = [memory.fit(seven, layout, Settings(), gib * GIB, load) for gib in (130, 75, 50, 30, 18.5)]
-    assert [(plan.lean, plan.offload) for plan in plans] == [(False, False), *[(True, False)] * 3, (True, True)]
+    assert [(plan.selective_recompute, plan.offload) for plan in plans] == [
+        (False, False),
+        *[(True, False)] * 3,
+        (True, True),
+    ]
     assert all(a.recomputed < b.recomputed for a, b in itertools.pairwise(plans[1:]))
     one_fewer = replace(plans[2], recomputed=plans[2].recomputed - 1)
     peaks = [memory.peak_bytes(seven, layout, plan, 0.05) for plan in (plans[2], one_fewer)]
@@ -43,7 +47,8 @@ def test_less_memory_recomputes_more_and_never_more_than_it_must():
 
 def test_short_rows_get_smaller_micro_batches_before_any_recomputation():
     roomy, tight = (
-        memory.fit(shape("qwen2.5-1.5b"), Layout(), Settings(), gib * GIB, Load(9, 512, 8192)) for gib in (80, 12)
+        memory.fit(shape("qwen2.5-1.5b"), TrainingLayout(), Settings(), gib * GIB, RowLengths(9, 512, 8192))
+        for gib in (80, 12)
     )
     assert roomy.tokens == 8192
     assert 2048 <= tight.tokens < 8192
@@ -52,7 +57,8 @@ def test_short_rows_get_smaller_micro_batches_before_any_recomputation():
 
 def test_a_micro_batch_is_planned_for_whole_rows():
     plans = [
-        memory.fit(shape("qwen2.5-7b"), Layout(), Settings(), gib * GIB, Load(3000, 3000, 24_000)) for gib in (130, 35)
+        memory.fit(shape("qwen2.5-7b"), TrainingLayout(), Settings(), gib * GIB, RowLengths(3000, 3000, 24_000))
+        for gib in (130, 35)
     ]
     assert [plan.tokens for plan in plans] == [6000, 3000]
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from zeroloop.checkpointing import files
+from zeroloop.checkpointing import atomic, checksums
 from zeroloop.checkpointing.shard_index import Index, build_index
 from zeroloop.config import UserError, notice
 from zeroloop.run import folder, identity
@@ -60,7 +60,7 @@ class Checkpoint:
 
         def measure() -> tuple[dict[str, Any], list[dict[str, Any]]]:
             paths, entries = shards.describe(self.path)
-            sums = files.sync_and_checksum(paths)
+            sums = checksums.sync_and_checksum(paths)
             return {p.name: {"rank": run.rank, "bytes": p.stat().st_size, "checksum": sums[p]} for p in paths}, entries
 
         parts = run.gather(run.together(run.writing()(measure)))
@@ -77,14 +77,14 @@ class Checkpoint:
             "files": {name: entry for written, _ in parts for name, entry in written.items()},
             **build_index(shards.shapes, [entry for _, entries in parts for entry in entries]),
         }
-        self.manifest = json.loads(json.dumps(manifest | {"checksum": files.digest(manifest)}))
+        self.manifest = json.loads(json.dumps(manifest | {"checksum": checksums.digest(manifest)}))
         for name in self.mirrored():
             writer = manifest["files"][name]["rank"]
             self.send(run, name, writer, set(run.keepers) - {run.keepers[writer]})
         run.in_folder(self.write_manifest)
 
     def write_manifest(self) -> None:
-        files.write_text(self.path / folder.MANIFEST, json.dumps(self.manifest, separators=(",", ":")) + "\n")
+        atomic.write_text(self.path / folder.MANIFEST, json.dumps(self.manifest, separators=(",", ":")) + "\n")
 
     def mirrored(self) -> list[str]:
         """The files that every node keeps."""
@@ -95,7 +95,7 @@ class Checkpoint:
     def send(self, run: "Run", name: str, sender: int, receivers: set[int]) -> None:
         """Copy a file to other nodes, a block at a time."""
         path, size = self.path / name, self.manifest["files"][name]["bytes"]
-        lengths = [min(files.BLOCK, size - start) for start in range(0, size, files.BLOCK)]
+        lengths = [min(checksums.BLOCK_BYTES, size - start) for start in range(0, size, checksums.BLOCK_BYTES)]
 
         def transfer() -> None:
             if run.rank == sender:
@@ -106,8 +106,8 @@ class Checkpoint:
                             dist.send(block, receiver, group=run.peers.group)
             elif run.rank in receivers:
                 with suppress(FileNotFoundError):
-                    path.rename(files.unused(Path(f"{path}.damaged")))
-                with files.replacing(path) as file:
+                    path.rename(atomic.unused_path(Path(f"{path}.damaged")))
+                with atomic.atomic_file(path) as file:
                     for length in lengths:
                         block = torch.empty(length, dtype=torch.uint8)
                         dist.recv(block, sender, group=run.peers.group)
@@ -124,7 +124,7 @@ class Checkpoint:
         try:
             if (size := path.stat().st_size) != entry["bytes"]:
                 return f"has {size} bytes in the place of {entry['bytes']}"
-            return None if files.checksum(path) == entry["checksum"] else "fails its checksum"
+            return None if checksums.checksum(path) == entry["checksum"] else "fails its checksum"
         except OSError as error:
             return MISSING if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
 
@@ -211,7 +211,7 @@ class Checkpoint:
     def set_aside(self) -> None:
         """Keep it as evidence, under a name that no resume and no pruning looks at."""
         if self.path.exists():
-            self.path.rename(files.unused(self.path.with_name(f"passed-over-{self.path.name}")))
+            self.path.rename(atomic.unused_path(self.path.with_name(f"passed-over-{self.path.name}")))
 
     def delete(self) -> None:
         """Hidden first, so that a crash half-way leaves nothing that looks like a damaged checkpoint."""

@@ -15,7 +15,7 @@ class UserError(Exception):
     """A mistake in a setting, file or row. The message names the cause and the cure."""
 
 
-def say(text: str) -> None:
+def print_rank0(text: str) -> None:
     """Print on the first rank alone, above any progress bar."""
     if os.environ.get("RANK", "0") == "0":
         tqdm.write(text)
@@ -24,10 +24,10 @@ def say(text: str) -> None:
 
 def notice(text: str) -> None:
     """Report something that the user did not ask for, or may not expect."""
-    say(f"note: {text}")
+    print_rank0(f"note: {text}")
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the known word closest to `word`, or nothing if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {close[0]}?" if close else ""
@@ -43,21 +43,21 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         ) from None
 
 
-def complain(text: str) -> None:
+def print_error(text: str) -> None:
     tqdm.write(f"error: {text}", file=sys.stderr)
     sys.stderr.flush()
 
 
 def refuse_alone(text: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        complain(text)
+        print_error(text)
 
 
 refuse: Callable[[str], None] = refuse_alone  # zeroloop.run puts one here that tells the other ranks too
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def exit_on_user_error() -> Iterator[None]:
     """End the process with status 2 and one message, without a traceback, on a user's mistake."""
     try:
         yield

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zeroloop.config.ds_config import ignored_keys, parse_ds_config, without_auto
-from zeroloop.config.messages import UserError, nearest, notice
+from zeroloop.config.messages import UserError, did_you_mean, notice
 from zeroloop.config.settings import Settings
 from zeroloop.config.text import read_text
 
@@ -76,7 +76,9 @@ def optimizer_of(section: dict[str, Any], settings: Settings) -> Stated:
         )
     for key, value in params.items():
         if key not in ADAM_KEYS and (key, value) not in ADAM_FIXED.items():
-            raise UserError(f"optimizer.params.{key} in {path} is not supported.{nearest(key, ADAM_KEYS)} Remove it.")
+            raise UserError(
+                f"optimizer.params.{key} in {path} is not supported.{did_you_mean(key, ADAM_KEYS)} Remove it."
+            )
     stated = {name: (f"optimizer.params.{key}", params[key]) for key, name in SETTING_OF_ADAM.items() if key in params}
     betas = params.get("betas", ["auto", "auto"])
     if not isinstance(betas, list) or len(betas) != 2:

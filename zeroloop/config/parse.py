@@ -18,7 +18,7 @@ import yaml
 
 from zeroloop.config.foreign_keys import without_foreign_keys
 from zeroloop.config.hostfile import check_launcher
-from zeroloop.config.messages import UserError, nearest, say
+from zeroloop.config.messages import UserError, did_you_mean, print_rank0
 from zeroloop.config.overrides import Stated, stated_by_adapter, stated_by_ds_config
 from zeroloop.config.settings import Settings
 from zeroloop.config.text import read_text
@@ -38,7 +38,7 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
     check_launcher()
     recipe, flags = split_arguments(sys.argv[1:] if arguments is None else arguments)
     if "help" in flags:
-        say(help_text(kind))
+        print_rank0(help_text(kind))
         raise SystemExit(0)
     values = read_recipe(kind, Path(recipe)) if recipe else {}
     values |= convert_all(kind, flags, "on the command line", values.get("precision"))
@@ -140,7 +140,7 @@ def convert_all(kind: type[Settings], written: dict[str, Any], where: str, preci
             written["precision"] = name if on else "auto"
     for name in written:
         if name not in known:
-            raise UserError(f"Unknown setting {name} {where}.{nearest(name, known)} --help lists them all.")
+            raise UserError(f"Unknown setting {name} {where}.{did_you_mean(name, known)} --help lists them all.")
     return {name: convert(known[name], hints[name], value, where) for name, value in written.items()}
 
 

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from zeroloop.config.messages import UserError, nearest
+from zeroloop.config.messages import UserError, did_you_mean
 
 
 def read_text(path: str | Path, what: str) -> str:
@@ -12,7 +12,7 @@ def read_text(path: str | Path, what: str) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
-        hint = nearest(str(path), map(str, path.parent.glob(f"*{path.suffix}")))
+        hint = did_you_mean(str(path), map(str, path.parent.glob(f"*{path.suffix}")))
         raise UserError(f"Cannot read the {what} {path}: {error.strerror}.{hint or ' Check the path.'}") from None
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:

@@ -14,14 +14,16 @@ from typing import Any
 from filelock import FileLock
 
 from zeroloop.config import Settings, UserError
-from zeroloop.dataset.chat.tokenizer import Encoder
+from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.images import stamp
 from zeroloop.dataset.sources import find_sources, hash_file
-from zeroloop.dataset.store import Rows, read_facts
+from zeroloop.dataset.store import TokenizedDataset, read_facts
 from zeroloop.dataset.workers import Encode, Job, write_rows
 
 
-def prepare(encode: Encode, encoder: Encoder, settings: Settings, held_out: bool = False) -> Rows:
+def tokenize_dataset(
+    encode: Encode, encoder: ChatTokenizer, settings: Settings, held_out: bool = False
+) -> TokenizedDataset:
     """The rows of `dataset`, or of `eval_dataset`, through `encode(record, encoder, settings)` or from the cache."""
     names = settings.eval_dataset if held_out else settings.dataset
     sources = [source for name in names for source in find_sources(name, settings, held_out)]
@@ -42,7 +44,7 @@ def prepare(encode: Encode, encoder: Encoder, settings: Settings, held_out: bool
             f"Cannot keep the tokens in {root.parent}: {error}. Make room, or set token_cache_dir."
         ) from None
     folder, facts = found
-    return Rows(folder, facts | {"sources": [source.label for source in sources]}, encoder.processor)
+    return TokenizedDataset(folder, facts | {"sources": [source.label for source in sources]}, encoder.processor)
 
 
 def cache_root(settings: Settings) -> Path:

@@ -61,7 +61,7 @@ def known_columns(settings: Settings) -> set[str]:
     return {*named_columns(settings).values(), *(name for names in COLUMNS.values() for name in names)}
 
 
-def recognise(record: Record, settings: Settings, answer: str | None = None) -> Conversation | str:
+def parse_example(record: Record, settings: Settings, answer: str | None = None) -> Conversation | str:
     """The row as a conversation, or as a string if it is plain text.
 
     `answer` names a column that holds the answer, such as `chosen`, in place of the usual one.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zeroloop.config import UserError
-from zeroloop.dataset.images import DECODERS, Picture
+from zeroloop.dataset.images import DECODERS, ImageRef
 from zeroloop.dataset.record import BadRow
 
 
@@ -22,7 +22,7 @@ class Processor:
         text = self.token * len(images)
         return self.own(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
 
-    def text_of(self, picture: Picture) -> str:
+    def text_of(self, picture: ImageRef) -> str:
         """What the processor writes for the picture, learnt from a blank of its size. It notes its `tokens`."""
         from PIL import Image
 
@@ -39,7 +39,7 @@ class Processor:
         (text, picture.tokens), picture.processor = self.texts[key], self
         return text
 
-    def within(self, sequence: Mapping[str, Any]) -> list[Picture]:
+    def within(self, sequence: Mapping[str, Any]) -> list[ImageRef]:
         """The images of a sequence that was cut short, without those that it has lost whole."""
         left = np.count_nonzero(sequence["input_ids"] == self.token_id)
         for count, picture in enumerate(sequence["images"]):
@@ -63,10 +63,10 @@ class Processor:
                     "that is typed in an answer or in plain text; an edited data.py must keep a sequence's `images`."
                 )
 
-    def pixels(self, pictures: Sequence[Picture], input_ids: Any = None) -> dict[str, Any]:
+    def pixels(self, pictures: Sequence[ImageRef], input_ids: Any = None) -> dict[str, Any]:
         """The model's inputs as if one row held all the pictures. Given `input_ids`, also their marks in those."""
         with ThreadPoolExecutor(DECODERS) as pool:
-            inputs = self.call(list(pool.map(Picture.decode, pictures)))
+            inputs = self.call(list(pool.map(ImageRef.decode, pictures)))
         if (inputs["input_ids"] == self.token_id).sum() != sum(picture.tokens for picture in pictures):
             raise UserError(
                 f"{type(self.own).__name__} gives {pictures[0].name} another length than its size implies. "

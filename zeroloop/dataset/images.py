@@ -30,7 +30,7 @@ class DamagedImage(UserError):
 
 
 @dataclass
-class Picture:
+class ImageRef:
     row: str  # the file and line that name it
     path: str  # empty if the row holds the image itself
     content: str  # in that case the encoded file, in base64
@@ -61,12 +61,12 @@ class Picture:
         return upright
 
 
-def dump_pictures(pictures: Sequence[Picture]) -> bytes:
+def dump_pictures(pictures: Sequence[ImageRef]) -> bytes:
     return json.dumps([vars(each) | {"processor": None} for each in pictures]).encode() if pictures else b""
 
 
-def load_pictures(raw: bytes, processor: Any) -> list[Picture]:
-    return [Picture(**each | {"processor": processor}) for each in json.loads(raw)]
+def load_pictures(raw: bytes, processor: Any) -> list[ImageRef]:
+    return [ImageRef(**each | {"processor": processor}) for each in json.loads(raw)]
 
 
 def digest_of(raw: bytes) -> str:
@@ -108,7 +108,7 @@ def as_rgb(image: Any) -> Any:
     return image.convert("RGB")
 
 
-def read_header(record: Record, written: Any) -> Picture:
+def read_header(record: Record, written: Any) -> ImageRef:
     """`written` is a path, a data URL, bytes, or an object that holds one of those."""
     pillow = require("PIL.Image", "images", "A row with an image")
     path = ""
@@ -134,7 +134,7 @@ def read_header(record: Record, written: Any) -> Picture:
         raise BadRow(
             f"the image {path or 'in it'} cannot be read: {reason(error)}. Save it again as JPEG, PNG, WebP or TIFF."
         ) from None
-    return Picture(record.place, path, "" if path else base64.b64encode(raw).decode(), digest_of(raw), size)
+    return ImageRef(record.place, path, "" if path else base64.b64encode(raw).decode(), digest_of(raw), size)
 
 
 def source_of(written: Any) -> str | bytes:

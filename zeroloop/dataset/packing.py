@@ -18,7 +18,7 @@ ATTENTION_PARITY = 32768
 
 
 @lru_cache(maxsize=2)
-def shuffled(count: int, key: str) -> np.ndarray:
+def seeded_permutation(count: int, key: str) -> np.ndarray:
     """The numbers below `count` in an order that depends on `key` alone.
 
     NumPy's generators may change between releases, and a saved run must go on with the same rows. SHAKE cannot.
@@ -33,7 +33,7 @@ def cost(lengths: np.ndarray) -> np.ndarray:
     return lengths * (1 + lengths / ATTENTION_PARITY)
 
 
-def deal(lengths: np.ndarray, rank: int, ranks: int, budget: int) -> list[list[int]]:
+def assign_micro_batches(lengths: np.ndarray, rank: int, ranks: int, budget: int) -> list[list[int]]:
     """This rank's micro-batches, as positions in `lengths`. Every rank gets as many, so some may be empty.
 
     A micro-batch holds at most `budget` tokens, unless it is a single row.
@@ -77,7 +77,7 @@ def pack(rows: Sequence[int], sizes: Sequence[int], budget: int) -> list[list[in
     return parts
 
 
-def ahead(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
+def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
     """`items`, made in a thread while the caller is busy. Its errors are raised here, and closing this ends it."""
     source, pool = iter(items), ThreadPoolExecutor(1, thread_name_prefix="rows")
 

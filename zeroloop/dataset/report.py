@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from zeroloop.config import Settings, UserError, say
-from zeroloop.dataset.images import Picture
-from zeroloop.dataset.store import UNTRAINED, Rows
+from zeroloop.config import Settings, UserError, print_rank0
+from zeroloop.dataset.images import ImageRef
+from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset
 
 SKIPPED = "dropped as malformed"
 EXAMPLES = 3
@@ -42,7 +42,7 @@ class Tally:
         return lines
 
 
-def report(rows: Rows, held_out: Rows | None) -> None:
+def print_dataset_report(rows: TokenizedDataset, held_out: TokenizedDataset | None) -> None:
     """Print what was kept, cut and dropped, how long the rows are, and how much of them is trained."""
     lines = origin(rows)
     if held_out and held_out.facts is not rows.facts:
@@ -54,10 +54,10 @@ def report(rows: Rows, held_out: Rows | None) -> None:
             lines.append(f"  {seen:,} of them also occur in training, which flatters eval_loss")
     if rows.has_images or (held_out and held_out.has_images):
         lines.append(f"Images are {rows.processor.resizing()}")
-    say("\n".join(lines))
+    print_rank0("\n".join(lines))
 
 
-def origin(rows: Rows) -> list[str]:
+def origin(rows: TokenizedDataset) -> list[str]:
     sources, tally = rows.facts["sources"], Tally(**rows.facts["tally"])
     names = ", ".join(sources[:EXAMPLES]) + (f" and {len(sources) - EXAMPLES} more" if sources[EXAMPLES:] else "")
     kept = rows.facts["kept"]
@@ -67,28 +67,28 @@ def origin(rows: Rows) -> list[str]:
     ]
 
 
-def statistics(title: str, rows: Rows) -> str:
+def statistics(title: str, rows: TokenizedDataset) -> str:
     median, most, nearly_all, longest = np.percentile(rows.lengths, [50, 90, 99, 100], method="inverted_cdf")
     return (
-        f"{title}: {len(rows):,} rows, {rows.lengths.sum():,} tokens, {rows.trained.sum() / rows.lengths.sum():.0%} "
+        f"{title}: {len(rows):,} rows, {rows.lengths.sum():,} tokens, {rows.num_targets.sum() / rows.lengths.sum():.0%} "
         f"trained. Length: median {median:,}, 90% {most:,}, 99% {nearly_all:,}, longest {longest:,}"
     )
 
 
-def preview_rows(rows: Rows, tokenizer: Any, settings: Settings) -> None:
+def preview_rows(rows: TokenizedDataset, tokenizer: Any, settings: Settings) -> None:
     """Do what `preview` and `preview_file` ask, on the first rank alone."""
     show_rows(rows, settings.preview, tokenizer)
     if settings.preview_file and os.environ.get("RANK", "0") == "0":
         save_rows(rows, settings.preview_file)
 
 
-def show_rows(rows: Rows, count: int, tokenizer: Any) -> None:
+def show_rows(rows: TokenizedDataset, count: int, tokenizer: Any) -> None:
     """Print the first rows, with the trained tokens between ⟦ and ⟧, and in green on a terminal."""
     opening, closing = ("\033[32m⟦", "⟧\033[0m") if sys.stdout.isatty() else ("⟦", "⟧")
     for index in range(min(count, len(rows))):
-        say(f"\n--- Row {index + 1}: {rows.lengths[index]:,} tokens, {rows.trained[index]:,} trained")
+        print_rank0(f"\n--- Row {index + 1}: {rows.lengths[index]:,} tokens, {rows.num_targets[index]:,} trained")
         for sequence in rows[index]:
-            trained = sequence["labels"] != UNTRAINED
+            trained = sequence["labels"] != IGNORE_INDEX
             trained[0] = False  # nothing predicts the first token
             pieces = []
             for marked, run in itertools.groupby(
@@ -98,7 +98,7 @@ def show_rows(rows: Rows, count: int, tokenizer: Any) -> None:
                 text = counted(text) if "images" in sequence else text
                 pieces.append(opening + text + closing if marked else text)
             encoding = sys.stdout.encoding or "utf-8"
-            say("".join(pieces).encode(encoding, "backslashreplace").decode(encoding))
+            print_rank0("".join(pieces).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def counted(text: str) -> str:
@@ -107,10 +107,10 @@ def counted(text: str) -> str:
 
 
 def as_json(value: Any) -> Any:
-    return value.name if isinstance(value, Picture) else value.tolist()
+    return value.name if isinstance(value, ImageRef) else value.tolist()
 
 
-def save_rows(rows: Rows, path: str) -> None:
+def save_rows(rows: TokenizedDataset, path: str) -> None:
     """Write each sequence as a JSON line of its columns."""
     try:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -120,4 +120,4 @@ def save_rows(rows: Rows, path: str) -> None:
                     file.write(json.dumps(sequence, default=as_json) + "\n")
     except OSError as error:
         raise UserError(f"Cannot write preview_file {path}: {error.strerror}. Name another file.") from None
-    say(f"Wrote {len(rows):,} rows to {path}")
+    print_rank0(f"Wrote {len(rows):,} rows to {path}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from zeroloop.config import Settings, UserError, notice
-from zeroloop.config.messages import nearest
+from zeroloop.config.messages import did_you_mean
 from zeroloop.config.text import read_text
 from zeroloop.dataset.readers import SUFFIXES, numbered, read_file, suffix
 from zeroloop.dataset.record import plain
@@ -105,9 +105,9 @@ def find_sources(name: str, settings: Settings, held_out: bool) -> list[Source]:
         Path(parts[1]).is_dir() or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", parts[1]) and not is_path(parts[1]))
     ):
         config = parts[2] or settings.dataset_config
-        return [from_datasets(parts[1], config, parts[3] or split, held_out, nearest(name, entries))]
+        return [from_datasets(parts[1], config, parts[3] or split, held_out, did_you_mean(name, entries))]
     beside = [str(path) for parent in (Path(name).parent, folder) for path in parent.glob("*")]
-    raise UserError(f"No data file matches {name}.{nearest(name, [*beside, *entries]) or ' Check the path.'}")
+    raise UserError(f"No data file matches {name}.{did_you_mean(name, [*beside, *entries]) or ' Check the path.'}")
 
 
 def is_path(name: str) -> bool:

@@ -18,7 +18,7 @@ from zeroloop.config import UserError
 from zeroloop.dataset.images import DECODERS, dump_pictures, load_pictures
 from zeroloop.dataset.record import BadRow
 
-UNTRAINED = -100
+IGNORE_INDEX = -100
 ENTRY = np.dtype(
     [(name, "<i4") for name in ("sequences", "length", "trained", "longest", "largest_id")] + [("digest", "S16")]
 )
@@ -40,7 +40,7 @@ class Block:
     def add(self, row: Sequence[Mapping[str, Any]]) -> bool:
         """Append a row, unless none of its tokens is trained."""
         sequences = [checked(sequence) for sequence in row]
-        trained = sum(np.count_nonzero(sequence["labels"][1:] != UNTRAINED) for sequence in sequences)
+        trained = sum(np.count_nonzero(sequence["labels"][1:] != IGNORE_INDEX) for sequence in sequences)
         if not trained:
             return False
         # Saved runs are recognised by this digest, so what enters it must never change.
@@ -85,11 +85,14 @@ def checked(sequence: Mapping[str, Any]) -> dict[str, np.ndarray]:
         raise BadRow(
             f"data.py made a sequence of {found}. It needs input_ids and labels, and a number per token in each column."
         )
-    for name, ids in (("input_ids", arrays["input_ids"]), ("labels", arrays["labels"][arrays["labels"] != UNTRAINED])):
+    for name, ids in (
+        ("input_ids", arrays["input_ids"]),
+        ("labels", arrays["labels"][arrays["labels"] != IGNORE_INDEX]),
+    ):
         if len(odd := ids[(ids < 0) | (ids % 1 != 0)]):
             raise BadRow(
                 f"data.py made a sequence whose {name} holds {odd[0]}, which is no token. "
-                f"Mark an untrained token with {UNTRAINED} in labels, and keep other numbers in a column of their own."
+                f"Mark an untrained token with {IGNORE_INDEX} in labels, and keep other numbers in a column of their own."
             )
     return arrays
 
@@ -125,7 +128,7 @@ def read_facts(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-class Rows:
+class TokenizedDataset:
     """Prepared rows, mapped from the cache. `rows[i]` is a list of sequences, each a dict of per-token arrays.
 
     A sequence with images also lists them under `images`. They are decoded only when a batch is made of it.
@@ -148,12 +151,12 @@ class Rows:
     def choose(self, entries: np.ndarray, first_sequence: np.ndarray) -> None:
         self.entries, self.first_sequence = entries, first_sequence
         self.lengths = entries["length"].astype(np.int64)  # tokens in each row
-        self.trained = entries["trained"].astype(np.int64)  # of those, the ones that are predicted and trained
+        self.num_targets = entries["trained"].astype(np.int64)  # of those, the ones that are predicted and trained
         self.longest = int(entries["longest"].max(initial=0))  # the longest single sequence
         self.largest_id = int(entries["largest_id"].max(initial=0))
         self.fingerprint = hashlib.sha256(entries["digest"].tobytes()).hexdigest()  # of the content, in order
 
-    def select(self, indices: np.ndarray) -> "Rows":
+    def select(self, indices: np.ndarray) -> "TokenizedDataset":
         """These rows alone, in the order of the files."""
         chosen, indices = copy(self), np.sort(indices)
         chosen.choose(self.entries[indices], self.first_sequence[indices])

@@ -19,14 +19,14 @@ from typing import Any
 from tqdm import tqdm
 
 from zeroloop.config import Settings, UserError
-from zeroloop.dataset.chat.tokenizer import Encoder
+from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.formats import known_columns
 from zeroloop.dataset.record import BadRow, Record, check_limits
 from zeroloop.dataset.report import SKIPPED, Tally
 from zeroloop.dataset.sources import Source
 from zeroloop.dataset.store import Block, Writer
 
-Encode = Callable[[Record, Encoder, Any], list[dict[str, Any]]]
+Encode = Callable[[Record, ChatTokenizer, Any], list[dict[str, Any]]]
 Chunk = list[tuple[int, str, Any]]  # each row's source, place and values
 
 CHUNK_CHARACTERS = 2**17
@@ -56,7 +56,7 @@ class Result:
 
 
 class Job:
-    def __init__(self, sources: list[Source], encode: Encode, encoder: Encoder, settings: Settings) -> None:
+    def __init__(self, sources: list[Source], encode: Encode, encoder: ChatTokenizer, settings: Settings) -> None:
         self.sources, self.encode, self.encoder = sources, encode, encoder
         self.workers = settings.preprocessing_num_workers or usable_cores()
         self.folders = [source.folders(settings) for source in sources]

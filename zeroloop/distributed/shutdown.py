@@ -82,9 +82,9 @@ class Ending:
             self.record(RUNNING, "Another rank has died.")
             return 1
         if state == STOPPED:
-            messages.say(message)
+            messages.print_rank0(message)
         elif speak:
-            messages.complain(message)
+            messages.print_error(message)
         self.record(state, message)
         if ranks.store is not None:
             with suppress(dist.DistError):
@@ -105,7 +105,7 @@ def refuse_before_joining(message: str) -> None:
     ranks = Ranks()
     status, first = Status(ranks.local_rank == 0), ranks.local_rank == 0
     if first:  # at once, since the other nodes may not even have been started
-        messages.complain(message)
+        messages.print_error(message)
         status.end(REFUSED, message)
     with suppress(UserError, dist.DistError):
         ranks.meet(message, timedelta(minutes=2), spoke=first)

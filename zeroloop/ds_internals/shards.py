@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zeroloop.checkpointing.files import digest
+from zeroloop.checkpointing.checksums import digest
 from zeroloop.checkpointing.shard_index import Index, Piece
 from zeroloop.config import UserError, notice
 

@@ -29,17 +29,17 @@ class Pass:
     rotary: dict[str, tuple[Tensor, Tensor]]  # cos and sin, for each type of layer
     row_keys: Tensor | None  # decide the adapters' dropout; None turns it off
     adapters: bool
-    lean: bool
+    selective_recompute: bool
     gradients: Gradients = field(default_factory=dict)
     first: bool = True  # to reach the matrices' gradients, which it overwrites where a later tile adds
 
     def tile(self, tokens: slice) -> "Pass":
         row_keys = None if self.row_keys is None else self.row_keys[tokens]
-        return replace(self, row_keys=row_keys, lean=False, first=not tokens.start)
+        return replace(self, row_keys=row_keys, selective_recompute=False, first=not tokens.start)
 
     def recall(self, x: Tensor, again: Callable[[], Tensor] | None) -> Callable[[], Tensor]:
         """Gives x on the way back. A lean pass drops it and calls `again`."""
-        return again if again and self.lean else lambda: x
+        return again if again and self.selective_recompute else lambda: x
 
 
 def random_keys(shape: Sequence[int], device: torch.device, generator: torch.Generator | None = None) -> Tensor:

@@ -53,7 +53,7 @@ class Graphs:
     @torch.no_grad()
     def stand_ins(self, x: Tensor, now: Pass) -> list[Layers] | None:
         """What to call in place of each segment's layers, or None if this micro-batch must run without graphs."""
-        tokens, sequences = len(x), len(now.packing.boundaries) - 1
+        tokens, sequences = len(x), len(now.packing.cu_seqlens) - 1
         if self.failed or self.waiting() or tokens > self.most or now.packing.longest > self.longest:
             return None
         if not self.sets:
@@ -109,8 +109,8 @@ class Graphs:
 
         self.input, self.result = room(x), room(x)  # `result` carries the output, its gradient, and the input's
         self.rotary = {kind: (room(cos), room(sin)) for kind, (cos, sin) in now.rotary.items()}
-        self.row_keys = room(now.packing.boundaries)
-        self.boundaries = now.packing.boundaries.new_zeros(2 * self.most + 2)
+        self.row_keys = room(now.packing.cu_seqlens)
+        self.cu_seqlens = now.packing.cu_seqlens.new_zeros(2 * self.most + 2)
         places = {flat: (place, len(flat)) for _, flats in self.segments for place, flat in enumerate(flats)}
         buffers = {place: x.new_empty(place[1]) for place in set(places.values())}  # segments take turns in them
         self.gradients = {flat: buffers[place] for flat, place in places.items()}
@@ -118,18 +118,18 @@ class Graphs:
 
     def fill(self, x: Tensor, now: Pass, size: int, slots: int) -> Pass:
         """Copy the micro-batch into the fixed buffers. Zeros fill the rest, as one more sequence and empty ones."""
-        tokens, edges = len(x), len(now.packing.boundaries)
+        tokens, edges = len(x), len(now.packing.cu_seqlens)
         self.input[:tokens] = x
         self.input[tokens:size] = 0
         for kind, (cos, sin) in self.rotary.items():
             cos[:tokens], sin[:tokens] = now.rotary[kind]
         if now.row_keys is not None:
             self.row_keys[:tokens] = now.row_keys
-        self.boundaries[:edges] = now.packing.boundaries
-        self.boundaries[edges : slots + 2] = size
+        self.cu_seqlens[:edges] = now.packing.cu_seqlens
+        self.cu_seqlens[edges : slots + 2] = size
         return replace(
             now,
-            packing=Packing(self.boundaries[: slots + 2], size if size == self.most else min(size, self.longest), None),
+            packing=Packing(self.cu_seqlens[: slots + 2], size if size == self.most else min(size, self.longest), None),
             rotary={kind: (cos[:size], sin[:size]) for kind, (cos, sin) in self.rotary.items()},
             row_keys=None if now.row_keys is None else self.row_keys[:size],
             gradients=self.gradients,

@@ -16,7 +16,7 @@ from zeroloop.fast.cuda_graphs import Graphs, Layers
 from zeroloop.fast.flat_parameters import flatten, group_numbers
 from zeroloop.fast.layer import Layer, activation_of
 from zeroloop.fast.operations import ACTIVATIONS, Operations
-from zeroloop.memory.estimate import SEGMENT_ELEMENTS, Plan
+from zeroloop.memory.estimate import SEGMENT_ELEMENTS, MemoryPlan
 from zeroloop.model.attention import Packing
 from zeroloop.model.probe import hooked
 
@@ -73,7 +73,7 @@ class Through(torch.autograd.Function):
 
 class FusedDecoder:
     def __init__(self, decoder: Any, optimizer: torch.optim.Optimizer, operations: Operations) -> None:
-        self.decoder, self.operations, self.plan = decoder, operations, Plan(0)
+        self.decoder, self.operations, self.plan = decoder, operations, MemoryPlan(0)
         groups = group_numbers(optimizer)
         self.layers = [Layer(layer, decoder.config, number, groups) for number, layer in enumerate(decoder.layers)]
         self.pieces = [piece for layer in self.layers for piece in layer.pieces()]
@@ -107,12 +107,12 @@ class FusedDecoder:
             self.rotary(embeddings, position_ids),
             random_keys([len(embeddings)], embeddings.device) if self.dropout and self.decoder.training else None,
             adapters=bool(self.adapters) and not self.adapters[0].disable_adapters,
-            lean=self.plan.lean,
+            selective_recompute=self.plan.selective_recompute,
         )
         x = embeddings
         if not torch.is_grad_enabled():
             for layer in self.layers:
-                x = layer.forgetful(x, now, lambda: embeddings)[0]
+                x = layer.checkpointed(x, now, lambda: embeddings)[0]
             return self.decoder.norm(x[positions])
         host = HostStack(x.device) if self.plan.offload and x.is_cuda else None
         replays = self.graphs.stand_ins(x, now) if self.graphs else None
@@ -135,7 +135,7 @@ class FusedDecoder:
         for number in span:
             # The first layers are the recomputed ones: the backward pass reaches them when memory is emptiest.
             if number < self.plan.recomputed:
-                x, back = self.layers[number].forgetful(x, now, host.push(x) if host else x.detach)
+                x, back = self.layers[number].checkpointed(x, now, host.push(x) if host else x.detach)
             else:
                 x, back = self.layers[number](x, now)
             backs.append(back)

@@ -80,7 +80,7 @@ class Layer:
 
         return y, back
 
-    def forgetful(self, x: Tensor, now: Pass, recall: Callable[[], Tensor]) -> tuple[Tensor, Back]:
+    def checkpointed(self, x: Tensor, now: Pass, recall: Callable[[], Tensor]) -> tuple[Tensor, Back]:
         """The same, keeping nothing: the way back starts again from `recall()`, which must give x."""
         tiles = [slice(start, start + TILE_TOKENS) for start in range(0, len(x), TILE_TOKENS)]
         y = self.attention(x, now)[0]

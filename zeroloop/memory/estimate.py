@@ -18,7 +18,7 @@ GROUP_ELEMENTS = 2**28  # the most in one of the optimizer's groups, unless one 
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """A model's sizes, in elements."""
 
     parameters: int
@@ -41,7 +41,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TrainingLayout:
     """Where the model's state lives, and how its layers run."""
 
     ranks: int = 1
@@ -59,7 +59,7 @@ class Layout:
     adapted_gate: bool = False  # the MLP's adapters are computed inside its activation, whose output is not kept
 
     @classmethod
-    def of(cls, ds_config: dict[str, Any], settings: Settings, ranks: int, fused: bool) -> "Layout":
+    def of(cls, ds_config: dict[str, Any], settings: Settings, ranks: int, fused: bool) -> "TrainingLayout":
         stage = ds_config["zero_optimization"]["stage"]
         lora, targets = settings.finetuning_type == "lora", set(settings.lora_target)
         whole_mlp = targets <= {"all", "all-linear"} or targets >= {"gate_proj", "up_proj", "down_proj"}
@@ -78,22 +78,22 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """How a micro-batch trades time for memory."""
 
     tokens: int
-    lean: bool = False  # norms and the MLP's activation are computed again, which is nearly free
+    selective_recompute: bool = False  # norms and the MLP's activation are computed again, which is nearly free
     recomputed: int = 0  # layers that keep only their input
     offload: bool = False  # and keep that on the host
     chunk_logits: int = CHUNK_LOGITS
 
 
-def moment_bytes(shape: Shape, layout: Layout) -> int:
+def moment_bytes(shape: ModelShape, layout: TrainingLayout) -> int:
     """Adam's two moments, which do not exist before the first step."""
     return 0 if layout.offload_optimizer else 2 * layout.optimizer_width * shape.trained // layout.ranks
 
 
-def state_bytes(shape: Shape, layout: Layout) -> float:
+def state_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     """Weights, gradients and the optimizer: what stays whatever the micro-batch."""
     weights: float = layout.width * shape.parameters
     if layout.quantised:
@@ -112,22 +112,22 @@ def state_bytes(shape: Shape, layout: Layout) -> float:
     return weights + master + moment_bytes(shape, layout) + gradients
 
 
-def kept_per_token(shape: Shape, layout: Layout, lean: bool) -> float:
+def kept_per_token(shape: ModelShape, layout: TrainingLayout, selective_recompute: bool) -> float:
     """The elements that one layer keeps for the backward pass."""
     hidden, inner, attention = shape.hidden, shape.intermediate, 2 * (shape.query + shape.key)
     sandwich = 2 * hidden + shape.query + shape.key if shape.sandwich else 0
     if layout.fused:
         cheap = 2 * hidden + (0 if layout.adapted_gate else inner)
-        return 2 * hidden + attention + 2 * inner + sandwich + (0 if lean else cheap)
+        return 2 * hidden + attention + 2 * inner + sandwich + (0 if selective_recompute else cheap)
     dropped = 1.5 * (6 * hidden + inner) if layout.dropout else 0  # each adapter's own input, and its mask
     return 8 * hidden + attention + 4 * inner + 4 * sandwich + dropped
 
 
-def pass_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float) -> float:
+def pass_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float) -> float:
     """The most that one micro-batch's forward and backward passes hold."""
     tokens, hidden, inner = plan.tokens, shape.hidden, shape.intermediate
     inputs = min(plan.recomputed, 2) if plan.offload else plan.recomputed
-    layer = kept_per_token(shape, layout, plan.lean)
+    layer = kept_per_token(shape, layout, plan.selective_recompute)
     kept = tokens * ((shape.layers - plan.recomputed) * layer + (inputs + 2) * hidden)
 
     attention = tokens * (2 * hidden + 6 * shape.query)
@@ -157,7 +157,7 @@ def pass_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float) -
     return layout.width * (tokens * shape.tower_kept + max(text, tokens * shape.tower))
 
 
-def update_bytes(shape: Shape, layout: Layout) -> float:
+def update_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     """What `engine.step` holds for a moment: copies of the largest piece of the gradient."""
     table = shape.vocabulary * shape.hidden if shape.head_trained else 0
     if layout.offload_optimizer:
@@ -170,31 +170,31 @@ def update_bytes(shape: Shape, layout: Layout) -> float:
     return 8 * largest / layout.ranks  # the norm is taken in fp64
 
 
-def peak_bytes(shape: Shape, layout: Layout, plan: Plan, trained_share: float = 1.0) -> float:
+def peak_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float = 1.0) -> float:
     passes, update = pass_bytes(shape, layout, plan, trained_share), update_bytes(shape, layout)
     return state_bytes(shape, layout) + (passes + update if layout.graphs else max(passes, update))
 
 
-def usable(budget: float, layout: Layout) -> float:
+def usable(budget: float, layout: TrainingLayout) -> float:
     """The allocator cannot use every byte, and several ranks need room for NCCL's buffers besides."""
     return budget * (0.96 if layout.ranks == 1 else 0.91)
 
 
-def savings(shape: Shape, layout: Layout, checkpointing: bool | str) -> Iterator[Plan]:
+def savings(shape: ModelShape, layout: TrainingLayout, checkpointing: bool | str) -> Iterator[MemoryPlan]:
     """The ways to save memory that the setting allows, fastest first."""
-    lean = Plan(0, lean=layout.fused, chunk_logits=CHUNK_LOGITS // 4)
+    selective_recompute = MemoryPlan(0, selective_recompute=layout.fused, chunk_logits=CHUNK_LOGITS // 4)
     if checkpointing is not True:
-        yield Plan(0)
-        yield lean
+        yield MemoryPlan(0)
+        yield selective_recompute
     if checkpointing is not False:
         for layers in range(shape.layers if checkpointing is True else 1, shape.layers + 1):
-            yield replace(lean, recomputed=layers)
+            yield replace(selective_recompute, recomputed=layers)
         if layout.fused:
-            yield replace(lean, recomputed=shape.layers, offload=True)
+            yield replace(selective_recompute, recomputed=shape.layers, offload=True)
 
 
 @dataclass(frozen=True)
-class Load:
+class RowLengths:
     """A rank's rows, in tokens."""
 
     shortest: int
@@ -203,7 +203,7 @@ class Load:
     trained_share: float = 1.0
 
 
-def fit(shape: Shape, layout: Layout, settings: Settings, budget: float, load: Load) -> Plan:
+def fit(shape: ModelShape, layout: TrainingLayout, settings: Settings, budget: float, load: RowLengths) -> MemoryPlan:
     """The fastest plan within `budget` bytes, or else the smallest.
 
     A micro-batch must hold the longest row, and has no use for more than a step, or for room that no row fits into.
@@ -215,7 +215,7 @@ def fit(shape: Shape, layout: Layout, settings: Settings, budget: float, load: L
     else:
         most = enough = fewest = max(longest, min(wanted, settings.micro_batch_tokens))
 
-    def filled(plan: Plan, tokens: int) -> Plan:
+    def filled(plan: MemoryPlan, tokens: int) -> MemoryPlan:
         return replace(plan, tokens=min(tokens, tokens // load.shortest * longest))
 
     plans = list(savings(shape, layout, settings.gradient_checkpointing))
@@ -228,8 +228,8 @@ def fit(shape: Shape, layout: Layout, settings: Settings, budget: float, load: L
 
 
 def try_graphs(
-    shape: Shape, layout: Layout, plan: Plan, fit_to: Callable[[Layout], Plan]
-) -> tuple[Layout, Plan, str | None]:
+    shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, fit_to: Callable[[TrainingLayout], MemoryPlan]
+) -> tuple[TrainingLayout, MemoryPlan, str | None]:
     """The layout and the plan with CUDA graphs, which hold memory of their own; or as they were, and the reason."""
     if plan.tokens > AMPLE_TOKENS and shape.head_size <= 128:
         return layout, plan, "rows this long have a faster attention kernel outside them"
@@ -254,12 +254,12 @@ def candidate_configs(settings: Settings, ranks: int, unified: bool) -> Iterator
 
 
 def recommend(
-    shape: Shape, settings: Settings, ranks: int, fused: bool, budget: float, longest: int, unified: bool = False
+    shape: ModelShape, settings: Settings, ranks: int, fused: bool, budget: float, longest: int, unified: bool = False
 ) -> dict[str, Any]:
     """The fastest ZeRO config in which the longest row fits, or else the smallest."""
     for candidate in candidate_configs(settings, ranks, unified):
-        layout = Layout.of(candidate, settings, ranks, fused)
-        plan = fit(shape, layout, settings, budget, Load(longest, longest, longest))
+        layout = TrainingLayout.of(candidate, settings, ranks, fused)
+        plan = fit(shape, layout, settings, budget, RowLengths(longest, longest, longest))
         if peak_bytes(shape, layout, plan) <= usable(budget, layout):
             break
     return candidate

@@ -12,15 +12,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zeroloop.config.ds_config import complete_ds_config, read_ds_config
 from zeroloop.config.messages import notice
-from zeroloop.dataset.collation import Batch
+from zeroloop.dataset.collation import collate
 from zeroloop.ds_internals import optimizer_step as overheads
 from zeroloop.fast.decoder import unfusable_config
 from zeroloop.memory import estimate as memory
-from zeroloop.memory.estimate import Layout, Load, Plan
+from zeroloop.memory.estimate import MemoryPlan, RowLengths, TrainingLayout
 from zeroloop.model.attention import has_varlen
 from zeroloop.model.device import DTYPES, Job, choose_precision, why_no_warm_up
 from zeroloop.model.inspection import planned_shape
-from zeroloop.model.log_prob_model import Model
+from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.run.summary import summarise
 
 
@@ -57,7 +57,7 @@ def limit_allocator(run: Job) -> None:
 
 def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
     """Resolve `micro_batch_tokens` and the recomputation, print the summary, and try the heaviest micro-batch."""
-    model: Model = engine.module
+    model: LogProbModel = engine.module
     settings = run.settings
     overheads.drop_copies_for_one_rank(engine, run)
     waits = overheads.update_without_waiting(engine, run)
@@ -65,7 +65,7 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
         overheads.update_with_kernels(engine)
     model.start(images=rows.has_images or bool(held_out and held_out.has_images))
 
-    layout = Layout.of(run.ds_config, settings, run.ranks, bool(model.fused))
+    layout = TrainingLayout.of(run.ds_config, settings, run.ranks, bool(model.fused))
     adapted = model.fused is not None and all(layer.products.adapted for layer in model.fused.layers)
     layout = replace(layout, whole_logits=bool(model.no_packing), kernels=not model.no_kernels, adapted_gate=adapted)
     per_rank = math.ceil(settings.global_batch_size / run.ranks)
@@ -75,9 +75,9 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
         wanted = longest * per_rank
     if run.device.type == "cpu" and settings.micro_batch_tokens == "auto":
         wanted = min(wanted, memory.EFFICIENT_TOKENS)
-    share = float((rows.trained / rows.lengths).max())
+    share = float((rows.num_targets / rows.lengths).max())
 
-    load = Load(int(rows.lengths.min()), longest, wanted, share)
+    load = RowLengths(int(rows.lengths.min()), longest, wanted, share)
     fit = partial(memory.fit, model.shape, settings=settings, budget=budget_of(run), load=load)
     plan, no_graphs = fit(layout), model.agreed(why_no_graphs(model, run))
     if not no_graphs:
@@ -96,7 +96,7 @@ def prepare(engine: Any, run: Job, rows: Any, held_out: Any) -> None:
         try_heaviest(engine, rows, plan.tokens, memory.moment_bytes(model.shape, layout), run.device)
 
 
-def why_no_graphs(model: Model, run: Job) -> str | None:
+def why_no_graphs(model: LogProbModel, run: Job) -> str | None:
     if not model.fused:
         return model.no_fusing
     if reason := why_no_warm_up(run):
@@ -108,7 +108,7 @@ def why_no_graphs(model: Model, run: Job) -> str | None:
     return None
 
 
-def positions_depend_on_length(model: Model, longest: int) -> bool:
+def positions_depend_on_length(model: LogProbModel, longest: int) -> bool:
     config = model.base.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
@@ -116,7 +116,7 @@ def positions_depend_on_length(model: Model, longest: int) -> bool:
     return rope.get("rope_type") == "dynamic" and longest > config.max_position_embeddings
 
 
-def apply(plan: Plan, model: Model, graph_rows_up_to: int | None, tower: bool) -> None:
+def apply(plan: MemoryPlan, model: LogProbModel, graph_rows_up_to: int | None, tower: bool) -> None:
     """The `tower`, if it is recomputed at all, is so whole."""
     model.head.chunk_logits = plan.chunk_logits
     if model.fused:
@@ -143,7 +143,7 @@ def try_heaviest(engine: Any, rows: Any, tokens: int, reserved: int, device: tor
     """Run out of memory now, if ever. The loss is zero, so the first step's gradient is what it would have been."""
     order = np.argsort(rows.lengths)[::-1]
     chosen = order[: max(1, int(np.searchsorted(np.cumsum(rows.lengths[order]), tokens, side="right")))]
-    batch = Batch.of([sequence for index in chosen for sequence in rows[index]]).to(device)
+    batch = collate([sequence for index in chosen for sequence in rows[index]]).to(device)
     room_for_the_optimizer = torch.empty(reserved, dtype=torch.uint8, device=device)
     output = engine(batch)
     engine.backward(0 * (output.log_probs.sum() + output.router_loss), scale_wrt_gas=False)

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tqdm import tqdm
 
-from zeroloop.checkpointing.files import write_text
-from zeroloop.config import say
+from zeroloop.checkpointing.atomic import write_text
+from zeroloop.config import print_rank0
 from zeroloop.metrics.monitors import Monitors
 from zeroloop.run.folder import LOG
 
@@ -103,7 +103,7 @@ class Log:
         }
         line = self.write(line | means | ({"skipped_steps": run.skipped} if run.skipped else {}))
         shown = "  ".join(f"{name} {value:.4f}" for name, value in means.items())
-        say(
+        print_rank0(
             f"step {step}/{run.total_steps}  {shown}  lr {line['lr']:.2e}  {line['tokens_per_second']:,.0f} tokens/s  "
             f"{line['remaining_time']} left" + (f"  {run.skipped} non-finite steps skipped" if run.skipped else "")
         )
@@ -112,7 +112,7 @@ class Log:
 
     def evaluation(self, step: int, loss: float) -> None:
         self.write({"current_steps": step, "eval_loss": float(loss)})
-        say(f"step {step}/{self.run.total_steps}  eval_loss {loss:.4f}")
+        print_rank0(f"step {step}/{self.run.total_steps}  eval_loss {loss:.4f}")
         self.back_to_training()
 
     def back_to_training(self) -> None:

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zeroloop.checkpointing.files import replacing
+from zeroloop.checkpointing.atomic import atomic_file
 from zeroloop.config import UserError, notice, require
 from zeroloop.run import folder
 
@@ -129,5 +129,5 @@ def draw(place: Path) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.3)
     axes.legend()
-    with replacing(place / folder.PLOT, durable=False) as file:
+    with atomic_file(place / folder.PLOT, durable=False) as file:
         figure.savefig(file, format="png")

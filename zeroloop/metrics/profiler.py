@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from zeroloop.config import UserError, say
+from zeroloop.config import UserError, print_rank0
 
 if TYPE_CHECKING:
     from zeroloop.run.training_run import Run
@@ -31,7 +31,7 @@ def start_profiler(run: "Run") -> torch.profiler.profile:
     def finish(profiler: torch.profiler.profile) -> None:
         profiler.export_chrome_trace(str(trace))
         if run.rank == 0:
-            say(top_operators(profiler.key_averages(), run.device.type == "cuda"))
+            print_rank0(top_operators(profiler.key_averages(), run.device.type == "cuda"))
 
     schedule = torch.profiler.schedule(wait=SKIPPED, warmup=WARMING, active=RECORDED, repeat=1)
     kinds = torch.profiler.ProfilerActivity

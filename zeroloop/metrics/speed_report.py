@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zeroloop.config import say
+from zeroloop.config import print_rank0
 from zeroloop.config.ds_config import offloads
 from zeroloop.memory.estimate import EFFICIENT_TOKENS
 from zeroloop.metrics.logger import clock
@@ -50,14 +50,14 @@ def report(run: "Run", engine: Any, first: list[Step], spent: dict[str, float]) 
     rate = f"{used:.0%} of this {device}'s measured {sum(peaks) / run.ranks / 1e12:.3g} TFLOP/s in use"
     line = f"time     {parts}; {rate}; {clock(left)} left. "
     if used > 1:
-        say(
+        print_rank0(
             f"{line}Something else used the {device} while its rate was measured, so that share and `mfu` are too high."
         )
     elif used >= POOR:
-        say(f"{line}That is sound: this job needs about this long here.")
+        print_rank0(f"{line}That is sound: this job needs about this long here.")
     else:
         cause = likeliest_cause(run, engine.module, shares, usual.tokens // usual.passes)
-        say(f"{line}That is poor: a good {GOOD:.0%} would leave {clock(left * used / GOOD)}. {cause}")
+        print_rank0(f"{line}That is poor: a good {GOOD:.0%} would leave {clock(left * used / GOOD)}. {cause}")
 
 
 def likeliest_cause(run: "Run", model: Any, shares: dict[str, float], tokens: int) -> str:

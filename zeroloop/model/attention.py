@@ -22,7 +22,7 @@ LONG_ROUNDING = 256  # cuDNN builds a plan for each new length, so lengths are r
 class Packing:
     """Where the sequences lie."""
 
-    boundaries: Tensor
+    cu_seqlens: Tensor
     longest: int
     lengths: list[int] | None  # unknown inside a CUDA graph
     unsupported: set[str] = field(default_factory=set)  # what the model asked of attention and did not get
@@ -61,10 +61,10 @@ def attend(
     few_and_long = lengths is not None and len(query) >= LONG * len(lengths) and not window and size <= 128
     if lengths is None or (varlen and not few_and_long):
         if kernel:
-            return kernel(query, key, value, packing.boundaries, window, scale)
+            return kernel(query, key, value, packing.cu_seqlens, window, scale)
         # The operator behind torch.nn.attention.varlen, whose wrapper lacks windows in torch 2.10,
         # grouped heads before 2.13, and dropout.
-        edges, longest = packing.boundaries, packing.longest
+        edges, longest = packing.cu_seqlens, packing.longest
         return torch.ops.aten._flash_attention_forward(
             *(query, key, value, edges, edges, longest, longest, dropout, True, False),
             scale=scale,

@@ -17,8 +17,8 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from zeroloop.config.messages import UserError, notice, require, say
-from zeroloop.dataset.collation import UNTRAINED, Batch
+from zeroloop.config.messages import UserError, notice, print_rank0, require
+from zeroloop.dataset.collation import IGNORE_INDEX, Batch, collate
 from zeroloop.model.device import DTYPES, Job, choose_precision
 from zeroloop.model.loading import (
     explain_failure,
@@ -27,7 +27,7 @@ from zeroloop.model.loading import (
     keep_4bit_weights_trainable,
     takes_images,
 )
-from zeroloop.model.log_prob_model import Model, Output
+from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
 
 NEW_TOKENS = 64
 
@@ -146,18 +146,18 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
         lines = tokenizer.decode(prompt, skip_special_tokens=True).splitlines()
         question, old, new = (" ".join(text.split()) for text in (" | ".join(filter(str.strip, lines)), *answers))
         shown = f"\nimages  {', '.join(each.name for each in images)}" if images else ""
-        say(f"{shown}\nprompt  {'...' * (len(question) > 120)}{question[-120:]}\nbefore  {old}\nafter   {new}")
+        print_rank0(f"{shown}\nprompt  {'...' * (len(question) > 120)}{question[-120:]}\nbefore  {old}\nafter   {new}")
 
 
 def first_prompt(sequence: dict[str, Any]) -> tuple[list[int], list[Any]]:
     """The tokens before the first trained one, and the images among them."""
-    prompt = sequence["input_ids"][: max(1, np.argmax(sequence["labels"] != UNTRAINED))]
+    prompt = sequence["input_ids"][: max(1, np.argmax(sequence["labels"] != IGNORE_INDEX))]
     images = sequence.get("images")
     return prompt.tolist(), images[0].processor.within({"input_ids": prompt, "images": images}) if images else []
 
 
 @torch.no_grad()
-def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch], torch.Tensor]) -> None:
+def write_losses(settings: Any, rows: Any, summed_loss: Callable[[LogProbOutput, Batch], torch.Tensor]) -> None:
     """Write each row's first sequence, summed loss and trained tokens under `loss_of`, and what rows it is `of`."""
     device = default_device()
     saved = load_saved(settings.loss_of, settings, {"": device})
@@ -167,13 +167,13 @@ def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch]
     unsharded = {"zero_optimization": {"stage": 1}}
     job: Any = SimpleNamespace(settings=replace(settings, fast_paths=False), device=device, ds_config=unsharded)
     job.gather = lambda value: [value]  # a single rank
-    model = Model(saved, torch.optim.SGD(saved.parameters()), job)
+    model = LogProbModel(saved, torch.optim.SGD(saved.parameters()), job)
     model.start(images=rows.has_images)
     model.eval()
     lines = []
     for index in tqdm(range(len(rows)), "Loss", unit=" rows", delay=1, leave=False):
         row = rows[index]
-        batch = Batch.of(row).to(device)
+        batch = collate(row).to(device)
         line = {name: row[0][name].tolist() for name in ("input_ids", "labels")}
         line |= {"loss": summed_loss(model(batch), batch).item(), "trained": len(batch.targets), "of": rows.fingerprint}
         line["images"] = [vars(picture) | {"processor": None} for picture in row[0].get("images", ())]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from zeroloop.config.settings import Settings
-from zeroloop.memory.estimate import Shape
+from zeroloop.memory.estimate import ModelShape
 from zeroloop.model.loading import auto_class, frozen_parts, vision_parts
 
 
@@ -19,7 +19,7 @@ def size_of(parameter: Any) -> int:
     return getattr(parameter, "ds_numel", parameter.numel())
 
 
-def shape_of(model: Any) -> Shape:
+def shape_of(model: Any) -> ModelShape:
     config, head = model.config.get_text_config(), model.get_output_embeddings()
     layers, hidden = config.num_hidden_layers, config.hidden_size
     heads = first_of(config, "num_attention_heads", default=1)
@@ -37,7 +37,7 @@ def shape_of(model: Any) -> Shape:
         1 - visited / experts
     )
     windows = first_of(config, "layer_types", default=["sliding_attention"] * layers).count("sliding_attention")
-    return Shape(
+    return ModelShape(
         parameters=sum(map(size_of, model.parameters())),
         trained=sum(size_of(each) for each in model.parameters() if each.requires_grad),
         linear=sum(map(size_of, matrices)),
@@ -84,7 +84,7 @@ def first_of(config: Any, *names: str, default: Any) -> Any:
     return max(value) if isinstance(value, list) and isinstance(default, int) else value
 
 
-def planned_shape(config: Any, settings: Settings) -> Shape:
+def planned_shape(config: Any, settings: Settings) -> ModelShape:
     """The shape from the config alone, with adapters on every unfrozen linear layer if it is a LoRA run."""
     with torch.device("meta"):
         model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
@@ -101,7 +101,7 @@ def planned_shape(config: Any, settings: Settings) -> Shape:
     return replace(shape, parameters=shape.parameters + adapters, trained=adapters, head_trained=False)
 
 
-def count_flops(shape: Shape, lengths: Sequence[int], targets: int) -> float:
+def count_flops(shape: ModelShape, lengths: Sequence[int], targets: int) -> float:
     """A product costs two operations a weight forward, two back to its input, and two more if it is trained."""
     table, active = shape.vocabulary * shape.hidden, shape.linear - shape.idle
     trained = min(active, max(0, shape.trained - table * shape.head_trained))

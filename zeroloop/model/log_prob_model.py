@@ -29,12 +29,12 @@ from zeroloop.model.loading import (
 from zeroloop.model.vision import Vision
 
 
-class Output(NamedTuple):
+class LogProbOutput(NamedTuple):
     log_probs: Tensor  # [N] in fp32, one for each of the batch's targets
     router_loss: Tensor  # a mixture of experts' balancing loss, summed over the trained tokens; else 0
 
 
-class Model(nn.Module):
+class LogProbModel(nn.Module):
     """Takes the fastest of three paths that gives what the model's own forward pass gives on each row alone:
 
     fused    our own layers and flat parameters, which replace their members in `optimizer`
@@ -118,7 +118,7 @@ class Model(nn.Module):
         finally:
             self.train()
 
-    def forward(self, batch: Batch) -> Output:
+    def forward(self, batch: Batch) -> LogProbOutput:
         # ZeRO-3 gathers the tower's weights on all ranks together, and every stage sums its gradients so.
         if self.vision and self.sees_images and not batch.images and (self.sharded or self.vision.trained):
             batch = self.vision.with_an_image(batch)
@@ -126,11 +126,11 @@ class Model(nn.Module):
             log_probs, router_logits = self.padded(batch)
             starts: Sequence[int] = range(0, max(batch.lengths) * len(batch.lengths), max(batch.lengths))
         else:
-            hidden, router_logits = self.decode(batch, Packing(batch.boundaries, max(batch.lengths), batch.lengths))
+            hidden, router_logits = self.decode(batch, Packing(batch.cu_seqlens, max(batch.lengths), batch.lengths))
             log_probs = self.head(hidden, batch.targets)
             starts = [sum(batch.lengths[:count]) for count in range(len(batch.lengths))] if self.routed else []
         router_loss = self.router_loss(router_logits, starts, batch) if self.routed else log_probs.new_zeros(())
-        return Output(log_probs, router_loss)
+        return LogProbOutput(log_probs, router_loss)
 
     def decode(self, batch: Batch, packing: Packing) -> tuple[Tensor, Any]:
         """The hidden states at the trained positions, and the routers' logits."""
@@ -141,7 +141,7 @@ class Model(nn.Module):
             embeddings = self.fused.decoder.embed_tokens(batch.input_ids)
             if self.vision and batch.images:
                 embeddings = self.vision.fill(embeddings, batch)
-            return self.fused(embeddings, position_ids, packing, batch.trained), None
+            return self.fused(embeddings, position_ids, packing, batch.target_positions), None
         with packed(packing):  # without a mask, Transformers would wait for the device to look for packed rows
             result = self.base.base_model(
                 input_ids=input_ids,
@@ -150,7 +150,7 @@ class Model(nn.Module):
                 use_cache=False,
                 **self.options(batch, input_ids),
             )
-        return result[0][0].index_select(0, batch.trained), getattr(result, "router_logits", None)
+        return result[0][0].index_select(0, batch.target_positions), getattr(result, "router_logits", None)
 
     def padded(self, batch: Batch) -> tuple[Tensor, Any]:
         def pad(values: Tensor) -> Tensor:
@@ -158,7 +158,7 @@ class Model(nn.Module):
 
         input_ids, mask = pad(batch.input_ids), pad(torch.ones_like(batch.input_ids))
         result = self.base(input_ids=input_ids, attention_mask=mask, use_cache=False, **self.options(batch, input_ids))
-        logits = result.logits[batch.sequence, batch.position_ids[batch.trained]]
+        logits = result.logits[batch.sequence_ids, batch.position_ids[batch.target_positions]]
         return -F.cross_entropy(logits.float(), batch.targets, reduction="none"), getattr(result, "router_logits", None)
 
     def options(self, batch: Batch, input_ids: Tensor) -> dict[str, Any]:
@@ -182,7 +182,7 @@ class Model(nn.Module):
             )
             for start, length in zip(starts, batch.lengths, strict=True)
         ]
-        return base.router_aux_loss_coef * torch.stack(losses).float()[batch.sequence].sum()
+        return base.router_aux_loss_coef * torch.stack(losses).float()[batch.sequence_ids].sum()
 
     @cached_property
     def names(self) -> dict[nn.Parameter, str]:

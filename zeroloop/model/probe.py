@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zeroloop.dataset.collation import Batch
+from zeroloop.dataset.collation import Batch, collate
 from zeroloop.model.attention import Packing
 from zeroloop.model.head import Head
 
@@ -84,8 +84,8 @@ def mismatch(model: Any, head: Head, decode: Decode, device: torch.device, visio
     results = []
     for before in (first, other):
         sequences = [{"input_ids": before, "labels": np.full(LENGTH, -100)}, {"input_ids": row, "labels": row}]
-        batch = replace(Batch.of(sequences), images=vision.sample_pixels if vision else {}).to(device)
-        packing = Packing(batch.boundaries, max(batch.lengths), batch.lengths)
+        batch = replace(collate(sequences), images=vision.sample_pixels if vision else {}).to(device)
+        packing = Packing(batch.cu_seqlens, max(batch.lengths), batch.lengths)
         results.append(decode(batch, packing))
         if packing.unsupported:
             return f"its attention needs {' and '.join(sorted(packing.unsupported))}"

@@ -77,7 +77,7 @@ class Vision:
             batch,
             input_ids=torch.cat((batch.input_ids, ids)),
             position_ids=torch.cat((batch.position_ids, torch.arange(len(ids), device=self.device))),
-            boundaries=torch.cat((batch.boundaries, batch.boundaries[-1:] + len(ids))),
+            cu_seqlens=torch.cat((batch.cu_seqlens, batch.cu_seqlens[-1:] + len(ids))),
             lengths=[*batch.lengths, len(ids)],
             images=self.sample_pixels,
         )

@@ -9,7 +9,7 @@ from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.ds_config import read_ds_config
-from zeroloop.config.messages import nearest
+from zeroloop.config.messages import did_you_mean
 
 
 def check_ds_config(settings: Settings) -> None:
@@ -38,7 +38,7 @@ class Scheduler:
         known = inspect.signature(kind).parameters.keys() - {"optimizer", "last_batch_iteration"}
         for key in section["params"].keys() - known:
             raise UserError(
-                f"{section['type']} in {settings.deepspeed} takes no {key}.{nearest(key, known)} Remove it."
+                f"{section['type']} in {settings.deepspeed} takes no {key}.{did_you_mean(key, known)} Remove it."
             )
         warmup = max(1, settings.warmup_steps or math.ceil(settings.warmup_ratio * total_steps))  # it refuses 0
         auto = {"warmup_max_lr": self.peak, "warmup_num_steps": warmup, "total_num_steps": total_steps}

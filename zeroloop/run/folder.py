@@ -11,7 +11,8 @@ from typing import IO, Any
 
 import yaml
 
-from zeroloop.checkpointing.files import digest, read_json, replacing, sync, unused, write_text
+from zeroloop.checkpointing.atomic import atomic_file, fsync, read_json, unused_path, write_text
+from zeroloop.checkpointing.checksums import digest
 from zeroloop.config import UserError, notice
 from zeroloop.run.status import STATUS
 
@@ -109,15 +110,15 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
 def keep_code(folder: Path, code: dict[str, bytes], keep_earlier: bool) -> None:
     copies = {path.name: path.read_bytes() for path in (folder / CODE).glob("*.py")}
     if keep_earlier and copies and copies != code:
-        (folder / CODE).rename(unused(folder / CODE))
+        (folder / CODE).rename(unused_path(folder / CODE))
     for name, content in code.items():
-        with replacing(folder / CODE / name) as file:
+        with atomic_file(folder / CODE / name) as file:
             file.write(content)
 
 
 def move_aside(folder: Path, after: int = 0) -> Path:
     """Move the run, or what it did after a step, to a folder inside its own, which may be a mount point."""
-    aside = unused(folder / "previous")
+    aside = unused_path(folder / "previous")
     aside.mkdir()
     for name in (RECORD, RECIPE, LOG, STATUS, CODE, PLOT, BOARD):
         if (folder / name).exists():
@@ -126,14 +127,14 @@ def move_aside(folder: Path, after: int = 0) -> Path:
     for name in [*(f"checkpoint-{step}" for step in checkpoint_steps(folder) if step > after), FINAL]:
         if (folder / name).exists():
             (folder / name).rename(aside / name)
-    sync(aside)
-    sync(folder)
+    fsync(aside)
+    fsync(folder)
     return aside
 
 
 def commit(folder: Path, name: str) -> None:
     """Make a finished folder under .partial count, by one rename."""
     if (folder / name).exists():
-        (folder / name).rename(unused(folder / f"replaced-{name}"))
+        (folder / name).rename(unused_path(folder / f"replaced-{name}"))
     (folder / PARTIAL / name).rename(folder / name)
-    sync(folder)
+    fsync(folder)

@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import IO, Any
 
-from zeroloop.checkpointing.files import BLOCK, checksum, digest
+from zeroloop.checkpointing.checksums import BLOCK_BYTES, checksum, digest
 from zeroloop.config import Settings, UserError
 from zeroloop.config.text import read_text
 
@@ -144,6 +144,6 @@ def path_fingerprint(names: str | list[str]) -> str:
     parts = []
     for path in map(Path, [names] if isinstance(names, str) else names):
         found = [each for each in (path, *sorted(path.rglob("*"))) if each.is_file()]
-        content = [sample_file(each) if each.stat().st_size > BLOCK else checksum(each) for each in found]
+        content = [sample_file(each) if each.stat().st_size > BLOCK_BYTES else checksum(each) for each in found]
         parts.append(content or [str(path)])
     return digest(parts)

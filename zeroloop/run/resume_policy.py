@@ -8,8 +8,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zeroloop.checkpointing.files import digest, read_json
-from zeroloop.config import UserError, notice, say
+from zeroloop.checkpointing.atomic import read_json
+from zeroloop.checkpointing.checksums import digest
+from zeroloop.config import UserError, notice, print_rank0
 from zeroloop.config.ds_config import read_ds_config
 from zeroloop.run import folder, identity
 from zeroloop.run.status import STATUS, STOP
@@ -80,7 +81,7 @@ def open_folder(run: "Run", rows: Any, held_out: Any) -> None:
     continues = bool(saved) and not replaces
     run.finished = continues and finished
     if run.finished:
-        say(f"This run is finished: its result is in {run.folder / folder.FINAL}.")
+        print_rank0(f"This run is finished: its result is in {run.folder / folder.FINAL}.")
         return
     if continues:
         report_changes(run, saved, edited)

@@ -32,7 +32,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zeroloop.checkpointing.files import write_text
+from zeroloop.checkpointing.atomic import write_text
 
 STATUS, STOP = "status.json", "stop"
 RUNNING, STOPPED, FINISHED, REFUSED, OUT_OF_MEMORY = "running", "stopped", "finished", "refused", "out of memory"

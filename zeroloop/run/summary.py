@@ -4,14 +4,21 @@ from typing import Any
 
 import torch
 
-from zeroloop.config.messages import say
-from zeroloop.memory.estimate import GIB, Layout, Plan
+from zeroloop.config.messages import print_rank0
+from zeroloop.memory.estimate import GIB, MemoryPlan, TrainingLayout
 from zeroloop.model.device import Job
-from zeroloop.model.log_prob_model import Model
+from zeroloop.model.log_prob_model import LogProbModel
 
 
 def summarise(
-    model: Model, run: Job, rows: Any, held_out: Any, layout: Layout, plan: Plan, why_not: dict[str, Any], peak: float
+    model: LogProbModel,
+    run: Job,
+    rows: Any,
+    held_out: Any,
+    layout: TrainingLayout,
+    plan: MemoryPlan,
+    why_not: dict[str, Any],
+    peak: float,
 ) -> None:
     """`why_not` has the fast paths that the model does not decide on, each with None or the reason why it is off."""
     settings, shape = run.settings, model.shape
@@ -45,4 +52,4 @@ def summarise(
         for reason in dict.fromkeys(filter(None, paths.values()))
     )
     lines["output"] = str(settings.output_dir)
-    say("\n".join(f"{name:8} {text}" for name, text in lines.items() if text))
+    print_rank0("\n".join(f"{name:8} {text}" for name, text in lines.items() if text))

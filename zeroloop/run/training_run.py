@@ -14,8 +14,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from zeroloop.checkpointing.files import read_json, sync, write_text
-from zeroloop.config import UserError, messages, say
+from zeroloop.checkpointing.atomic import fsync, read_json, write_text
+from zeroloop.config import UserError, messages, print_rank0
 from zeroloop.distributed.context import Ranks, measure_memory, silence_libraries
 from zeroloop.distributed.shutdown import NON_FINITE_CURE, Ending, Interrupted, explain, refuse_before_joining
 from zeroloop.metrics import monitors
@@ -120,7 +120,7 @@ class Run:
                 self.record_end(FINISHED if self.finished else STOPPED, message)
                 self.gather(None)  # every node's status is written before the first rank exits
                 if message:
-                    say(message)
+                    print_rank0(message)
                 dist.destroy_process_group()
             elif cause := explain(error):
                 exit_status = self.ending.leave(*cause)
@@ -270,7 +270,7 @@ class Run:
 
         def flush() -> None:
             for path in (*draft.rglob("*"), draft, draft.parent, self.folder / folder.LOG, self.folder):
-                sync(path)
+                fsync(path)
 
         self.status.update(phase="saving")
         self.in_folder(lambda: draft.mkdir(parents=True))

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from zeroloop.config.messages import UserError, complain, nearest, plain_errors
+from zeroloop.config.messages import UserError, did_you_mean, exit_on_user_error, print_error
 
 COMMANDS = {
     "train": ("project:train", "Train, as `python train.py` does."),
@@ -27,14 +27,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     silence_the_choice_of_the_cpu()
     try:
-        with plain_errors():
+        with exit_on_user_error():
             if command not in COMMANDS:
-                raise UserError(f"There is no command {command}.{nearest(command, COMMANDS)} --help lists them all.")
+                raise UserError(
+                    f"There is no command {command}.{did_you_mean(command, COMMANDS)} --help lists them all."
+                )
             pkgutil.resolve_name(f"zeroloop.tools.{COMMANDS[command][0]}")(rest)
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":  # torch's, known by name so as not to import it
             raise
-        complain("The GPU is out of memory. Stop what else uses it, or lower --batch_size or --max_new_tokens.")
+        print_error("The GPU is out of memory. Stop what else uses it, or lower --batch_size or --max_new_tokens.")
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 from zeroloop.config import Settings
 from zeroloop.memory import estimate as memory
-from zeroloop.memory.estimate import GIB, Layout, Load, Plan, Shape
+from zeroloop.memory.estimate import GIB, MemoryPlan, ModelShape, RowLengths, TrainingLayout
 from zeroloop.model.inspection import count_flops
 
 RESERVED = 1.5 * GIB  # of a GPU, for CUDA's context and NCCL's buffers
@@ -34,7 +34,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Work:
-    shape: Shape
+    shape: ModelShape
     settings: Settings
     fusable: bool
     rows: int  # a step, over all ranks
@@ -44,8 +44,8 @@ class Work:
 
 @dataclass(frozen=True)
 class Cost:
-    layout: Layout
-    plan: Plan
+    layout: TrainingLayout
+    plan: MemoryPlan
     peak: float  # bytes on a GPU, with the micro-batch that training would choose
     least: float  # and with the smallest
     host: float  # bytes on a node
@@ -66,11 +66,11 @@ def checkpoint_bytes(work: Work) -> int:
 
 def estimate(ds_config: dict[str, Any], work: Work, machine: Machine) -> Cost:
     shape, share, budget = work.shape, work.trained / work.tokens, budget_of(work, machine)
-    layout = Layout.of(ds_config, work.settings, machine.ranks, work.fusable)
+    layout = TrainingLayout.of(ds_config, work.settings, machine.ranks, work.fusable)
     rows = math.ceil(work.rows / machine.ranks)
-    load = Load(work.tokens, work.tokens, rows * work.tokens, share)
+    load = RowLengths(work.tokens, work.tokens, rows * work.tokens, share)
 
-    def fit(layout: Layout, budget: float) -> Plan:
+    def fit(layout: TrainingLayout, budget: float) -> MemoryPlan:
         return memory.fit(shape, layout, work.settings, budget, load)
 
     plan, least = fit(layout, budget), memory.peak_bytes(shape, layout, fit(layout, 0), share)
@@ -104,7 +104,7 @@ def estimate(ds_config: dict[str, Any], work: Work, machine: Machine) -> Cost:
     return Cost(layout, plan, memory.peak_bytes(shape, layout, plan, share), least, host, traffic, seconds, verdict)
 
 
-def traffic_bytes(shape: Shape, layout: Layout, passes: int) -> float:
+def traffic_bytes(shape: ModelShape, layout: TrainingLayout, passes: int) -> float:
     """In a ring, a gather or a scatter sends all but a rank's own share once, and an all-reduce does so twice."""
     if layout.stage == 3:  # each pass gathers the weights twice, and scatters the gradient
         elements = passes * (2 * shape.parameters + shape.trained)

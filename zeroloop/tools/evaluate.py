@@ -13,15 +13,15 @@ import numpy as np
 import yaml
 from tqdm import tqdm
 
-from zeroloop.checkpointing import files
-from zeroloop.config import Settings, UserError, notice, say
+from zeroloop.checkpointing import checksums
+from zeroloop.config import Settings, UserError, notice, print_rank0
 from zeroloop.config.parse import convert_all, split_arguments
 from zeroloop.dataset.image_processor import Processor
-from zeroloop.dataset.images import Picture
+from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.report import counted
+from zeroloop.dataset.store import IGNORE_INDEX
 from zeroloop.distributed.context import silence_libraries
 from zeroloop.model.generation import complete, load_saved, load_tokenizer
-from zeroloop.rows import UNTRAINED
 from zeroloop.run import identity
 from zeroloop.tools import project, scores, trained
 from zeroloop.tools.export import as_folder
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> None:
             warn_of_other_rows(source, rows[0]["of"])
         loss = sum(row["loss"] for row in rows) / sum(row["trained"] for row in rows)
         metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
-        fingerprint = files.digest(
+        fingerprint = checksums.digest(
             [[row["input_ids"], row["labels"], *(image["digest"] for image in row["images"])] for row in rows]
         )
         if baseline and baseline["tokens"] != fingerprint:
@@ -76,10 +76,10 @@ def main(arguments: Sequence[str]) -> None:
     if output:  # first, so that a mistake in a scoring function loses no answer
         scores.write(output, lines, None)
     metrics |= scores.apply(score, lines)
-    say(f"\n{'rows':12} {len(rows):,}\n" + "\n".join(f"{key:12} {value:.4f}" for key, value in metrics.items()))
+    print_rank0(f"\n{'rows':12} {len(rows):,}\n" + "\n".join(f"{key:12} {value:.4f}" for key, value in metrics.items()))
     if output:
         scores.write(output, lines, result | {"metrics": metrics})
-        say(f"Wrote {scores.PREDICTIONS} and {scores.METRICS} in {output}.")
+        print_rank0(f"Wrote {scores.PREDICTIONS} and {scores.METRICS} in {output}.")
     if baseline:
         scores.gate(metrics, baseline["metrics"], options.max_drop)
 
@@ -121,7 +121,7 @@ def measure(source: Trained, recipe: dict[str, Any], saved: str, flags: Sequence
     if b"loss_of" not in code["train.py"]:  # it would start to train
         raise UserError(f"{project.root() / 'train.py'} has no `loss_of` mode. Copy that from a new `zeroloop init`.")
     if edited := [
-        name for name, content in code.items() if used.get(name, files.digest(content)) != files.digest(content)
+        name for name, content in code.items() if used.get(name, checksums.digest(content)) != checksums.digest(content)
     ]:
         notice(f"The run was made with another {' and '.join(edited)} than that in {project.root()}, which is used.")
     if not source.is_adapter:
@@ -150,16 +150,16 @@ def predict(
 ) -> list[Row]:
     """A line for each row. Its prompt is all that precedes its last answer."""
     lines: list[Row] = []
-    prompts, pictures, stop_ids = {}, dict[int, list[Picture]](), set()
+    prompts, pictures, stop_ids = {}, dict[int, list[ImageRef]](), set()
     for number, row in enumerate(rows):
-        taught = np.flatnonzero(np.array(row["labels"]) != UNTRAINED)
+        taught = np.flatnonzero(np.array(row["labels"]) != IGNORE_INDEX)
         answer = np.split(taught, np.flatnonzero(np.diff(taught) > 1) + 1)[-1]
         prompt, reference = row["input_ids"][: answer[0]], row["input_ids"][answer[0] : answer[-1] + 1]
         stop_ids |= {reference[-1]} & {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         texts = {"prompt": tokenizer.decode(prompt), "reference": tokenizer.decode(reference, skip_special_tokens=True)}
         lines.append(texts | {"prediction": None, "loss": row["loss"] / row["trained"]})
         if processor and row["images"]:
-            images = [Picture(**image | {"processor": processor}) for image in row["images"]]
+            images = [ImageRef(**image | {"processor": processor}) for image in row["images"]]
             pictures[number] = processor.within({"input_ids": np.array(prompt), "images": images})
             lines[-1] |= {"prompt": counted(texts["prompt"]), "images": [each.name for each in pictures[number]]}
         if prompt:

@@ -16,12 +16,13 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers.dynamic_module_utils import custom_object_save
 
-from zeroloop.checkpointing import files
-from zeroloop.compute import DTYPES, auto_class, explain_failure, from_pretrained
-from zeroloop.config import UserError, say
+from zeroloop.checkpointing import atomic
+from zeroloop.config import UserError, print_rank0
 from zeroloop.dataset.chat.template import install_template
 from zeroloop.distributed.context import silence_libraries
+from zeroloop.model.device import DTYPES
 from zeroloop.model.generation import load_config, load_tokenizer, with_saved_adapter
+from zeroloop.model.loading import auto_class, explain_failure, from_pretrained
 from zeroloop.run import folder
 from zeroloop.tools import trained, weights
 from zeroloop.tools.flags import Parser
@@ -43,11 +44,13 @@ def main(arguments: Sequence[str]) -> None:
     export(source, target, options.merge, DTYPES.get(options.dtype))
     kind = ("merged model" if options.merge else "adapter") if source.is_adapter else "model"
     size = sum(path.stat().st_size for path in target.iterdir())
-    say(f"Wrote the {kind} of {source.name} to {options.target} ({size / 2**20:,.1f} MiB).")
+    print_rank0(f"Wrote the {kind} of {source.name} to {options.target} ({size / 2**20:,.1f} MiB).")
     if kind == "merged model" and not options.dtype:
         dtype = json.loads((target / "config.json").read_text())["dtype"]
         if dtype != "float32":
-            say(f"It is rounded to {dtype}, as its base is, which can change an answer. --dtype fp32 keeps it exact.")
+            print_rank0(
+                f"It is rounded to {dtype}, as its base is, which can change an answer. --dtype fp32 keeps it exact."
+            )
 
 
 @contextmanager
@@ -76,7 +79,7 @@ def export(source: Trained, target: Path, merge: bool, dtype: torch.dtype | None
             for path in draft.glob("*.safetensors"):  # the library makes them readable by their owner alone
                 shutil.copymode(draft / trained.ORIGIN, path)
             for path in (*draft.iterdir(), draft):
-                files.sync(path)
+                atomic.fsync(path)
             draft.replace(target)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {target}: {error}. Make room, or choose another place.") from None

@@ -9,11 +9,13 @@ from transformers import TextStreamer
 
 from zeroloop.config import UserError
 from zeroloop.dataset.chat.template import LAST, said
+from zeroloop.dataset.chat.tokenizer import ChatTokenizer
+from zeroloop.dataset.formats import Conversation
 from zeroloop.dataset.image_placeholders import PLACEHOLDER
-from zeroloop.dataset.images import Picture
+from zeroloop.dataset.images import ImageRef
+from zeroloop.dataset.record import BadRow
 from zeroloop.distributed.context import silence_libraries
 from zeroloop.model.generation import complete, load_saved, load_tokenizer
-from zeroloop.rows import BadRow, Conversation, Encoder
 from zeroloop.tools import trained
 from zeroloop.tools.export import as_folder
 from zeroloop.tools.flags import Parser
@@ -34,12 +36,12 @@ def main(arguments: Sequence[str]) -> None:
     silence_libraries()
     source = trained.find(options)
     with as_folder(source) as name:
-        encoder = Encoder(load_tokenizer(name, source.settings), source.settings)
+        encoder = ChatTokenizer(load_tokenizer(name, source.settings), source.settings)
         source.settings.precision = "auto"  # a run in bf16 would crawl on most CPUs
         chat(load_saved(name, source.settings), encoder, options)
 
 
-def chat(model: Any, encoder: Encoder, options: Any) -> None:
+def chat(model: Any, encoder: ChatTokenizer, options: Any) -> None:
     torch.manual_seed(torch.seed() if options.seed is None else options.seed % 2**64)
     how: dict[str, Any] = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
     how["streamer"] = TextStreamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -54,7 +56,7 @@ def chat(model: Any, encoder: Encoder, options: Any) -> None:
         messages.append(said("assistant", answer.strip()))
 
 
-def prompt_of(messages: list[dict[str, Any]], encoder: Encoder) -> tuple[list[int], list[Picture]]:
+def prompt_of(messages: list[dict[str, Any]], encoder: ChatTokenizer) -> tuple[list[int], list[ImageRef]]:
     """The very tokens and images that would precede an answer in training. It teaches `encoder` what ends one."""
     weighted = [message | {"weight": 1} for message in (*messages, LAST)]
     try:

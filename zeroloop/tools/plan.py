@@ -7,16 +7,16 @@ from typing import Any
 import psutil
 import torch
 
-from zeroloop.compute import DTYPES, explain_failure
-from zeroloop.config import Settings, UserError, read_settings, say
+from zeroloop.config import Settings, UserError, print_rank0, read_settings
 from zeroloop.config.ds_config import complete_ds_config, read_ds_config
 from zeroloop.distributed.context import silence_libraries
 from zeroloop.fast.decoder import unfusable_config
 from zeroloop.memory import estimate as memory
 from zeroloop.memory.estimate import GIB
-from zeroloop.model.device import choose_precision, measure_flops
+from zeroloop.model.device import DTYPES, choose_precision, measure_flops
 from zeroloop.model.generation import load_config
 from zeroloop.model.inspection import planned_shape
+from zeroloop.model.loading import explain_failure
 from zeroloop.run.resume_policy import DEFAULT_BATCH
 from zeroloop.tools import costs, project
 from zeroloop.tools.costs import Cost, Machine, Work
@@ -49,7 +49,9 @@ def main(arguments: Sequence[str]) -> None:
             if name in ("zero1", settings.deepspeed):
                 raise
     steps = settings.max_steps or math.ceil(settings.num_train_epochs * math.ceil((options.rows or 0) / work.rows))
-    say("\n\n".join([heading(work, machine, steps), table(found, steps, options), advice(found, work, machine)]))
+    print_rank0(
+        "\n\n".join([heading(work, machine, steps), table(found, steps, options), advice(found, work, machine)])
+    )
 
 
 def parser() -> Parser:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from zeroloop.config import Settings, UserError, notice, read_settings, say
+from zeroloop.config import Settings, UserError, notice, print_rank0, read_settings
 from zeroloop.config.parse import split_arguments
 from zeroloop.config.text import read_text
 from zeroloop.dataset.sources import find_sources
@@ -24,12 +24,12 @@ SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 
 def main(arguments: Sequence[str]) -> None:
     settings = read_settings(with_own_settings(arguments), arguments, project.root() / "recipes" / "quickstart.yaml")
-    say(f"model  {fetch_model(settings.model_name_or_path, weights=not settings.random_weights)}")
+    print_rank0(f"model  {fetch_model(settings.model_name_or_path, weights=not settings.random_weights)}")
     for names, held_out in ((settings.dataset, False), (settings.eval_dataset, True)):
         for name in names:
             # Finding a dataset on the Hub downloads and prepares it, just as training would.
-            say(f"data   {', '.join(source.label for source in find_sources(name, settings, held_out))}")
-    say("All is here. Training now works with HF_HUB_OFFLINE=1, given the same Hugging Face cache.")
+            print_rank0(f"data   {', '.join(source.label for source in find_sources(name, settings, held_out))}")
+    print_rank0("All is here. Training now works with HF_HUB_OFFLINE=1, given the same Hugging Face cache.")
 
 
 def with_own_settings(arguments: Sequence[str]) -> type[Settings]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from zeroloop.config import UserError, say
+from zeroloop.config import UserError, print_rank0
 from zeroloop.run.identity import ROOT_FILES
 from zeroloop.tools.flags import Parser
 
@@ -49,5 +49,7 @@ def init(arguments: Sequence[str]) -> None:
                 shutil.copyfile(old, new)  # without its mode, since an install may be read-only
     except OSError as error:
         raise UserError(f"Cannot write {error.filename or target}: {error.strerror}. Choose another folder.") from None
-    say(f"{target} holds {', '.join(COPIED)}, as they are now in {ORIGINAL}.")
-    say(f"Edit them freely. In that folder, this trains: PYTHON={shlex.quote(sys.executable)} bash launch.sh start")
+    print_rank0(f"{target} holds {', '.join(COPIED)}, as they are now in {ORIGINAL}.")
+    print_rank0(
+        f"Edit them freely. In that folder, this trains: PYTHON={shlex.quote(sys.executable)} bash launch.sh start"
+    )

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from zeroloop.checkpointing import files
-from zeroloop.config import UserError, say
+from zeroloop.checkpointing import atomic
+from zeroloop.config import UserError, print_rank0
 
 PREDICTIONS, METRICS = "predictions.jsonl", "metrics.json"
 RESERVED = ("loss", "perplexity", "exact_match")
@@ -83,16 +83,16 @@ def own(score: Score, pair: tuple[str, str], number: int) -> dict[str, float]:
 
 def write(output: Path, lines: list[dict[str, Any]], result: dict[str, Any] | None) -> None:
     try:
-        files.write_text(output / PREDICTIONS, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+        atomic.write_text(output / PREDICTIONS, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
         if result:
-            files.write_text(output / METRICS, json.dumps(result, indent=1) + "\n")
+            atomic.write_text(output / METRICS, json.dumps(result, indent=1) + "\n")
     except OSError as error:
         raise UserError(f"Cannot write in {output}: {error.strerror}. Make room, or choose another --output.") from None
 
 
 def read_baseline(name: str) -> dict[str, Any]:
     path = Path(name).expanduser()
-    baseline = files.read_json(path / METRICS if path.is_dir() else path) or {}
+    baseline = atomic.read_json(path / METRICS if path.is_dir() else path) or {}
     metrics = baseline.get("metrics")
     numeric = isinstance(metrics, dict) and all(isinstance(value, int | float) for value in metrics.values())
     if "tokens" not in baseline or not metrics or not numeric:
@@ -109,6 +109,6 @@ def gate(metrics: dict[str, float], baseline: dict[str, float], max_drop: float)
         # Written so that a loss that is not a number fails. Perplexity only repeats the loss.
         if name != "perplexity" and not (metrics[name] - was if name == "loss" else was - metrics[name]) <= max_drop
     ]
-    say(f"Worse than the baseline: {', '.join(worse)}." if worse else "No worse than the baseline.")
+    print_rank0(f"Worse than the baseline: {', '.join(worse)}." if worse else "No worse than the baseline.")
     if worse:
         raise SystemExit(1)

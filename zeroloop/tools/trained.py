@@ -10,7 +10,7 @@ from typing import Any
 from peft import PeftConfig, load_peft_weights
 from safetensors import SafetensorError
 
-from zeroloop.checkpointing.files import read_json
+from zeroloop.checkpointing.atomic import read_json
 from zeroloop.checkpointing.saved import Checkpoint
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.text import read_text

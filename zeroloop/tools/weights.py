@@ -18,8 +18,8 @@ from transformers.pytorch_utils import Conv1D
 
 from zeroloop.checkpointing.saved import Checkpoint
 from zeroloop.checkpointing.shard_index import Index
-from zeroloop.compute import four_bits
 from zeroloop.config import UserError
+from zeroloop.model.loading import four_bits
 
 SHARD_BYTES = 2**30  # memory holds one shard
 Tensors = Iterator[tuple[str, Tensor]]

@@ -16,7 +16,7 @@ from zeroloop.dataset.chat.turns import Turns
 from zeroloop.dataset.formats import Conversation, Message
 from zeroloop.dataset.image_placeholders import PLACEHOLDER, mismatch
 from zeroloop.dataset.image_processor import Processor
-from zeroloop.dataset.images import Picture, read_header
+from zeroloop.dataset.images import ImageRef, read_header
 from zeroloop.dataset.record import BadRow, shown
 
 
@@ -25,7 +25,7 @@ class Rendered:
     text: str
     answers: list[Answer]  # in characters
     disguised: str | None = None  # if markers were typed: the text with those in disguise
-    images: list[Picture] = field(default_factory=list)
+    images: list[ImageRef] = field(default_factory=list)
 
 
 def without_reasoning(message: Message) -> Message:
@@ -35,7 +35,7 @@ def without_reasoning(message: Message) -> Message:
     return kept
 
 
-class Encoder:
+class ChatTokenizer:
     """A tokenizer or processor, and its chat template. Making one sets its `chat_template` as the settings say."""
 
     def __init__(self, tokenizer: Any, settings: Settings) -> None:
@@ -91,7 +91,7 @@ class Encoder:
         conversation.note("have a special token typed in their text, which is tokenised as plain text")
         return Rendered(markers.reveal(text), answers, text, pictures)
 
-    def take_images(self, conversation: Conversation) -> tuple[Conversation, list[Picture]]:
+    def take_images(self, conversation: Conversation) -> tuple[Conversation, list[ImageRef]]:
         """The conversation with IMAGE for each placeholder, and the images. To a text model, <image> is text."""
         written = [image for message in conversation.messages for image in message.get("images", ())]
         if not self.processor:
@@ -106,7 +106,7 @@ class Encoder:
             raise mismatch(count, len(written))
         return replace(conversation, messages=messages), [read_header(conversation.record, each) for each in written]
 
-    def make_room(self, text: str, answers: list[Answer], pictures: list[Picture]) -> tuple[str, list[Answer]]:
+    def make_room(self, text: str, answers: list[Answer], pictures: list[ImageRef]) -> tuple[str, list[Answer]]:
         """Replace the template's one token for each image by all that the processor writes for it."""
         assert self.processor
         token = self.processor.token

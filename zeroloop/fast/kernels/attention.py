@@ -24,19 +24,19 @@ class TiledAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, window: int | None, scale: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, window: int | None, scale: float
     ) -> Tensor:
         (tokens, heads, _), ctx.numbers = query.shape, (window or 2**30, scale)
-        mixed, reach = query.new_empty(query.shape), boundaries.new_empty(tokens)
+        mixed, reach = query.new_empty(query.shape), cu_seqlens.new_empty(tokens)
         totals = query.new_empty((heads, tokens), dtype=torch.float32)
-        ctx.save_for_backward(query, key, value, boundaries, mixed, totals, reach)
-        launch(0, query, key, value, boundaries, *ctx.numbers, mixed, totals, reach)
+        ctx.save_for_backward(query, key, value, cu_seqlens, mixed, totals, reach)
+        launch(0, query, key, value, cu_seqlens, *ctx.numbers, mixed, totals, reach)
         return mixed
 
     @staticmethod
     def backward(ctx: Any, d_mixed: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, boundaries, mixed, totals, reach = ctx.saved_tensors
-        shared = query, key, value, boundaries, *ctx.numbers, d_mixed.contiguous(), totals, reach
+        query, key, value, cu_seqlens, mixed, totals, reach = ctx.saved_tensors
+        shared = query, key, value, cu_seqlens, *ctx.numbers, d_mixed.contiguous(), totals, reach
         dq, d_pair, means = torch.empty_like(mixed), mixed.new_empty(2, *mixed.shape), torch.empty_like(totals)
         launch(1, *shared, means, mixed, dq)
         if query.shape[2] > 128:  # the registers cannot hold both sums
@@ -47,11 +47,11 @@ class TiledAttention(torch.autograd.Function):
         return dq, *d_pair.unflatten(2, (key.shape[1], -1)).sum(3), None, None, None  # over the heads of a group
 
 
-def launch(number: int, query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, *rest: Any) -> None:
+def launch(number: int, query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, *rest: Any) -> None:
     (tokens, heads, size), kernel = query.shape, (attend_kernel, queries_back_kernel, keys_back_kernel)[number]
     own, visited, warps, stages = TILES[size][number]
     kernel[heads * triton.cdiv(tokens, own),](
-        *(query, key, value, query.stride(0), key.stride(0), value.stride(0), tokens, boundaries, len(boundaries)),
+        *(query, key, value, query.stride(0), key.stride(0), value.stride(0), tokens, cu_seqlens, len(cu_seqlens)),
         *(*rest, heads, heads // key.shape[1], size, own, visited),
         num_warps=warps,
         num_stages=stages,
@@ -81,7 +81,7 @@ def sees(distance: tl.tensor, reach: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["tokens", "edges", "window"])
 def attend_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, query_row: int, key_row: int, value_row: int, tokens: int,
-    boundaries: tl.tensor, edges: int, window: int, scale: float, mixed: tl.tensor, totals: tl.tensor,
+    cu_seqlens: tl.tensor, edges: int, window: int, scale: float, mixed: tl.tensor, totals: tl.tensor,
     reaches: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, T: tl.constexpr, N: tl.constexpr,
 ) -> None:
     """Also keeps how far back each token sees, and the base-2 logarithm of its softmax's denominator."""
@@ -89,7 +89,7 @@ def attend_kernel(
     t, q = start + tl.arange(0, T), tile(query, query_row, start, tokens, head, T, D)
     first = t - window + 1
     for part in range(0, edges, 32):
-        edge = tl.load(boundaries + part + tl.arange(0, 32), part + tl.arange(0, 32) < edges, 0)
+        edge = tl.load(cu_seqlens + part + tl.arange(0, 32), part + tl.arange(0, 32) < edges, 0)
         first = tl.maximum(first, tl.max(tl.where(edge <= t[:, None], edge, 0), 1))
     top, total, result = tl.full((T,), -1e30, tl.float32), tl.zeros((T,), tl.float32), tl.zeros((T, D), tl.float32)
     for at in range(tl.min(first), start + T, N):
@@ -107,7 +107,7 @@ def attend_kernel(
 @triton.jit(do_not_specialize=["tokens", "edges", "window"])
 def queries_back_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, query_row: int, key_row: int, value_row: int, tokens: int,
-    boundaries: tl.tensor, edges: int, window: int, scale: float, d_mixed: tl.tensor, totals: tl.tensor,
+    cu_seqlens: tl.tensor, edges: int, window: int, scale: float, d_mixed: tl.tensor, totals: tl.tensor,
     reaches: tl.tensor, means: tl.tensor, mixed: tl.tensor, d_query: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, T: tl.constexpr, N: tl.constexpr,
 ) -> None:
@@ -130,7 +130,7 @@ def queries_back_kernel(
 @triton.jit(do_not_specialize=["tokens", "edges", "window"])
 def keys_back_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, query_row: int, key_row: int, value_row: int, tokens: int,
-    boundaries: tl.tensor, edges: int, window: int, scale: float, d_mixed: tl.tensor, totals: tl.tensor,
+    cu_seqlens: tl.tensor, edges: int, window: int, scale: float, d_mixed: tl.tensor, totals: tl.tensor,
     reaches: tl.tensor, means: tl.tensor, d_key: tl.tensor, d_value: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, T: tl.constexpr, N: tl.constexpr,
 ) -> None:
@@ -140,7 +140,7 @@ def keys_back_kernel(
     k = tile(key, key_row, start, tokens, head // GROUP, T, D)
     v = tile(value, value_row, start, tokens, head // GROUP, T, D)
     for part in range(0, edges, 32):
-        edge = tl.load(boundaries + part + tl.arange(0, 32), part + tl.arange(0, 32) < edges, 0)
+        edge = tl.load(cu_seqlens + part + tl.arange(0, 32), part + tl.arange(0, 32) < edges, 0)
         end = tl.min(tl.where(edge >= start + T, tl.minimum(edge, end), end))
     dk, dv = tl.zeros((T, D), tl.float32), tl.zeros((T, D), tl.float32)
     for at in range(start, end, N):

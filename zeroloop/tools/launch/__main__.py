@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from zeroloop.checkpointing.files import read_json, write_text
-from zeroloop.config import UserError, plain_errors
+from zeroloop.checkpointing.atomic import read_json, write_text
+from zeroloop.config import UserError, exit_on_user_error
 from zeroloop.run import folder as runs
 from zeroloop.run import status as run_status
 from zeroloop.tools.launch import variables, view
@@ -160,7 +160,7 @@ def stop(job: Job | None, place: Path | None, now: bool) -> int:
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as in `logs | head`
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C on `logs` or `stop` ends only the looking
-    with plain_errors():
+    with exit_on_user_error():
         try:
             sys.exit(main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:]))
         except OSError as error:

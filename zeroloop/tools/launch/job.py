@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from zeroloop.checkpointing.files import read_json, write_text
+from zeroloop.checkpointing.atomic import read_json, write_text
 from zeroloop.config import UserError
 from zeroloop.run import folder as runs
 from zeroloop.run.status import FINISHED, REFUSED

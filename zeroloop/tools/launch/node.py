@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zeroloop.checkpointing.files import read_json, write_text
+from zeroloop.checkpointing.atomic import read_json, write_text
 from zeroloop.run.status import RUNNING
 from zeroloop.tools.launch.gpus import visible_gpus
 from zeroloop.tools.launch.link import TICK, Link

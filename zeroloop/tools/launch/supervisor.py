@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zeroloop.checkpointing.files import write_text
+from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config import UserError
 from zeroloop.run import folder as runs
 from zeroloop.run.status import FIGURES, REFUSED, RUNNING

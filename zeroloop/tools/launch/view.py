@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from zeroloop.checkpointing.files import read_json
+from zeroloop.checkpointing.atomic import read_json
 from zeroloop.run import folder as runs
 from zeroloop.run.status import RUNNING, STATUS
 from zeroloop.tools.launch.job import STATE, Job

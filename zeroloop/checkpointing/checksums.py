@@ -1,0 +1,46 @@
+"""Checksums of files and of JSON values. They are part of the checkpoint format, so they must never change."""
+
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import xxhash
+
+from zeroloop.checkpointing.atomic import fsync
+
+BLOCK_BYTES = 64 * 2**20  # a file's checksum is the digest of its blocks' digests, so that threads can share the work
+READ_BYTES = 2**20  # small enough to be hashed while it is still in the CPU's cache
+
+
+def digest(value: object) -> str:
+    """A checksum of bytes, or of anything that JSON can hold."""
+    if isinstance(value, bytes):
+        return xxhash.xxh3_128_hexdigest(value)
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def checksum(path: Path) -> str:
+    def hash_block(start: int) -> bytes:
+        hasher = xxhash.xxh3_128()
+        buffer = memoryview(bytearray(READ_BYTES))
+        with path.open("rb") as file:
+            file.seek(start)
+            for _ in range(BLOCK_BYTES // READ_BYTES):
+                size = file.readinto(buffer)
+                hasher.update(buffer[:size])
+        return hasher.digest()
+
+    block_starts = range(0, path.stat().st_size, BLOCK_BYTES)
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        return digest(b"".join(pool.map(hash_block, block_starts)))
+
+
+def sync_and_checksum(paths: Sequence[Path]) -> dict[Path, str]:
+    """Hash the files from the page cache while the disk is still writing them, which hides most of the cost."""
+    with ThreadPoolExecutor() as pool:
+        synced = pool.map(fsync, paths)
+        checksums = {path: checksum(path) for path in paths}
+        list(synced)  # raises what an fsync raised
+    return checksums
