@@ -1,153 +1,160 @@
-"""Save, verify, find the newest good checkpoint, load, prune; and write final/.
+"""Save, verify, find the newest good checkpoint, load and prune; and write final/.
 
-A checkpoint is DeepSpeed's own files and a manifest of their checksums and of where each parameter lies in them.
-It holds master weights, optimizer state and `run.state`. The rows, the rate and dropout follow from the step number.
-Every rank calls `save`, `load` and `save_final`.
+A checkpoint-N folder holds:
+
+    DeepSpeed's optimizer files  each rank's shard of the trained master weights and of Adam's state
+    DeepSpeed's model file       `run.state`, fp16's loss scale, trained buffers, and any frozen part of an adapter
+    manifest.json                each file's checksum, where each parameter lies in the shards, which run this is,
+                                 and where its log stands
+
+It holds no base weights that are frozen, and no scheduler, data position or random state: those follow from the base
+model and the step's number. Every rank calls `save`, `load` and `save_final`.
 """
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
+from torch import Tensor
 
-from zeroloop.config import UserError, notice, say
-from zeroloop.run import Checkpoint, Run, Shards
+from zeroloop.checkpointing.manifest import Manifest
+from zeroloop.checkpointing.saved import SavedCheckpoint, checkpoints_on_any_node, local_checkpoints
+from zeroloop.checkpointing.sealing import seal
+from zeroloop.checkpointing.shards import Shards
+from zeroloop.checkpointing.verification import verify
+from zeroloop.config import UserError, notice, print_rank0
+from zeroloop.model.loading import Tokenizer
+from zeroloop.model.saving import save_pretrained
+from zeroloop.run.model_card import model_card
+from zeroloop.run.training_run import TrainingRun
 
-KEPT_BY_CLOCK = 2  # checkpoints saved by the clock or by a stop, which save_total_limit does not count
+UNSCHEDULED_KEPT = 2  # checkpoints saved by the clock or at a stop, which save_total_limit does not count
 
 
-def save(engine: DeepSpeedEngine, run: Run, step: int) -> None:
-    shards = Shards(engine, run)
-    # DeepSpeed writes in place and never syncs, so it gets a hidden folder, which is renamed once all is on disk.
+def shards_of(engine: DeepSpeedEngine, run: TrainingRun) -> Shards:
+    """This rank's master weights and optimizer state, addressed by the Transformers model's parameter names."""
+    return Shards(engine, engine.module.model, engine.module.flat_views, run.dist)
+
+
+def save(engine: DeepSpeedEngine, run: TrainingRun, step: int) -> None:
+    shards = shards_of(engine, run)
+    # DeepSpeed writes in place and never calls fsync, so it gets a hidden folder, which is renamed once it is complete.
     with run.saving(f"checkpoint-{step}") as draft:
-        with shards.without_frozen_weights():
+        with shards.zero.without_working_weights():  # the 16-bit weights can be made again from the master weights
             engine.save_checkpoint(
                 str(draft.parent),
                 tag=draft.name,
-                client_state={"run_state": run.state, "extras": shards.extras()},
-                save_latest=False,  # the newest that verifies counts, not the one that a file names
-                exclude_frozen_parameters=True,
+                client_state={"run_state": run.state, "extras": shards.extra_state()},
+                save_latest=False,  # a resume takes the newest checkpoint that verifies, not one that a file names
+                exclude_frozen_parameters=True,  # a LoRA checkpoint would otherwise hold the whole base model
             )
-        Checkpoint(draft).seal(shards, step)
-    # Last, when every node has the new one. While steps are non-finite, the older ones may be the only good ones.
-    if not run.skipped_in_a_row:
-        run.in_folder(prune, run)
+        # Checksums the files, copies them to nodes that share no disk, and writes manifest.json.
+        seal(draft, shards, run.folder, run.manifest_fields(step))
+    # Pruning comes last. While steps are being skipped as non-finite, the older checkpoints may be the only good ones.
+    if not run.metrics.skipped.consecutive:
+        run.folder.on_writers(prune, run)
 
 
-def load(engine: DeepSpeedEngine, run: Run) -> int:
-    """Continue from the newest good checkpoint, if there is one. Returns the number of steps done."""
-    shards = Shards(engine, run)
-    found = newest_good(shards, run)
-    if found is None:
-        return run.begin()
+def load(engine: DeepSpeedEngine, run: TrainingRun) -> Manifest | None:
+    """Load the newest good checkpoint into the engine and `run.state`. Returns its manifest, or None."""
+    shards = shards_of(engine, run)
+    checkpoint = find_newest_good(shards, run)
+    if checkpoint is None:
+        return None
+    run.state.update(restore(engine, shards, checkpoint))
+    if shards.has_layout_of(checkpoint.manifest):
+        print_rank0(f"Resuming from {checkpoint.path}.")
+    else:
+        print_rank0(f"Resuming from {checkpoint.path}, saved in another layout.")
+    return checkpoint.manifest
 
-    run.state.update(restore(engine, shards, found))
-    say(f"Resuming from {found.path}{'' if found.fits(shards) else ', saved in another layout'}.")
-    return run.begin(found.manifest)
 
-
-def restore(engine: DeepSpeedEngine, shards: Shards, found: Checkpoint) -> dict[str, Any]:
+def restore(engine: DeepSpeedEngine, shards: Shards, checkpoint: SavedCheckpoint) -> dict[str, Any]:
     """Put a verified checkpoint into the engine. Returns the `run.state` that was saved with it."""
-    if found.fits(shards):
-        with found.verified_files() as folder, shards.keeping_hyperparameters():
+    if shards.has_layout_of(checkpoint.manifest):
+        # DeepSpeed sees only the files that were verified, and the current weight decay and clipping are kept.
+        with checkpoint.verified_files() as folder, shards.zero.keeping_hyperparameters():
+            # Not strict, since the checkpoint has no working weights.
             engine.load_checkpoint(str(folder.parent), tag=folder.name, load_module_strict=False)
-    else:  # other ranks, stage, offload or precision: each rank copies its pieces out by parameter name
-        shards.fill(found.index)
-    saved = found.client_state(shards.run.device)
-    shards.finish_loading(saved["extras"])
-    return saved["run_state"]
+    else:
+        # DeepSpeed cannot load into another world size, stage, offload or precision, so each rank copies its pieces.
+        shards.load_by_name(checkpoint.index)
+    client_state = checkpoint.client_state(shards.dist.device)
+    shards.load_extra_state(client_state["extras"])
+    shards.zero.refresh_working_weights()
+    return client_state["run_state"]
 
 
-def load_best(engine: DeepSpeedEngine, run: Run) -> None:
-    """Go back to the weights with the lowest eval_loss."""
-    shards, best = Shards(engine, run), Checkpoint(run.folder / f"checkpoint-{run.best['step']}")
-    if fault := best.verify(shards):
-        raise UserError(
-            f"{best.path} is the best checkpoint, but {fault}. Restore it and start again, "
-            "or finish with the last step's weights by --load_best_model_at_end false."
-        )
-    restore(engine, shards, best)
-    say(f"The lowest eval_loss was {run.best['loss']:.4f}, so final/ gets the weights of step {run.best['step']}.")
-
-
-def newest_good(shards: Shards, run: Run) -> Checkpoint | None:
-    """The checkpoint to continue from. None means that there never was one: damage is never a fresh start."""
-    candidates = [Checkpoint(run.source)] if run.source else Checkpoint.on_any_node(run)
-    passed_over: dict[Checkpoint, str] = {}
+def find_newest_good(shards: Shards, run: TrainingRun) -> SavedCheckpoint | None:
+    """Returns None if the run has no checkpoint. Raises if it has some and all are damaged."""
+    candidates = [SavedCheckpoint(run.source)] if run.source else checkpoints_on_any_node(run.folder)
+    faults: dict[SavedCheckpoint, str] = {}
     for candidate in reversed(candidates):
-        if fault := candidate.verify(shards):
-            passed_over[candidate] = fault
+        # Checks the checksums and that it is this run's. A file that one node has lost is copied from another.
+        fault = verify(candidate, shards, run.folder, run.why_not_resume_from)
+        if fault:
+            faults[candidate] = fault
             continue
-        for damaged, fault in passed_over.items():
+        for damaged, fault in faults.items():
             notice(f"Passing over {damaged.path}, and keeping it under another name: {fault}.")
-            run.in_folder(damaged.set_aside)
+            run.folder.on_writers(damaged.set_aside)
         return candidate
-    if passed_over:
-        faults = "".join(f"\n  {damaged.path}: {fault}" for damaged, fault in passed_over.items())
+
+    if faults:
+        listing = "".join(f"\n  {damaged.path}: {fault}" for damaged, fault in faults.items())
         raise UserError(
-            f"No checkpoint verifies, and all are left as they are:{faults}\n"
+            f"No checkpoint verifies, and all are left as they are:{listing}\n"
             "Copy those files from the node that wrote them or from a backup, or start afresh in another output_dir."
         )
     return None
 
 
-def prune(run: Run) -> None:
-    """Delete the oldest checkpoints. The best stays, as do a damaged manifest and one that the run went on from."""
-    checkpoints = [each for each in Checkpoint.all_in(run.folder) if each.manifest and not each.differences(run)]
-    for saved_by, limit in {"step": run.settings.save_total_limit, "clock": KEPT_BY_CLOCK}.items():
-        alike = [each for each in checkpoints if each.manifest["saved_by"] == saved_by]
-        for old in alike[:-limit] if limit else []:
-            if old.manifest["step"] != run.best.get("step"):
-                old.delete()
+def prune(run: TrainingRun) -> None:
+    """Delete the oldest checkpoints. The best one stays, and so does one that is damaged or from another run."""
+    own = [
+        checkpoint
+        for checkpoint in local_checkpoints(run.folder.path)
+        if checkpoint.manifest and not run.differences_from(checkpoint.manifest)
+    ]
+    best_step = run.best["step"] if run.best else None
+    for saved_by, limit in {"step": run.settings.save_total_limit, "clock": UNSCHEDULED_KEPT}.items():
+        if not limit:
+            continue
+        oldest_first = [checkpoint for checkpoint in own if checkpoint.manifest["saved_by"] == saved_by]
+        for checkpoint in oldest_first[:-limit]:
+            if checkpoint.manifest["step"] != best_step:
+                checkpoint.delete()
 
 
-def save_final(engine: DeepSpeedEngine, run: Run, tokenizer: Any) -> None:
-    """Write what `from_pretrained` opens. The run is finished once final/ exists."""
-    if run.best and run.best["step"] != run.total_steps:
-        load_best(engine, run)
+def save_final(engine: DeepSpeedEngine, run: TrainingRun, tokenizer: Tokenizer) -> None:
+    """Write final/, which plain `from_pretrained` opens, and mark the run as finished."""
+    if run.best and run.best["step"] != run.schedule.total_steps:
+        load_best(engine, run, run.best["step"], run.best["loss"])
     if not run.settings.save_nothing:
-        shards, model = Shards(engine, run), engine.module.model
-        adapter = run.settings.finetuning_type == "lora"
+        shards = shards_of(engine, run)
+        is_adapter = run.settings.finetuning_type == "lora"
 
-        def write(folder: Path, weights: dict[str, Any]) -> None:
-            if adapter:  # PEFT would otherwise ask the Hub whether to save the frozen embeddings too
-                model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
-            else:
-                save_on_any_rank(model, folder, weights)
+        def write(folder: Path, weights: dict[str, Tensor]) -> None:
+            save_pretrained(engine.module.model, weights, folder)
             tokenizer.save_pretrained(folder)
-            (folder / "README.md").write_text(model_card(run), encoding="utf-8")
-            for file in folder.glob("*.safetensors"):  # safetensors makes them readable by their owner alone
-                shutil.copymode(folder / "README.md", file)
+            (folder / "README.md").write_text(model_card(run.settings, run.schedule), encoding="utf-8")
 
         with run.saving("final") as draft:
-            run.in_folder(write, draft, shards.master_weights() if adapter else shards.working_weights())
-        say(f"Saved the {'adapter' if adapter else 'model'} in {run.folder / 'final'}.")
-    run.finished = True
+            # An adapter is small, so it is saved from the fp32 master weights. A whole model is saved as it ran.
+            gather = shards.gather_master_weights if is_adapter else shards.gather_working_weights
+            run.folder.on_writers(write, draft, gather(keep=run.folder.is_writer))
+        print_rank0(f"Saved the {'adapter' if is_adapter else 'model'} in {run.folder.path / 'final'}.")
+    run.finish()
 
 
-def save_on_any_rank(model: Any, folder: Path, weights: dict[str, Any]) -> None:
-    """Transformers silently writes nothing on any rank but the first, which leaves other nodes' disks without."""
-    model.should_save_on_this_rank = lambda *_: True
-    model.save_pretrained(folder, state_dict=weights)
-
-
-def model_card(run: Run) -> str:
-    settings, adapter = run.settings, run.settings.finetuning_type == "lora"
-    local = Path(settings.model_name_or_path).exists()
-    base = Path(settings.model_name_or_path).resolve().name if local else settings.model_name_or_path
-    lines = [
-        "---",
-        f"library_name: {'peft' if adapter else 'transformers'}",
-        *([] if local else [f"base_model: {base}"]),  # the Hub refuses a card whose base is not one of its models
-        "tags: [zeroloop]",
-        "---",
-        "",
-        f"{f'A LoRA adapter of rank {settings.lora_rank} for' if adapter else 'A full fine-tune of'} {base}.",
-        "",
-        f"- Data: {', '.join(Path(name).name for name in settings.dataset)}",
-        f"- Steps: {run.total_steps}, of {settings.global_batch_size} rows",
-        f"- Learning rate: {settings.learning_rate:g}, {settings.lr_scheduler_type}",
-        f"- Precision: {settings.precision}",
-    ]
-    return "\n".join(lines) + "\n"
+def load_best(engine: DeepSpeedEngine, run: TrainingRun, step: int, eval_loss: float) -> None:
+    """For load_best_model_at_end: go back to the checkpoint with the lowest eval_loss."""
+    shards = shards_of(engine, run)
+    best = SavedCheckpoint(run.folder.path / f"checkpoint-{step}")
+    if fault := verify(best, shards, run.folder, run.why_not_resume_from):
+        raise UserError(
+            f"{best.path} is the best checkpoint, but {fault}. Restore it and start again, "
+            "or finish with the last step's weights by --load_best_model_at_end false."
+        )
+    restore(engine, shards, best)
+    print_rank0(f"The lowest eval_loss was {eval_loss:.4f}, so final/ gets the weights of step {step}.")

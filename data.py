@@ -1,9 +1,10 @@
-"""Conversation -> chat template -> tokens and labels; and the rows of step N.
+"""Conversation -> chat template -> tokens and labels; and which rows make step N.
 
 See what it makes of your data with `python train.py recipe.yaml --preview 3`.
 
-To change what is trained, edit `encode`. Any per-token array that it adds to a sequence reaches the loss as
-`batch.columns[name]`, and the sequences of one row always share a micro-batch. Editing this file renews the cache.
+To change what is trained, edit `encode` or `tokenize_and_mask`. Any per-token array that they add to a sequence reaches
+the loss as `batch.columns[name]`. A row is one sequence, or several that share a micro-batch, such as a preference
+pair. Editing this file invalidates the token cache.
 """
 
 import math
@@ -12,165 +13,199 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from zeroloop.compute import Batch
 from zeroloop.config import Settings, UserError
-from zeroloop.rows import (
-    UNTRAINED,
-    Conversation,
-    Encoder,
-    Record,
-    Rows,
-    ahead,
-    deal,
-    prepare,
-    preview_rows,
-    recognise,
-    report,
-    shuffled,
-    stopping_at_damage,
-)
-from zeroloop.run import Run
+from zeroloop.dataset.cache import tokenize_dataset
+from zeroloop.dataset.chat.tokenizer import ChatTokenizer
+from zeroloop.dataset.collation import Batch, collate
+from zeroloop.dataset.formats import Conversation, parse_example
+from zeroloop.dataset.packing import assign_micro_batches, prefetch, seeded_permutation
+from zeroloop.dataset.record import Record
+from zeroloop.dataset.report import print_dataset_report
+from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset
+from zeroloop.distributed.context import DistContext
+from zeroloop.memory.planning import MicroBatchPlan
+from zeroloop.model.loading import Tokenizer
+from zeroloop.run.training_run import TrainingRun
 
-Sequence = dict[str, Any]  # input_ids, labels (unshifted) and your own columns, all equally long; and any `images`
+Sequence = dict[str, Any]  # input_ids, unshifted labels and your own columns, all equally long; and any `images`
 
 
-def load(settings: Settings, tokenizer: Any) -> tuple[Rows, Rows | None]:
-    """The training rows and the held-out ones. This also gives the tokenizer the chat template that is used."""
-    encoder = Encoder(tokenizer, settings)
-    rows, held_out = split(prepare(encode, encoder, settings), settings)
+class Step(NamedTuple):
+    number: int  # from 1
+    micro_batches: list[Batch]  # this rank's
+    global_target_tokens: int  # what the summed loss is divided by
+
+
+# From files to tokens
+
+
+def load(settings: Settings, tokenizer: Tokenizer) -> tuple[TokenizedDataset, TokenizedDataset | None]:
+    """The train and eval datasets, from the token cache or through `encode`. It sets the tokenizer's chat template."""
+    chat_tokenizer = ChatTokenizer(tokenizer, settings)
+    train_dataset, eval_dataset = split(tokenize_dataset(encode, chat_tokenizer, settings), settings)
     if settings.eval_dataset:
-        held_out = prepare(encode, encoder, settings, held_out=True)
-    if held_out:
-        held_out.check_images()  # now, since an evaluation comes before its step is saved
-    report(rows, held_out)
-    return rows, held_out
+        eval_dataset = tokenize_dataset(encode, chat_tokenizer, settings, True)
+    if eval_dataset:
+        eval_dataset.check_images()  # now, since an evaluation runs before its step is saved
+    print_dataset_report(train_dataset, eval_dataset)
+    return train_dataset, eval_dataset
 
 
-def encode(record: Record, encoder: Encoder, settings: Settings) -> list[Sequence]:
+def encode(record: Record, chat_tokenizer: ChatTokenizer, settings: Settings) -> list[Sequence]:
     """The sequences of one row of the source, whose columns are in `record`. It runs once, in worker processes."""
-    content = recognise(record, settings)
-    if is_empty(content):
+    example = parse_example(record, settings)  # a Conversation, or plain text
+    if is_empty(example):
         return record.drop("the text or answer is empty")
-    if isinstance(content, str):
-        input_ids = encoder.tokenize_text(content)
+    if isinstance(example, str):
+        input_ids = chat_tokenizer.tokenize_text(example)
         sequence: Sequence = {"input_ids": input_ids, "labels": input_ids.copy()}
     else:
-        sequence = label(content, encoder, settings)
+        sequence = tokenize_and_mask(example, chat_tokenizer, settings)
 
-    if len(sequence["input_ids"]) > cutoff(settings):
-        if settings.mask_history and isinstance(content, Conversation):
-            sequence = label(latest_turns(content, encoder, settings), encoder, settings)
-        sequence = {name: values[: cutoff(settings)] for name, values in sequence.items()}
-        if encoder.processor and "images" in sequence:
-            sequence["images"] = encoder.processor.within(sequence)  # refuses a cut through one
-        if (sequence["labels"][1:] == UNTRAINED).all():
+    if len(sequence["input_ids"]) > max_length(settings):
+        if settings.mask_history and isinstance(example, Conversation):
+            sequence = tokenize_and_mask(drop_early_turns(example, chat_tokenizer, settings), chat_tokenizer, settings)
+        sequence = {name: values[: max_length(settings)] for name, values in sequence.items()}
+        if chat_tokenizer.processor and "images" in sequence:
+            sequence["images"] = chat_tokenizer.processor.within(sequence)  # refuses a cut through an image
+        if (sequence["labels"][1:] == IGNORE_INDEX).all():
             return record.drop(f"no trained token is within cutoff_len {settings.cutoff_len}; raise it to keep them")
         record.note(f"cut to cutoff_len {settings.cutoff_len}")
     return [sequence]
 
 
-def label(conversation: Conversation, encoder: Encoder, settings: Settings) -> Sequence:
-    """Train each answer, from after the generation prompt through its end-of-turn token."""
-    rendered = encoder.render(conversation)  # the chat template's text, and where the answers stand in it
-    input_ids, answers = encoder.tokenize(rendered)
-    # Masks go by position, never by id: the end-of-turn token is often the padding token too.
-    trained = np.full(len(input_ids), settings.train_on_prompt)
-    for answer in answers[-1:] if settings.mask_history else answers:
-        trained[answer.start : answer.end] = answer.weight > 0
+def tokenize_and_mask(conversation: Conversation, chat_tokenizer: ChatTokenizer, settings: Settings) -> Sequence:
+    """Each answer is a target, from after the generation prompt through its end-of-turn token."""
+    rendered = chat_tokenizer.render(conversation)  # the chat template's text, and where the answers are in it
+    input_ids, answers = chat_tokenizer.tokenize(rendered)
+    # The mask goes by position and never by token id, since the end-of-turn token is often the padding token too.
+    is_target = np.full(len(input_ids), settings.train_on_prompt)
+    if settings.mask_history:
+        answers = answers[-1:]
+    for answer in answers:
+        is_target[answer.start : answer.end] = answer.weight > 0
         if answer.weight not in (0, 1):
             conversation.note("have a weight other than 0 or 1, which counts as 1")
-    sequence: Sequence = {"input_ids": input_ids, "labels": np.where(trained, input_ids, UNTRAINED)}
+
+    sequence: Sequence = {"input_ids": input_ids, "labels": np.where(is_target, input_ids, IGNORE_INDEX)}
     if rendered.images:
         sequence["images"] = rendered.images
-        sequence["labels"][np.isin(input_ids, list(encoder.image_ids))] = UNTRAINED  # even with train_on_prompt
+        is_image_token = np.isin(input_ids, list(chat_tokenizer.image_ids))
+        sequence["labels"][is_image_token] = IGNORE_INDEX  # even with train_on_prompt
     return sequence
 
 
-def rows_of_step(step: int, row_count: int, batch_size: int, seed: int) -> np.ndarray:
-    """The rows that make a step, counted from 1. An epoch's last step is short: no row is dropped or repeated."""
-    epoch, place = divmod(step - 1, math.ceil(row_count / batch_size))
-    return shuffled(row_count, f"epoch {epoch} seed {seed}")[place * batch_size : (place + 1) * batch_size]
-
-
-def steps(rows: Rows, run: Run, after: int) -> Iterator[tuple[int, list[Batch], int]]:
-    """Each step after `after`: its number, this rank's micro-batches, and its `loss_count`."""
-
-    def build(step: int) -> tuple[int, list[Batch], int]:
-        chosen = rows_of_step(step, len(rows), run.settings.global_batch_size, run.settings.seed)
-        return step, list(micro_batches(rows, chosen, run)), loss_count(rows, chosen)
-
-    # A thread builds the next steps while this one trains. If it meets a damaged image, the run saves and stops.
-    with closing(ahead(map(build, range(after + 1, run.total_steps + 1)))) as built:
-        for step, batches, count in stopping_at_damage(built, run) if rows.has_images else built:
-            yield step, [batch.to(run.device) for batch in batches], count
-
-
-def evaluation(rows: Rows, run: Run) -> tuple[Iterator[Batch], int]:
-    """This rank's share of the held-out rows, and the `loss_count` of them all."""
-    chosen = np.arange(len(rows))
-    return (batch.to(run.device) for batch in ahead(micro_batches(rows, chosen, run))), loss_count(rows, chosen)
-
-
-def loss_count(rows: Rows, chosen: np.ndarray) -> int:
-    """What the chosen rows' summed loss is divided by: their trained tokens, on all ranks together."""
-    return int(rows.trained[chosen].sum())
-
-
-def micro_batches(rows: Rows, chosen: np.ndarray, run: Run) -> Iterator[Batch]:
-    """This rank's share of the chosen rows. ZeRO's collectives need equally many passes on every rank."""
-    lengths = rows.lengths[chosen]
-    room = np.full_like(lengths, lengths.max()) if run.padded else lengths  # padding can make any row the longest
-    for part in deal(room, run.rank, run.ranks, run.settings.micro_batch_tokens):
-        if part:
-            yield Batch.of([sequence for index in chosen[part] for sequence in rows[index]])
-        else:
-            yield Batch.of(rows[chosen[lengths.argmin()]], filler=True)
-
-
-def preview(settings: Settings, tokenizer: Any) -> None:
-    """Show or write the training rows, as `--preview N` and `--preview_file F` ask."""
-    rows, _ = load(settings, tokenizer)
-    preview_rows(rows, tokenizer, settings)
-
-
-def split(rows: Rows, settings: Settings) -> tuple[Rows, Rows | None]:
-    """Draw `max_samples` rows by the seed, and hold `val_size` of those out."""
-    if not settings.max_samples and not settings.val_size:
-        return rows, None
-    drawn = shuffled(len(rows), f"sample seed {settings.seed}")[: settings.max_samples]
-    share = round(settings.val_size * len(drawn), 6)  # 0.07 * 100 is a hair above 7
-    held = int(settings.val_size) if settings.val_size >= 1 else math.ceil(share)
-    if held >= len(drawn):
-        raise UserError(f"val_size holds out {held} of {len(drawn)} rows, which leaves none to train on. Lower it.")
-    return rows.select(drawn[held:]), rows.select(drawn[:held]) if held else None
-
-
-def latest_turns(conversation: Conversation, encoder: Encoder, settings: Settings) -> Conversation:
-    """Forget as few early exchanges as let the last answer, the only one that `mask_history` trains, fit."""
+def drop_early_turns(conversation: Conversation, chat_tokenizer: ChatTokenizer, settings: Settings) -> Conversation:
+    """`mask_history` trains only the last answer, so drop as few early turns as let that answer fit in cutoff_len."""
     messages = conversation.messages
-    last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
-    system = [message for message in messages if message["role"] == "system"]
-    starts = [index for index in range(last) if messages[index]["role"] == "user"] or [len(system)]
+    last_answer = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+    system_messages = [message for message in messages if message["role"] == "system"]
+    turn_starts = [index for index in range(last_answer) if messages[index]["role"] == "user"]
+    turn_starts = turn_starts or [len(system_messages)]
 
-    def since(start: int) -> Conversation:
-        return replace(conversation, messages=system + messages[start : last + 1])
+    def starting_at(start: int) -> Conversation:
+        return replace(conversation, messages=system_messages + messages[start : last_answer + 1])
 
     def fits(start: int) -> bool:
-        return len(label(since(start), encoder, settings)["input_ids"]) <= cutoff(settings)
+        return len(tokenize_and_mask(starting_at(start), chat_tokenizer, settings)["input_ids"]) <= max_length(settings)
 
-    return since(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+    first_that_fits = bisect_left(turn_starts, True, hi=len(turn_starts) - 1, key=fits)  # or else the last turn
+    return starting_at(turn_starts[first_that_fits])
 
 
-def is_empty(content: Conversation | str) -> bool:
-    if isinstance(content, str):
-        return not content.strip()
-    answers = [message for message in content.messages if message["role"] == "assistant"]
+def is_empty(example: Conversation | str) -> bool:
+    if isinstance(example, str):
+        return not example.strip()
+    answers = [message for message in example.messages if message["role"] == "assistant"]
     return not any(answer["content"].strip() or "tool_calls" in answer for answer in answers)
 
 
-def cutoff(settings: Settings) -> int:
+def max_length(settings: Settings) -> int:
     return settings.cutoff_len or sys.maxsize
+
+
+def split(dataset: TokenizedDataset, settings: Settings) -> tuple[TokenizedDataset, TokenizedDataset | None]:
+    """Draw `max_samples` rows by the seed, and hold out `val_size` of those for evaluation."""
+    if not settings.max_samples and not settings.val_size:
+        return dataset, None
+    rows = seeded_permutation(len(dataset), f"sample seed {settings.seed}")[: settings.max_samples]
+    if settings.val_size >= 1:
+        eval_count = int(settings.val_size)
+    else:
+        eval_count = math.ceil(round(settings.val_size * len(rows), 6))  # rounded first, since 0.07 * 100 > 7
+    if eval_count >= len(rows):
+        raise UserError(
+            f"val_size holds out {eval_count} of {len(rows)} rows, which leaves none to train on. Lower it."
+        )
+    eval_dataset = dataset.select(rows[:eval_count]) if eval_count else None
+    return dataset.select(rows[eval_count:]), eval_dataset
+
+
+# From tokens to micro-batches
+
+
+def rows_of_step(step: int, row_count: int, batch_size: int, seed: int) -> np.ndarray:
+    """The rows of a step, counted from 1. They depend on nothing else, so a resume needs only the step's number.
+
+    An epoch's last step is short: no row is dropped or repeated.
+    """
+    steps_per_epoch = math.ceil(row_count / batch_size)
+    epoch, step_in_epoch = divmod(step - 1, steps_per_epoch)
+    order = seeded_permutation(row_count, f"epoch {epoch} seed {seed}")
+    return order[step_in_epoch * batch_size : (step_in_epoch + 1) * batch_size]
+
+
+def steps(dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan, start_step: int) -> Iterator[Step]:
+    """The steps after `start_step`, with this rank's micro-batches on its device."""
+
+    def build(number: int) -> Step:
+        rows = rows_of_step(number, len(dataset), run.schedule.global_batch_size, run.settings.seed)
+        return Step(number, list(micro_batches(dataset, rows, run.dist, plan)), loss_divisor(dataset, rows))
+
+    numbers = range(start_step + 1, run.schedule.total_steps + 1)
+    with closing(prefetch(map(build, numbers))) as prefetched:  # a thread builds the next steps while this one trains
+        built = run.stop_before_damaged_image(prefetched) if dataset.has_images else prefetched
+        for step in built:
+            yield step._replace(micro_batches=[batch.to(run.dist.device) for batch in step.micro_batches])
+
+
+def eval_batches(dataset: TokenizedDataset, dist: DistContext, plan: MicroBatchPlan) -> tuple[Iterator[Batch], int]:
+    """This rank's micro-batches of the eval dataset, and the `loss_divisor` of all its rows."""
+    rows = np.arange(len(dataset))
+    on_device = (batch.to(dist.device) for batch in prefetch(micro_batches(dataset, rows, dist, plan)))
+    return on_device, loss_divisor(dataset, rows)
+
+
+def loss_divisor(dataset: TokenizedDataset, rows: np.ndarray) -> int:
+    """The rows' target tokens, on all ranks together. Every rank knows all the rows, so this needs no collective."""
+    return int(dataset.num_targets[rows].sum())
+
+
+def micro_batches(
+    dataset: TokenizedDataset, rows: np.ndarray, dist: DistContext, plan: MicroBatchPlan
+) -> Iterator[Batch]:
+    """This rank's share of the rows, packed into micro-batches of at most `plan.max_tokens` tokens."""
+    lengths = dataset.lengths[rows]
+    shortest_row = rows[lengths.argmin()]
+    if plan.padded:
+        lengths = np.full_like(lengths, lengths.max())  # padding can make any row as long as the longest
+    for indices in assign_micro_batches(lengths, dist.rank, dist.world_size, plan.max_tokens):
+        if indices:
+            yield collate([sequence for row in rows[indices] for sequence in dataset[row]])
+        else:  # ZeRO's collectives need equally many passes on every rank, so this one runs a row at weight 0
+            yield collate(dataset[shortest_row], filler=True)
+
+
+def heaviest_step(dataset: TokenizedDataset, run: TrainingRun) -> int:
+    """The step of the first epoch that has the longest row, and among those the most tokens."""
+    schedule = run.schedule
+
+    def weight(step: int) -> tuple[int, int]:
+        lengths = dataset.lengths[rows_of_step(step, len(dataset), schedule.global_batch_size, run.settings.seed)]
+        return lengths.max(), lengths.sum()
+
+    return max(range(1, min(schedule.total_steps, schedule.steps_per_epoch) + 1), key=weight)

@@ -1,13 +1,13 @@
 """Fine-tune a language model with a hand-written loop on the bare DeepSpeed engine.
 
     python train.py                                   the quick start, on one device
-    python train.py recipe.yaml --learning_rate 1e-4  flags beat the recipe; --help lists them
+    python train.py recipe.yaml --learning_rate 1e-4  flags override the recipe; --help lists them
     deepspeed --num_gpus 8 train.py recipe.yaml       one node
     deepspeed --hostfile hostfile train.py recipe.yaml
     bash launch.sh start recipe.yaml                  the same, restarted after a crash
 
-The same command continues a run that was stopped, on any number of GPUs.
-examples/edits/ shows how to change the loss, the optimizer and the rows.
+The same command resumes a run that was stopped, on any number of GPUs.
+Read this file first, then model_setup.py, data.py and checkpoint.py. examples/edits/ shows how to change them.
 """
 
 import math
@@ -18,15 +18,33 @@ from pathlib import Path
 
 import deepspeed
 import torch
+from deepspeed import DeepSpeedEngine
+from deepspeed.constants import default_pg_timeout
 from torch import Tensor
 
 import checkpoint
 import data
 import model_setup
-from zeroloop import compute, config
-from zeroloop.compute import Batch, Output
-from zeroloop.rows import Rows
-from zeroloop.run import Run
+from zeroloop import config
+from zeroloop.config.ds_config import DsConfig, zero_stage
+from zeroloop.config.project import has_fast_package
+from zeroloop.dataset.collation import Batch
+from zeroloop.dataset.report import preview_rows
+from zeroloop.dataset.store import TokenizedDataset
+from zeroloop.distributed.context import DistContext
+from zeroloop.ds_internals import startup
+from zeroloop.ds_internals.freezing import hold_frozen_parameters
+from zeroloop.memory.device import configure_allocator
+from zeroloop.memory.optimizer_groups import split_large_groups
+from zeroloop.memory.planning import MicroBatchPlan, plan_micro_batches, try_heaviest_micro_batch
+from zeroloop.model import checks
+from zeroloop.model.device import choose_common_precision
+from zeroloop.model.generation import show_answers, write_losses
+from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
+from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error
+from zeroloop.run.opening import check_before_loading, open_run
+from zeroloop.run.summary import print_summary
+from zeroloop.run.training_run import TrainingRun
 
 ROOT = Path(__file__).resolve().parent
 
@@ -40,117 +58,227 @@ class Settings(config.Settings):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    with config.plain_errors():
+    with exit_ranks_on_user_error():
         settings = config.read_settings(Settings, arguments, quick_start=ROOT / "recipes" / "quickstart.yaml")
-        if settings.preview or settings.preview_file:
-            data.preview(settings, model_setup.load_tokenizer(settings))
+        if settings.preview or settings.preview_file or settings.loss_of:
+            run_without_training(settings)
             return
-        if settings.loss_of:  # for `zeroloop evaluate`
-            rows, held_out = data.load(settings, model_setup.load_tokenizer(settings))
-            compute.write_losses(settings, held_out or rows, summed_loss)
-            return
-        with Run(settings, ROOT) as run:
-            train(run, settings)
+        dist = DistContext.from_environment()  # rank and world size, as the launcher set them
+        # Lifecycle keeps status.json up to date, and makes all ranks exit together if one meets an error.
+        with Lifecycle(settings, ROOT, dist) as lifecycle:
+            init_distributed(dist)
+            lifecycle.watch_for_stops()
+            train(settings, dist, lifecycle)
 
 
-def train(run: Run, settings: Settings) -> None:
-    # `on_each_node` and `together` just call the function, and end every rank if it finds a mistake on any.
-    tokenizer = run.on_each_node(model_setup.load_tokenizer, settings)
-    rows, held_out = run.on_each_node(data.load, settings, tokenizer)
-    run.open(rows, held_out)  # takes output_dir, and settles the global batch and the number of steps
+def init_distributed(dist: DistContext) -> None:
+    """Join the ranks: make the process group that DeepSpeed uses, and a second one for the hosts."""
+    store = dist.rendezvous()  # picks this rank's GPU, and meets the other ranks at MASTER_ADDR
+    on_gpu = dist.device.type == "cuda"
+    backend = "nccl" if on_gpu else "gloo"
+    # DeepSpeed could make this group itself, but under plain `python` it would look for MPI.
+    torch.distributed.init_process_group(
+        backend,
+        store=store,
+        rank=dist.rank,
+        world_size=dist.world_size,
+        timeout=default_pg_timeout,
+        # With a device bound, later groups are split off this one, which can fail when it has a single rank.
+        device_id=dist.device if on_gpu and dist.world_size > 1 else None,
+    )
+    dist.create_host_group()  # gloo, for stop flags, errors and metrics, so that sharing them never waits for the GPU
+
+    startup.skip_shared_memory_op()
+    startup.silence_memory_reports()
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False)  # it adopts the group above
+    startup.pass_device_to_barriers(dist.device)
+
+
+def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
+    dist.raise_on_all_ranks(check_before_loading, settings, dist.rank)
+    # On each node one rank goes first, so that the others find its downloads and its token cache.
+    model_config = dist.local_rank0_first(model_setup.load_config, settings)
+    tokenizer = dist.local_rank0_first(model_setup.load_tokenizer, settings)
+    settings = settings.with_values(
+        cutoff_len=checks.choose_cutoff_len(settings, model_config, tokenizer),
+        precision=choose_common_precision(settings.precision, dist),
+        fast_paths=settings.fast_paths and not settings.reference_mode and has_fast_package(),
+    )
+    train_dataset, eval_dataset = dist.local_rank0_first(data.load, settings, tokenizer)
+    checks.check_token_ids(model_config, train_dataset, eval_dataset)
+
+    # This locks output_dir, and refuses it if it holds a different run. `run.schedule` has the batch size and steps.
+    run = open_run(lifecycle, settings, train_dataset, eval_dataset)
     if run.finished:
         return
 
-    model = run.together(model_setup.build_model, run, rows, held_out)
-    optimizer = model_setup.build_optimizer(model, settings)
-    model = compute.Model(model, optimizer, run)  # called with a batch, it returns log-probabilities
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=run.ds_config)
-    compute.prepare(engine, run, rows, held_out)  # fits the micro-batch to the memory, and tries the heaviest
-    done = checkpoint.load(engine, run)  # also restores `run.state`, a dict for whatever you need after a resume
+    configure_allocator(dist.device, run.memory_budget, settings)
+    ds_config_file = model_setup.choose_ds_config_file(settings, model_config, train_dataset, dist, run.memory_budget)
+    ds_config = model_setup.build_ds_config(ds_config_file, settings)
+    hf_model = dist.raise_on_all_ranks(model_setup.build_model, settings, model_config, ds_config, dist.device)
+    optimizer = model_setup.build_optimizer(hf_model, settings)
+    checks.check_trainable(hf_model, train_dataset.stop_ids)
 
-    steps = dry_run(engine, rows, run) if settings.dry_run else data.steps(rows, run, after=done)
-    for step, batches, count in run.timed(steps, engine):
+    # Called with a micro-batch, it returns the targets' log-probabilities. It adds sequence packing and a chunked head.
+    model = LogProbModel(hf_model, settings, dist, sharded=zero_stage(ds_config) == 3)
+    has_images = train_dataset.has_images or bool(eval_dataset and eval_dataset.has_images)
+    engine = build_engine(model, optimizer, ds_config, settings, has_images, run.schedule.total_tokens)
+
+    # Choose the micro-batch size, the layers to recompute and whether CUDA graphs fit, from the memory that is free.
+    batch_size = run.schedule.global_batch_size
+    plan = plan_micro_batches(model, settings, ds_config, train_dataset, eval_dataset, batch_size, run.memory_budget)
+    model.apply_plan(plan.memory)
+    print_summary(model, plan, settings, run.schedule, train_dataset, eval_dataset)
+    if dist.device.type == "cuda" and not settings.reference_mode:
+        try_heaviest_micro_batch(engine, train_dataset, plan)  # if memory is short, fail now and not hours in
+
+    resumed = checkpoint.load(engine, run)  # its manifest, or None for a new run
+    start_step = run.start(model, ds_config, plan.max_tokens, resumed)  # writes run.json and opens the log
+    if settings.dry_run:
+        steps = dry_run_steps(engine, train_dataset, run, plan)
+    else:
+        steps = data.steps(train_dataset, run, plan, start_step)
+
+    for step, micro_batches, global_target_tokens in run.timed(steps, engine):
         set_learning_rate(optimizer, step, run)
-        loss = torch.zeros((), device=run.device)
-        for index, batch in enumerate(batches):
-            reseed(settings.seed, step, run.rank, index)
-            # `count` is the step's trained tokens on all ranks, so no split of the rows can change the loss.
-            # `batch.weight` is 1, or 0 for the filler that keeps a rank without rows in step with the others.
-            part = batch.weight * summed_loss(engine(batch), batch) / count
-            engine.backward(part * run.ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks
-            loss += part.detach()
-        engine.step()
+        loss = train_step(engine, step, micro_batches, global_target_tokens, run)
+        run.log(step, loss, engine, micro_batches)  # add metrics as keywords; like the loss, they are summed over ranks
 
-        run.log(step, loss, engine, batches)  # add metrics as keywords; like the loss, they are summed over ranks
-        due = run.agree(step)  # all ranks decide alike on the clock and on signals
-        if due.evaluate and held_out:
-            run.log_evaluation(step, evaluate(engine, held_out, run))
-        if due.save:
+        actions = run.step_actions(step)  # the same on all ranks, whichever of them saw a signal or the clock
+        if actions.evaluate and eval_dataset:
+            run.log_evaluation(step, evaluate(engine, eval_dataset, run, plan))
+        if actions.save:
             checkpoint.save(engine, run, step)
-        if due.stop:
+        if actions.stop:
             return
 
     checkpoint.save_final(engine, run, tokenizer)
-    compute.show_answers(run, tokenizer, held_out)
+    if settings.show_answers and dist.rank == 0:
+        show_answers(settings, run.folder.path, tokenizer, eval_dataset)
 
 
-def summed_loss(output: Output, batch: Batch) -> Tensor:
-    """The micro-batch's loss, summed over its trained tokens. Edit it freely: no graph ever captures it."""
+def build_engine(
+    model: LogProbModel,
+    optimizer: torch.optim.Optimizer,
+    ds_config: DsConfig,
+    settings: Settings,
+    has_images: bool,
+    total_tokens: int,
+) -> DeepSpeedEngine:
+    """`deepspeed.initialize`, with the fast paths around it. They change speed and rounding, and can be deleted."""
+    if settings.fast_paths:
+        from zeroloop import fast
+
+        # Replaces the decoder's layers by fused ones with hand-written backward passes and Triton kernels, and the
+        # optimizer's hundreds of parameters by a few flat ones. The model's own parameters become views of those.
+        fast.fuse_layers(model, optimizer, total_tokens)
+    if not model.sharded and not settings.reference_mode:
+        split_large_groups(optimizer)  # ZeRO 1 and 2 copy a whole group at a time, so this lowers the peak memory
+
+    # ZeRO takes over the optimizer: it makes fp32 master weights, and shards them and Adam's state over the ranks.
+    # The engine gets no scheduler and no data loader, since the learning rate and the rows follow from the step.
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
+    model.finish_setup(has_images)  # checks that packing is exact for this model, and pads the rows if it is not
+
+    if settings.fast_paths:
+        fast.speed_up_step(engine, settings)  # replaces DeepSpeed's optimizer step by one that has no host sync
+        fast.speed_up_vision_tower(model)  # replaces the slow attention loop and convolution in Qwen's vision tower
+    if settings.reference_mode:
+        hold_frozen_parameters(engine)  # otherwise Adam's momentum would go on moving a weight that you freeze mid-run
+    return engine
+
+
+def train_step(
+    engine: DeepSpeedEngine, step: int, micro_batches: list[Batch], global_target_tokens: int, run: TrainingRun
+) -> Tensor:
+    """Accumulate gradients over this rank's micro-batches, and update. Returns this rank's share of the step's loss."""
+    loss = torch.zeros((), device=run.dist.device)
+    for index, batch in enumerate(micro_batches):
+        reseed(run.settings.seed, step, run.dist.rank, index)
+        if run.settings.reference_mode:  # see managed_gradient_accumulation in model_setup.py
+            engine.set_gradient_accumulation_boundary(index == len(micro_batches) - 1)
+
+        # The divisor counts the step's targets on all ranks, so how the rows are split cannot change the loss.
+        # `batch.weight` is 1, or 0 for filler: ZeRO needs every rank to run equally many micro-batches.
+        micro_loss = batch.weight * summed_loss(engine(batch), batch) / global_target_tokens
+        # The step's loss is the sum of all ranks' micro-losses, but DeepSpeed averages gradients over the ranks.
+        # Multiplying by the world size turns that mean back into a sum. scale_wrt_gas=False stops DeepSpeed from
+        # also dividing by gradient_accumulation_steps.
+        engine.backward(micro_loss * run.dist.world_size, scale_wrt_gas=False)
+        loss += micro_loss.detach()
+
+    engine.step()  # finishes the reduction, clips, updates and zeroes; it skips the update if a gradient is not finite
+    return loss
+
+
+def summed_loss(output: LogProbOutput, batch: Batch) -> Tensor:
+    """The micro-batch's loss, summed over its targets. Safe to edit: it runs outside the CUDA graphs, at every step."""
     return -output.log_probs.sum() + output.router_loss
 
 
 @torch.no_grad()
-def evaluate(engine: deepspeed.DeepSpeedEngine, rows: Rows, run: Run) -> float:
-    """The mean loss of a trained token, over all the held-out rows."""
+def evaluate(engine: DeepSpeedEngine, dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan) -> float:
+    """The mean loss per target token, over the whole eval dataset."""
     engine.eval()
-    batches, count = data.evaluation(rows, run)
-    loss = torch.zeros((), device=run.device)
-    for batch in batches:
-        loss += batch.weight * summed_loss(engine(batch), batch) / count
+    micro_batches, global_target_tokens = data.eval_batches(dataset, run.dist, plan)
+    loss = torch.zeros((), device=run.dist.device)
+    for batch in micro_batches:
+        loss += batch.weight * summed_loss(engine(batch), batch) / global_target_tokens
     engine.train()
     torch.distributed.all_reduce(loss)
     return loss.item()
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: Run) -> None:
-    """Steps count from 1. The rate depends on the step alone, so a resume has no scheduler to restore."""
-    settings, done = run.settings, step - 1
-    warmup = settings.warmup_steps or math.ceil(settings.warmup_ratio * run.total_steps)
-    progress = (done - warmup) / max(1, run.total_steps - warmup)
-    if run.scheduler:  # from the DeepSpeed config
-        share = run.scheduler.share(step)
-    elif done < warmup:
-        share = done / warmup
+def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: TrainingRun) -> None:
+    """Steps count from 1. The learning rate depends on the step alone, so a resume has no scheduler to restore."""
+    settings = run.settings
+    total_steps = run.schedule.total_steps
+    steps_done = step - 1
+    warmup_steps = settings.warmup_steps or math.ceil(settings.warmup_ratio * total_steps)
+    progress = (steps_done - warmup_steps) / max(1, total_steps - warmup_steps)
+    if run.ds_scheduler:  # the DeepSpeed config has a `scheduler` section
+        lr_multiplier = run.ds_scheduler.lr_multiplier(step)
+    elif steps_done < warmup_steps:
+        lr_multiplier = steps_done / warmup_steps
     elif settings.lr_scheduler_type == "cosine":
-        share = (1 + math.cos(math.pi * progress)) / 2
+        lr_multiplier = (1 + math.cos(math.pi * progress)) / 2
     elif settings.lr_scheduler_type == "linear":
-        share = 1 - progress
+        lr_multiplier = 1 - progress
     else:
-        share = 1.0
+        lr_multiplier = 1.0
+    assert settings.learning_rate is not None
     for group in optimizer.param_groups:
-        group["lr"] = share * settings.learning_rate * group.get("lr_scale", 1.0)
+        group["lr"] = lr_multiplier * settings.learning_rate * group.get("lr_scale", 1.0)
 
 
 def reseed(*key: int) -> None:
-    """Make dropout depend on the key alone, so a resume has no random state to restore."""
+    """Make dropout depend on the key alone, so that a resume has no random state to restore."""
     seed = random.Random(str(key)).getrandbits(63)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed would visit every kind of device, slowly
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would visit every kind of device, which is slow
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
 
 
-def dry_run(engine: deepspeed.DeepSpeedEngine, rows: Rows, run: Run) -> Iterator[tuple[int, list[Batch], int]]:
-    """The heaviest step, which the loop saves; a load; and that step again, now beside the optimizer's state."""
-
-    def weight(step: int) -> tuple[int, int]:
-        lengths = rows.lengths[data.rows_of_step(step, len(rows), run.settings.global_batch_size, run.settings.seed)]
-        return lengths.max(), lengths.sum()
-
-    heaviest = max(range(1, min(run.total_steps, run.steps_per_epoch) + 1), key=weight)
-    step = next(data.steps(rows, run, after=heaviest - 1))
+def dry_run_steps(
+    engine: DeepSpeedEngine, dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan
+) -> Iterator[data.Step]:
+    """The heaviest step, which the loop then saves; a load; and that step again, now beside the optimizer's state."""
+    step = next(data.steps(dataset, run, plan, start_step=data.heaviest_step(dataset, run) - 1))
     yield step
     checkpoint.load(engine, run)
     yield step
+
+
+def run_without_training(settings: Settings) -> None:
+    """--preview, --preview_file and --loss_of are modes of this file, so that they run your edited code."""
+    model_config = model_setup.load_config(settings)
+    tokenizer = model_setup.load_tokenizer(settings)
+    settings = settings.with_values(cutoff_len=checks.choose_cutoff_len(settings, model_config, tokenizer))
+    train_dataset, eval_dataset = data.load(settings, tokenizer)
+    if settings.preview or settings.preview_file:
+        preview_rows(train_dataset, tokenizer, settings)
+    else:  # for `zeroloop evaluate`
+        write_losses(settings, eval_dataset or train_dataset, summed_loss)
 
 
 if __name__ == "__main__":

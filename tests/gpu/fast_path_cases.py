@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -18,12 +19,12 @@ from transformers import AutoModelForCausalLM
 
 import model_setup
 import train
-from zeroloop import compute
 from zeroloop.fast import cuda_graphs as graphs
 from zeroloop.fast import decoder as fused
-from zeroloop.fast import layer
+from zeroloop.fast import layer, setup
 from zeroloop.memory import estimate as memory
 from zeroloop.model import attention, device
+from zeroloop.model.log_prob_model import LogProbModel
 
 GPU = torch.cuda.is_available()
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.04}
@@ -41,7 +42,10 @@ class Result(NamedTuple):
 
 def run(name, **settings):
     """train.py in this process, with adapters that start away from zero so that both halves get a gradient."""
-    gradients, prepare, add_adapters, replays = defaultdict(float), compute.prepare, model_setup.add_adapters, []
+    gradients = defaultdict(float)
+    replays = []
+    build_engine = train.build_engine
+    add_adapters = model_setup.add_adapters
 
     def adapters(*arguments):
         model = add_adapters(*arguments)
@@ -52,23 +56,26 @@ def run(name, **settings):
                 each.data.copy_(each.data.bfloat16())
         return model
 
-    def watch(engine, *arguments):
-        def record(gradient, members):
-            for key, offset, shape in members if engine.global_steps == 0 else ():
-                gradients[key] += gradient.flatten()[offset : offset + torch.Size(shape).numel()].float()
+    def watch(model, *arguments):
+        engine = build_engine(model, *arguments)
+        names = {parameter: key for key, parameter in model.model.named_parameters()}
 
-        prepare(engine, *arguments)
-        for each in engine.parameters():
-            if each.requires_grad:
-                members = engine.module.members(each)
-                each.register_hook(lambda gradient, members=members: record(gradient, members))
+        def record(views, gradient):
+            if engine.global_steps == 0:
+                for parameter, offset in views:
+                    gradients[names[parameter]] += gradient.flatten()[offset : offset + parameter.numel()].float()
+
+        for parameter in engine.parameters():
+            if parameter.requires_grad and not model.sharded:
+                parameter.register_hook(partial(record, model.flat_views.get(parameter, [(parameter, 0)])))
+        return engine
 
     defaults = {"model_name_or_path": "model", "dataset": "rows.jsonl", "val_size": 6, "precision": "bf16"}
     defaults |= {"max_steps": STEPS, "global_batch_size": 8, "logging_steps": 1, "eval_steps": 10, "output_dir": name}
     fill = graphs.Graphs.fill
     deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None  # it remembers the last run's group
     with (
-        mock.patch.object(compute, "prepare", watch),
+        mock.patch.object(train, "build_engine", watch),
         mock.patch.object(model_setup, "add_adapters", adapters),
         mock.patch.object(graphs.Graphs, "fill", lambda *given: replays.append(1) or fill(*given)),
         contextlib.redirect_stdout(io.StringIO()) as output,
@@ -155,7 +162,7 @@ def long_rows():
 
 
 def edited_loss_and_disabled_adapter():
-    forward, current = compute.Model.forward, []
+    forward, current = LogProbModel.forward, []
 
     def with_reference(self, batch):
         output = forward(self, batch)
@@ -171,7 +178,7 @@ def edited_loss_and_disabled_adapter():
         return -output.log_probs.sum() * (1 + 1 / current[0]) + output.router_loss
 
     with (
-        mock.patch.object(compute.Model, "forward", with_reference),
+        mock.patch.object(LogProbModel, "forward", with_reference),
         mock.patch.multiple(train, set_learning_rate=by_step, summed_loss=summed_loss),
     ):
         compare("llama")
@@ -186,8 +193,7 @@ def dropout():
     # The same seed gives the same masks with and without graphs and kernels.
     settings = {"lora_dropout": 0.3, "micro_batch_tokens": 300}
     with (
-        mock.patch("zeroloop.memory.planning.why_no_graphs", lambda *_: "off"),
-        mock.patch("zeroloop.model.log_prob_model.choose_operations", lambda _: (fused.Operations(), "off")),
+        mock.patch.object(setup, "why_no_warm_up", lambda *_: "off"),
     ):
         eager = run("eager", **settings)
     agree(run("graphed", **settings), eager, eager)
@@ -204,11 +210,11 @@ def only_a_log_line_waits_for_the_gpu():
     with mock.patch.object(train, "set_learning_rate", forbid_waiting):
         result = run("ahead", logging_steps=STEPS, eval_steps=STEPS, lora_dropout=0.1, max_skipped_steps=99)
     assert len(result.losses) == 1
-    assert ("CUDA graphs, update without waiting\n" in result.output) == GPU
+    assert ("CUDA graphs, step without host sync\n" in result.output) == GPU
 
 
 def follow_plain_loop(kind, precision, configs):
-    working, place = compute.DTYPES[precision], "cuda" if GPU else "cpu"
+    working, place = device.DTYPES[precision], "cuda" if GPU else "cpu"
     save_tiny_model("model", kind, **SIZES)
     expected = torch.tensor(plain_loop("model", ROWS, STEPS, 8, 2e-4, working=working, device_map=place)[0])
     for index, config in enumerate(configs):
@@ -255,6 +261,6 @@ CASES = [
 
 if __name__ == "__main__":
     os.chdir(sys.argv[2])
-    device.WORTH_A_WARM_UP = 0
+    setup.WORTH_A_WARM_UP = 0
     write_rows(Path("rows.jsonl"), ROWS)
     globals()[sys.argv[1]]()

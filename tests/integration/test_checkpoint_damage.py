@@ -14,8 +14,8 @@ from support.runs import Job, assert_identical, at_step, contents, die, patch, r
 
 import checkpoint
 import train
-from zeroloop.checkpointing import checksums, saved
-from zeroloop.run import Checkpoint, folder
+from zeroloop.checkpointing import checksums, output_folder, replication
+from zeroloop.checkpointing.saved import SavedCheckpoint
 
 slow = pytest.mark.slow
 MODEL, SHARD = "mp_rank_00_model_states.pt", "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
@@ -122,11 +122,11 @@ STAGES = {
     "writing": (patch(torch, "save", half_written), 4),
     "syncing": (patch(checksums, "sync_and_checksum", die), 4),
     "the manifest": (patch(Path, "replace", when(lambda _, to: to.name == "manifest.json")), 4),
-    "the rename": (patch(folder, "commit", die), 4),
+    "the rename": (patch(output_folder, "commit", die), 4),
     "before pruning": (patch(checkpoint, "prune", die), 6),
     "pruning": (patch(shutil, "rmtree", when(lambda path: list(Path(path).glob("old-*")))), 6),
     "writing final": (patch(checkpoint, "model_card", die), 8),
-    "renaming final": (patch(folder, "commit", when(lambda _, name: name == "final")), 8),
+    "renaming final": (patch(output_folder, "commit", when(lambda _, name: name == "final")), 8),
 }
 
 
@@ -157,7 +157,10 @@ def test_everything_is_synced_before_the_rename(tmp_path, alone):
         synced.clear()
         print("checked", name)
 
-    assert alone[1].copy(tmp_path).run(patch(os, "fsync", fsync), patch(folder, "commit", commit)).count("checked") == 3
+    assert (
+        alone[1].copy(tmp_path).run(patch(os, "fsync", fsync), patch(output_folder, "commit", commit)).count("checked")
+        == 3
+    )
 
 
 def limit_files_to(size):
@@ -218,7 +221,9 @@ def test_damage_on_one_node_is_mended_and_on_both_passed_over(tmp_path, two_node
 def test_a_commit_that_reached_one_node(tmp_path, two_nodes, name):
     unbroken, job = two_nodes[0], two_nodes[1].copy(tmp_path)
     nodes = job.on_nodes("a", "b")
-    assert job.start(nodes, patch(folder, "commit", when(lambda _, now: now == name), ranks=[0])).statuses[0] == -9
+    assert (
+        job.start(nodes, patch(output_folder, "commit", when(lambda _, now: now == name), ranks=[0])).statuses[0] == -9
+    )
     if name != "final":
         assert job.checkpoints(tmp_path / "b/out") == [2, 4, 6]  # not pruned, as the other node has not committed
     assert ("is finished" if name == "final" else "Resuming from out/checkpoint-6.") in job.run(nodes)
@@ -234,13 +239,13 @@ def test_a_full_disk_on_one_node(tmp_path, two_nodes):
 
 @pytest.mark.parametrize("stage", [2, pytest.param(3, marks=slow)])
 def test_a_large_checkpoint_stays_on_its_nodes(tmp_path, models, monkeypatch, stage):
-    monkeypatch.setattr(saved, "MIRROR_BYTES", 0)
+    monkeypatch.setattr(replication, "MIRROR_BYTES", 0)
     job = Job(tmp_path, models(), finetuning_type="full", ranks=2, stage=stage)
     nodes = job.on_nodes("a", "b")
     job.run(nodes, stop_at(4))
     here, there = (tmp_path / node / "out/checkpoint-4" for node in "ab")
     assert not (here / SHARD.format(1)).exists() and not (there / SHARD.format(0)).exists()
-    assert Checkpoint(here).manifest == Checkpoint(there).manifest
+    assert SavedCheckpoint(here).manifest == SavedCheckpoint(there).manifest
 
     shutil.copytree(tmp_path / "a/out", job.out)
     assert f"{SHARD.format(1)}, from rank 1, is missing" in job.refused(ranks=1)

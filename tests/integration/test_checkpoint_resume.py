@@ -10,14 +10,13 @@ from deepspeed.accelerator import get_accelerator
 from safetensors.torch import load_file
 from support.harness import final_weights, fork, logged, write_ds_config
 from support.reference import plain_loop
-from support.runs import BATCH, RATE, ROWS, STEPS, Job, assert_identical, patch, stop_at
+from support.runs import BATCH, RATE, ROWS, STEPS, Job, assert_identical, patch, stop_at, try_heaviest_on_the_cpu_too
 from transformers import AutoModelForCausalLM
 
 import model_setup
 import train
-from zeroloop import compute
-from zeroloop.memory import planning as fitting
-from zeroloop.run import Checkpoint, Run
+from zeroloop.checkpointing.saved import SavedCheckpoint
+from zeroloop.run.training_run import TrainingRun
 
 slow = pytest.mark.slow
 BLOCKS_OF_64 = {"hidden_size": 64, "intermediate_size": 64}  # as 4-bit weights need
@@ -25,12 +24,6 @@ BLOCKS_OF_64 = {"hidden_size": 64, "intermediate_size": 64}  # as 4-bit weights 
 
 def allow_fp16(rank):
     get_accelerator().is_fp16_supported = lambda: True
-
-
-def with_trial_pass(original, engine, run, rows, held_out):
-    """On a GPU, a backward pass of zero weight comes before the load."""
-    original(engine, run, rows, held_out)
-    fitting.try_heaviest(engine, rows, 100, 0, run.device)
 
 
 def assert_follows_plain_loop(job, **reference):
@@ -62,7 +55,7 @@ def test_same_layout_is_bit_identical(tmp_path, models, layout):
     sizes = BLOCKS_OF_64 if "quantization_bit" in layout else {}
     model = models(attention_dropout=0.1 * (layout.get("finetuning_type") == "full"), **sizes)
     unbroken, job = (Job(tmp_path / name, model, **settings) for name in ("unbroken", "broken [1]"))
-    hooks = allow_fp16, patch(compute, "prepare", with_trial_pass)
+    hooks = allow_fp16, try_heaviest_on_the_cpu_too
     unbroken.run(*hooks)
     job.run(*hooks, stop_at(3), output_dir=job.out)  # at an epoch's end, and in the middle of a log line
     job.run(*hooks, stop_at(4), output_dir=job.out)
@@ -107,7 +100,7 @@ def test_precision_changes_keep_masters_and_state(tmp_path, models):
     job.run(stop_at(2), precision="bf16", ranks=2)
     job.run(frozen, stop_at(3), precision="fp32", stage=3)
     job.run(frozen, precision="bf16", fast_paths=False)
-    first, second, third = (Checkpoint(job.out / f"checkpoint-{step}").index for step in (2, 3, 4))
+    first, second, third = (SavedCheckpoint(job.out / f"checkpoint-{step}").index for step in (2, 3, 4))
     for name in first.shapes:
         assert torch.equal(final_weights(job.out)[name.replace(".default", "")], first.read(name))
         for before, after in ((first, second), (second, third)):  # Adam's second moment loses at most 1 - beta2
@@ -133,8 +126,8 @@ def test_state_of_your_own_is_restored(tmp_path, models):
         original(run, step, *arguments, seen=run.state["seen"])
 
     job = Job(tmp_path, models())
-    job.run(patch(Run, "log", count), stop_at(3))
-    job.run(patch(Run, "log", count), ranks=2)
+    job.run(patch(TrainingRun, "log", count), stop_at(3))
+    job.run(patch(TrainingRun, "log", count), ranks=2)
     assert logged(job.out, "seen") == [1, 3, 6, 2 * 10, 2 * 15, 2 * 21, 2 * 28, 2 * 36]  # summed over the ranks
 
 
@@ -156,7 +149,10 @@ def test_final_model_is_whole_and_in_the_working_precision(tmp_path, models, kin
     job = Job(tmp_path, models(kind), finetuning_type="full", precision="bf16", stage=3, ranks=2, max_steps=2)
     job.run(save_steps=2)
     assert final_weights(job.out).keys() == load_file(job.model / "model.safetensors").keys()
-    index, model = Checkpoint(job.out / "checkpoint-2").index, AutoModelForCausalLM.from_pretrained(job.out / "final")
+    index, model = (
+        SavedCheckpoint(job.out / "checkpoint-2").index,
+        AutoModelForCausalLM.from_pretrained(job.out / "final"),
+    )
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter, index.read(name).bfloat16(), atol=0, rtol=0)
     assert len({path.stat().st_mode for path in (job.out / "final").iterdir()}) == 1
@@ -182,7 +178,7 @@ def test_buffers_and_the_loss_scale_change_layout(tmp_path, models):
         original(run, step, loss, engine, batches, count=counter, scale=engine.optimizer.loss_scale)
 
     job = Job(tmp_path, models(), finetuning_type="full", precision="fp16", max_steps=4)
-    hooks = allow_fp16, patch(model_setup, "build_model", with_buffer), patch(Run, "log", count)
+    hooks = allow_fp16, patch(model_setup, "build_model", with_buffer), patch(TrainingRun, "log", count)
     job.run(*hooks, stop_at(2), deepspeed=scaled(tmp_path, 2, power=3))
     job.run(*hooks, deepspeed=scaled(tmp_path, 3, power=5))
     assert logged(job.out, "count") == [1, 2, 3, 4]
@@ -208,7 +204,7 @@ def test_nvme_resumes_exactly_and_changes_layout(tmp_path, models):
     )
     settings = {"finetuning_type": "full", "deepspeed": config, "ranks": 2}
     unbroken, job = (Job(tmp_path / name, model, **settings) for name in ("unbroken", "broken"))
-    trial = patch(compute, "prepare", with_trial_pass)
+    trial = try_heaviest_on_the_cpu_too
     unbroken.run(trial)
     assert list(tmp_path.glob("zero_stage_3/**/*.swp"))
     job.run(trial, stop_at(3))

@@ -13,6 +13,7 @@ import model_setup
 from zeroloop.fast import decoder as fused
 from zeroloop.fast import layer
 from zeroloop.memory import estimate as memory
+from zeroloop.model.inspection import FUSED_ARCHITECTURES
 from zeroloop.model.log_prob_model import LogProbModel
 
 # Nine rows in steps of four: the third step has one row, fewer than the ranks, and the fourth starts an epoch.
@@ -69,8 +70,8 @@ def test_without_fast_paths(tmp_path, models, stage, ranks, tokens, tuning):
 def test_each_architecture(tmp_path, models, kind, tuning, stage, ranks):
     output = compare(tmp_path, models(kind), tuning, ranks, stage)
     (fast,) = (line for line in output.splitlines() if line.startswith("fast "))
-    assert "rows end to end" in fast
-    assert ("fused layers" in fast) == (stage < 3 and kind in fused.ARCHITECTURES)
+    assert "sequence packing" in fast
+    assert ("fused layers" in fast) == (stage < 3 and kind in FUSED_ARCHITECTURES)
 
 
 @pytest.mark.parametrize(
@@ -129,11 +130,11 @@ def test_llama_ignores_a_window_in_its_config(tmp_path, models):
 
 def test_padding_counts_towards_the_token_budget(tmp_path, models):
     def watch(_):
-        def padded(self, batch, padded=LogProbModel.padded):
+        def padded(self, batch, padded=LogProbModel.padded_log_probs):
             print("padded to", len(batch.lengths) * max(batch.lengths))
             return padded(self, batch)
 
-        LogProbModel.padded = padded
+        LogProbModel.padded_log_probs = padded
 
     settings = {"micro_batch_tokens": 400, "eval_dataset": "rows.jsonl"}
     output = compare(tmp_path, models("bloom"), "full", before=watch, **settings)

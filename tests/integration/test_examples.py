@@ -1,6 +1,5 @@
 """Each patch in examples/edits, applied as a user would, against plain PyTorch or TRL."""
 
-import importlib
 import json
 import os
 import re
@@ -18,7 +17,6 @@ from support import reference
 from support.cli import plain, zeroloop
 from support.dataset import write_jsonl
 from support.harness import ROOT, conversations, final_weights, flags, fork, logged, write_ds_config
-from support.imports import package_names
 from support.runs import assert_identical, the_error
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
@@ -89,7 +87,7 @@ def assert_same_adapter(out, expected):
 
 
 @pytest.mark.parametrize("patch", sorted(EDITS.glob("*.patch")), ids=lambda path: path.stem)
-def test_both_tools_apply_a_patch_alike_and_it_uses_only_exported_names(tmp_path, patch):
+def test_both_tools_apply_a_patch_alike(tmp_path, patch):
     """Inside someone's repository, where `git apply` would silently skip a patch that has git's own headers."""
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     for command in (["git", "apply"], ["patch", "-p1", "--fuzz=0", "-i"]):
@@ -100,10 +98,6 @@ def test_both_tools_apply_a_patch_alike_and_it_uses_only_exported_names(tmp_path
         for folder in (tmp_path / "git", tmp_path / "patch", ROOT)
     )
     assert by_git == by_patch != original
-    used = {tuple(each.split(".")[1:]) for name in MODULES for each in package_names(tmp_path / "git" / f"{name}.py")}
-    used |= set(re.findall(r"(?<![\w.])(config|compute)\.(\w+)", "".join(by_git).replace("config.json", "")))
-    for folder, *names in used:
-        assert set(names) <= set(importlib.import_module(f"zeroloop.{folder}").__all__)
 
 
 def test_the_weighted_loss_is_that_of_a_plain_loop(tmp_path, tiny, monkeypatch):

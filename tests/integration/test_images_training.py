@@ -79,7 +79,7 @@ EVERY_LAYOUT = [
 @pytest.mark.parametrize(("tuning", "ranks", "stage", "trained"), EVERY_LAYOUT)
 def test_qwen_in_each_stage(tmp_path, root, tuning, ranks, stage, trained):
     output = compare(tmp_path, root, "qwen2_5_vl", tuning, ranks, stage, trained, trained, micro_batch_tokens=200)
-    assert "rows end to end" in fast_line(output)
+    assert "sequence packing" in fast_line(output)
     assert ("fused layers" in fast_line(output)) == (stage < 3)
 
 
@@ -103,7 +103,7 @@ def test_tower_or_projector_alone_with_recomputation(tmp_path, root, tower, proj
 def test_the_general_path(tmp_path, root, kind, tuning, ranks, stage, trained):
     output = compare(tmp_path, root, kind, tuning, ranks, stage, trained, trained)
     assert ("rows are padded, as the tokens of an image see" in output) == (kind == "gemma3")
-    assert ("rows end to end" in fast_line(output)) == (kind != "gemma3")
+    assert ("sequence packing" in fast_line(output)) == (kind != "gemma3")
 
 
 @slow
@@ -115,7 +115,7 @@ def test_zero3_with_everything_offloaded(tmp_path, root):
 @slow
 def test_text_alone_lies_end_to_end_in_a_model_whose_images_could_not(tmp_path, root):
     rows = [row for row in mixed_rows(tmp_path) if not row["images"]]
-    assert "rows end to end" in fast_line(compare(tmp_path, root, "gemma3", "lora", 2, 3, rows=rows))
+    assert "sequence packing" in fast_line(compare(tmp_path, root, "gemma3", "lora", 2, 3, rows=rows))
 
 
 def test_a_frozen_tower_is_in_no_backward_pass(tmp_path, root, monkeypatch):
@@ -253,7 +253,7 @@ def test_other_precisions_and_a_whole_projector_stay_near_the_plain_loss(tmp_pat
     loading = {"quantization_config": packing} if "quantization_bit" in settings else {}
     expected = mean_loss(AutoModelForImageTextToText.from_pretrained(model, **loading), first).item()
     assert logged(tmp_path / "out")[0] == pytest.approx(expected, rel=0.005)
-    assert "rows end to end" in fast_line(output)
+    assert "sequence packing" in fast_line(output)
     assert any("merger" in name for name in final_weights(tmp_path / "out")) == ("additional_target" in settings)
 
 

@@ -93,7 +93,7 @@ def check_an_edited_copy(programs, tmp_path, model):
         assert (copy / name).read_bytes() == (ROOT / name).read_bytes()
     call("git", "apply", "examples/edits/lora_plus.patch", folder=copy)
     script, update = copy / "train.py", "        engine.step()\n"
-    stop = "        if step == 2:  # as `launch.sh stop` would\n            (run.folder / 'stop').touch()\n"
+    stop = "        if step == 2:  # as `launch.sh stop` would\n            (run.folder.path / 'stop').touch()\n"
     script.write_text(script.read_text().replace(update, update + stop))
 
     job = flags(model_name_or_path=model, dataset=write_rows(copy / "rows.jsonl", rows), output_dir="out")

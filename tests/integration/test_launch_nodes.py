@@ -8,7 +8,8 @@ import pytest
 from support.launch import Project, free_port, wait_for
 
 from zeroloop.config import UserError
-from zeroloop.config.hostfile import hostfile_in, read_hostfile
+from zeroloop.config.hostfile import read_hostfile
+from zeroloop.distributed.launcher import hostfile_in
 from zeroloop.tools.launch import variables
 
 
@@ -127,7 +128,7 @@ def test_nodes_of_unequal_size_get_their_ranks_in_order_from_a_machine_that_is_n
     project = pair[0]
     project.program("ssh", 'for last; do :; done; exec env -i PATH="$PATH" sh -c "$last"')
     (project.folder / "train.py").write_text(
-        "import os; from zeroloop.config.hostfile import check_launcher; check_launcher()\n"
+        "import os; from zeroloop.distributed.launcher import fix_local_rank; fix_local_rank()\n"
         "os.write(1, '{RANK} is {LOCAL_RANK} of {LOCAL_SIZE} with {HF_HOME}\\n'.format_map(os.environ).encode())"
     )
     output = project.launch("start", "--hostfile", write(project, "a slots=1\nb slots=2"), HF_HOME="/m").ends()

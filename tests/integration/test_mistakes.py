@@ -1,5 +1,6 @@
 """A user's mistake ends every rank with status 2 and one message that names the cause, without a traceback."""
 
+import json
 import os
 import shutil
 
@@ -11,7 +12,7 @@ from transformers.activations import ACT2FN
 
 import model_setup
 import train
-from zeroloop import compute
+from zeroloop.fast import setup
 
 
 @pytest.fixture
@@ -166,7 +167,8 @@ def test_filler_counts_for_nothing_in_any_loss(attempt, tmp_path):
 
 def test_one_ranks_missing_kernels_hold_for_all(attempt):
     def only_the_first_has_them(rank):
-        compute.model.choose_operations = lambda run: (compute.model.Operations(), "no compiler" if rank else None)
+        setup.why_no_warm_up = lambda *_: None
+        setup.why_no_kernels = lambda *_: "no compiler" if rank else None
 
     assert "kernels (no compiler)" in attempt(2, only_the_first_has_them).succeeded().output
 
@@ -196,3 +198,18 @@ def test_lora_that_could_never_learn_to_stop(attempt, tmp_path, models, alike, s
     save_file(weights, file)
     output = attempt(model_name_or_path=file.parent, **settings).succeeded().output
     assert output.count("--additional_target lm_head") == warned
+
+
+def test_a_file_of_ds_configs_that_is_chosen_to_fit_is_read_and_checked(attempt, tmp_path):
+    def use_own_ds_configs(_):
+        model_setup.DS_CONFIGS = tmp_path
+
+    file = tmp_path / "zero1.json"
+    file.write_text('{"zero_optimization": {"stage": 1, "reduce_bucket_size": 1234}, "gradient_clipping": 9}')
+    output = attempt(before=use_own_ds_configs).succeeded().output
+    assert "the settings override its gradient_clipping" in output
+    ds_config = json.loads((tmp_path / "out/run.json").read_text())["ds_config"]
+    assert (ds_config["zero_optimization"]["reduce_bucket_size"], ds_config["gradient_clipping"]) == (1234, 1.0)
+
+    file.write_text('{"zero_optimization": {"stage": 1, "reduce_bucket_sise": 1234}}')
+    refused(attempt(before=use_own_ds_configs, output_dir="other"), "reduce_bucket_sise", str(file))

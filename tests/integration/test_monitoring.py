@@ -16,8 +16,10 @@ from support.runs import Job, assert_identical, at_step, die, patch, stop_at
 
 import data
 from zeroloop.config import Settings
+from zeroloop.distributed.context import DistContext
 from zeroloop.metrics import monitors, phases
-from zeroloop.metrics import speed_report as pace
+from zeroloop.metrics.speed_report import SpeedReport
+from zeroloop.metrics.throughput import Work
 
 
 def curve(place, tag):
@@ -31,7 +33,7 @@ def test_tensorboard_shows_each_step_once_after_a_crash(tmp_path, models):
     board = {"enabled": True, "output_path": "boards", "job_name": "mine"}
     config = write_ds_config(tmp_path, 2, tensorboard=board)
     job = Job(tmp_path, models(), deepspeed=config, save_steps=3, val_size=2, eval_steps=4)
-    job.start(at_step(6, lambda run: (run.journal.monitors.board.flush(), die())))
+    job.start(at_step(6, lambda run: (run.metrics.monitors.tensorboard.flush(), die())))
     place = tmp_path / "boards" / "mine"
     assert [step for step, _ in curve(place, "train/loss")] == [1, 2, 3, 4, 5]
     time.sleep(1)  # event files are ordered by the second in their names
@@ -109,7 +111,9 @@ def test_nvtx_ranges_nest_and_only_the_first_steps_wait_for_the_device(tmp_path,
         torch.cuda.nvtx.range_pop = lambda: print("</>", end="")
         torch.cuda.synchronize = lambda: print("!", end="")
 
-    output = Job(tmp_path, models(), max_steps=14, logging_steps=99).run(patch(phases.Phases, "__init__", as_on_a_gpu))
+    output = Job(tmp_path, models(), max_steps=14, logging_steps=99).run(
+        patch(phases.PhaseTimer, "__init__", as_on_a_gpu)
+    )
     ordinary = re.findall(r"<data></><step (\d+)><forward></><backward></><optimizer></>", output)
     assert ordinary == [str(step) for step in range(1, 15) if step != 10]
     assert output.count("</>") == len(re.findall(r"<\w", output))
@@ -145,7 +149,7 @@ def test_a_slow_link_is_named_and_timing_changes_no_digit(tmp_path, models):
     timed, plain = (Job(tmp_path / name, models(), ranks=2, stage=3, max_steps=4) for name in ("timed", "plain"))
     line, shares = shares_in(timed.run(costing(TorchBackend, "all_gather_into_tensor")))
     assert shares["communication"] == 100 and "ZeRO-3 gathers" in line
-    plain.run(patch(phases.Phases, "over", lambda _, self, steps: steps))
+    plain.run(patch(phases.PhaseTimer, "over", lambda _, self, steps, engine: steps))
     assert_identical(timed.out, plain.out)
 
 
@@ -153,7 +157,7 @@ def test_a_slow_link_is_named_and_timing_changes_no_digit(tmp_path, models):
     ("seconds", "expected"),
     [
         (1.0, "200% of this GPU's measured 100 TFLOP/s in use; 0:15:00 left. Something else used the GPU"),
-        (4.0, "50% of this GPU's measured 100 TFLOP/s in use; 1:00:00 left. That is sound"),
+        (4.0, "50% of this GPU's measured 100 TFLOP/s in use; 1:00:00 left. That is normal"),
         (
             40.0,
             "5% of this GPU's measured 100 TFLOP/s in use; 10:00:00 left. That is poor: a good 40% would leave 1:15:00",
@@ -162,14 +166,13 @@ def test_a_slow_link_is_named_and_timing_changes_no_digit(tmp_path, models):
 )
 def test_the_verdict_on_a_long_job(capsys, seconds, expected):
     """900 steps are left, each of 2e14 operations. The first step and one other also compiled."""
-    run = SimpleNamespace(settings=Settings(quantization_bit=4), ds_config={"zero_optimization": {"stage": 1}}, ranks=1)
-    vars(run).update(device=torch.device("cuda"), gather=lambda value: [value])
-    vars(run).update(step=100, total_steps=1000, total_tokens=18_000_000)
-    engine = SimpleNamespace(
-        module=SimpleNamespace(peak_flops=1e14, sees_images=False, no_fusing=None, no_kernels=None)
-    )
-    first = [pace.Step(each, 18_000, 1, 2e14) for each in (500, seconds, 300, seconds)]
-    pace.report(run, engine, first, {"data": 1, "forward": 30, "backward": 60, "optimizer": 9})
+    dist = DistContext()
+    dist.device = torch.device("cuda")
+    ds_config = {"zero_optimization": {"stage": 1}}
+    report = SpeedReport(dist, Settings(quantization_bit=4), ds_config, 1000, 18_000_000, 1e14, False, True)
+    for step_seconds in (500, seconds, 300, seconds):
+        report.add_step(Work(step_seconds, tokens=18_000, flops=2e14, micro_batches=1, steps=1))
+    report.print(100, {"data": 1, "forward": 30, "backward": 60, "optimizer": 9})
     line = capsys.readouterr().out
     assert "data 1%, compute 90%, communication 0%, optimizer 9%" in line and expected in line
     assert ("drop quantization_bit" in line) == ("poor" in expected)

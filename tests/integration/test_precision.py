@@ -3,10 +3,12 @@
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
+from safetensors.torch import load_file
 from support.harness import conversations, final_weights, logged, run_train, write_ds_config, write_rows
 from support.reference import plain_loop
 
 import train
+from zeroloop.checkpointing.saved import SavedCheckpoint
 
 ROWS = conversations(9)
 
@@ -61,14 +63,26 @@ def test_the_shortened_update_equals_deepspeeds_own(tmp_path, models, state, ran
 
     settings = {"precision": "bf16", "optimizer_precision": state, "max_grad_norm": 1e-7}  # clipped below Adam's eps
     for fast in (True, False):
-        output = short_run(tmp_path, models(), str(fast), ranks, spoil, fast_paths=fast, **settings)
+        output = short_run(tmp_path, models(), str(fast), ranks, spoil, fast_paths=fast, save_steps=4, **settings)
         assert ("with bf16 optimizer state" in output.succeeded().output) == (state == "bf16")
         assert logged(tmp_path / str(fast), "skipped_steps") == [1] * (5 - spoilt)
     for field in ("loss", "grad_norm"):
         ours, theirs = (logged(tmp_path / str(fast), field) for fast in (True, False))
         assert ours.pop(spoilt - 1) is theirs.pop(spoilt - 1) is None
         assert ours == pytest.approx(theirs, rel=0.02 if field != "loss" else 0.002)
-    torch.testing.assert_close(final_weights(tmp_path / "True"), final_weights(tmp_path / "False"), atol=2e-3, rtol=0)
+
+    # The whole update is smaller than any sensible tolerance on the weights, so compare the updates themselves.
+    initial = load_file(models() / "model.safetensors")
+
+    def update_and_momentum(fast):
+        index = SavedCheckpoint(tmp_path / str(fast) / "checkpoint-4").index
+        update = [(index.read(name) - initial[name].bfloat16()).flatten() for name in sorted(index.shapes)]
+        momentum = [index.read(name, "exp_avg").flatten() for name in sorted(index.shapes)]
+        return torch.cat(update), torch.cat(momentum)
+
+    for ours, theirs in zip(update_and_momentum(True), update_and_momentum(False), strict=True):
+        print((ours - theirs).norm() / theirs.norm())
+        assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 
 def test_non_finite_steps_between_log_lines_stop_the_run_at_the_limit(tmp_path, models):

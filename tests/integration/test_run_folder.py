@@ -184,7 +184,8 @@ def test_two_runs_cannot_share_a_folder(stopped):
     before = contents(stopped.out)
     with folder.lock(stopped.out):
         assert "Another run is using out" in stopped.refused()
-        assert fork(lambda _: sys.exit(folder.is_locked(stopped.out))).statuses == [1]
+        # In another process, since the holder of a POSIX lock never sees it as taken.
+        assert fork(lambda _: print(folder.is_locked(stopped.out))).succeeded().output == "True\n"
     assert not folder.is_locked(stopped.out) and contents(stopped.out) == before
 
 

@@ -20,11 +20,10 @@ from support.runs import BATCH, ROWS, Job, at_step, die, patch, stop_at, the_err
 import model_setup
 import train
 from data import rows_of_step
-from zeroloop import compute
 from zeroloop.config import UserError
-from zeroloop.distributed import context as ranks
-from zeroloop.metrics import logger as log
-from zeroloop.run import Run
+from zeroloop.distributed import context
+from zeroloop.metrics import throughput
+from zeroloop.run.training_run import TrainingRun
 
 slow = pytest.mark.slow
 
@@ -67,10 +66,15 @@ def test_a_line_holds_sums_over_ranks_and_means_over_steps(job):
         return call
 
     def with_metric(original, run, step, loss, engine, batches):
-        engine.module.peak_flops, engine.module.flops = 1e3, lambda batch: sum(batch.lengths)
-        original(run, step, loss, engine, batches, steps=torch.tensor(float(step)), rank=run.rank)
+        run.metrics.throughput.peak_flops = 1e3
+        throughput.count_flops = lambda shape, lengths, targets: sum(lengths)
+        original(run, step, loss, engine, batches, steps=torch.tensor(float(step)), rank=run.dist.rank)
 
-    hooks = [lambda _: setattr(log, "time", Clock), patch(Run, "log", with_metric), patch(Run, "log", after(1))]
+    hooks = [
+        lambda _: setattr(throughput, "time", Clock),
+        patch(TrainingRun, "log", with_metric),
+        patch(TrainingRun, "log", after(1)),
+    ]
     hooks += [patch(train, "evaluate", after(100)), patch(torch, "save", after(100))]
     held_out = write_rows(job.folder / "held.jsonl", conversations(2, seed=1))
     job.run(*hooks, ranks=3, logging_steps=3, eval_steps=5, save_steps=2, eval_dataset=held_out)
@@ -107,7 +111,11 @@ def test_saving_less(job, setting, final):
 
 
 def test_a_stop_file_on_any_node(job):
-    hooks = job.on_nodes("a", "b"), status_in_working_folder, at_step(3, lambda run: (run.folder / "stop").touch(), [1])
+    hooks = (
+        job.on_nodes("a", "b"),
+        status_in_working_folder,
+        at_step(3, lambda run: (run.folder.path / "stop").touch(), [1]),
+    )
     job.run(*hooks, ranks=2)
     statuses = [told(job.folder / node) for node in "ab"]
     for node, status in zip("ab", statuses, strict=True):
@@ -136,8 +144,8 @@ def test_a_stop_at_the_last_step_finishes(job):
 
 
 def test_a_signal_before_the_first_step_ends_all_at_once(job):
-    def slow_start(original, run, *arguments):
-        if run.rank == 1:
+    def slow_start(original, *arguments):
+        if torch.distributed.get_rank() == 1:
             signal.raise_signal(signal.SIGTERM)
         time.sleep(600)
 
@@ -186,10 +194,12 @@ def test_nodes_whose_data_differ(job):
 
 
 def test_a_mistake_on_one_rank_while_the_other_waits_in_a_collective(job, monkeypatch):
-    monkeypatch.setattr(ranks, "STRANDED_SECONDS", 0.1)
+    monkeypatch.setattr(context, "ABORT_AFTER_SECONDS", 0.1)
 
-    def build(_, run, *rest):
-        return raising(UserError("Only here."))() if run.rank == 1 else torch.distributed.barrier()
+    def build(*_):
+        if torch.distributed.get_rank() == 1:
+            raise UserError("Only here.")
+        torch.distributed.barrier()
 
     assert job.refused(patch(model_setup, "build_model", build), ranks=2) == "error: Only here.\n"
 
@@ -209,10 +219,10 @@ def test_a_crash_is_no_refusal(job):
 
 @slow
 def test_the_signal_that_follows_a_crash_is_no_stop(job):
-    def crash_or_be_signalled(_, engine, run, *rest):
-        return die() if run.rank == 1 else signal.raise_signal(signal.SIGTERM)
+    def crash_or_be_signalled(*_):
+        return die() if torch.distributed.get_rank() == 1 else signal.raise_signal(signal.SIGTERM)
 
-    assert job.start(patch(compute, "prepare", crash_or_be_signalled), ranks=2).statuses == [1, -9]
+    assert job.start(patch(train, "plan_micro_batches", crash_or_be_signalled), ranks=2).statuses == [1, -9]
     assert job.read("status.json")["state"] == "running"
 
 

@@ -17,7 +17,7 @@ HOLD = """
 def hold(step, run):
     import os, time
     while os.path.exists(f"hold-{step}") and not run.signalled:
-        Path(f"held-{step}-{run.rank}").write_text(os.environ.get("HF_TOKEN", "")[::-1])
+        Path(f"held-{step}-{run.dist.rank}").write_text(os.environ.get("HF_TOKEN", "")[::-1])
         time.sleep(0.1)
 """
 

@@ -16,8 +16,9 @@ from pathlib import Path
 
 import yaml
 
+from zeroloop.config.exit_states import FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOPPED
 from zeroloop.run import folder
-from zeroloop.run.status import FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOP, STOPPED, Status
+from zeroloop.run.status import STOP, Status
 
 words = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
 given = yaml.safe_load(Path(words[0]).read_text()) if words and words[0].endswith(".yaml") else {}

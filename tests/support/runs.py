@@ -7,8 +7,9 @@ import signal
 
 import torch
 
+import train
 from support.harness import conversations, final_weights, logged, run_train, write_ds_config, write_rows
-from zeroloop.run import Run
+from zeroloop.run.training_run import TrainingRun
 
 # Ten rows in steps of four: an epoch is three steps, the last of them short.
 ROWS, STEPS, BATCH, RATE = conversations(10), 8, 4, 2e-4
@@ -94,11 +95,29 @@ def at_step(step, action, ranks=None):
             action(run)
         original(run, number, *arguments, **metrics)
 
-    return patch(Run, "log", log, ranks)
+    return patch(TrainingRun, "log", log, ranks)
 
 
 def stop_at(step):
-    return at_step(step, lambda run: run.rank == run.ranks - 1 and signal.raise_signal(signal.SIGTERM))
+    return at_step(step, lambda run: run.dist.rank == run.dist.world_size - 1 and signal.raise_signal(signal.SIGTERM))
+
+
+def try_heaviest_on_the_cpu_too(rank):
+    """A hook. On a GPU, a backward pass of zero weight comes before the checkpoint is loaded."""
+    build_engine = train.build_engine
+    print_summary = train.print_summary
+    engines = []
+
+    def build_and_keep_engine(*arguments):
+        engines.append(build_engine(*arguments))
+        return engines[0]
+
+    def summarise_and_try(model, plan, settings, schedule, train_dataset, eval_dataset):
+        print_summary(model, plan, settings, schedule, train_dataset, eval_dataset)
+        train.try_heaviest_micro_batch(engines[0], train_dataset, plan)
+
+    train.build_engine = build_and_keep_engine
+    train.print_summary = summarise_and_try
 
 
 def die(*_):

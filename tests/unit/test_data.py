@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.dataset import (
@@ -27,9 +26,10 @@ from transformers import AutoTokenizer
 
 import data
 from zeroloop.config import Settings, UserError
-from zeroloop.dataset.images import DamagedImage
 from zeroloop.dataset.packing import assign_micro_batches, prefetch
-from zeroloop.run.damaged_images import stopping_at_damage
+from zeroloop.dataset.report import preview_rows
+from zeroloop.distributed.context import DistContext
+from zeroloop.run.schedule import Schedule
 
 
 @pytest.fixture
@@ -38,15 +38,18 @@ def path(tmp_path):
     return write_jsonl(tmp_path / "rows.jsonl", [{"question": "qq", "answer": "a" * n} for n in range(1, 101)])
 
 
-def run_on(rank, ranks, total_steps=0, **values):
-    return SimpleNamespace(
-        padded=False,
-        rank=rank,
-        ranks=ranks,
-        device=torch.device("cpu"),
-        total_steps=total_steps,
-        settings=Settings(**values),
-    )
+def preview(settings, tokenizer):
+    train_dataset, _ = data.load(settings, tokenizer)
+    preview_rows(train_dataset, tokenizer, settings)
+
+
+def run_on(rank, world_size, total_steps, global_batch_size):
+    schedule = Schedule(global_batch_size, steps_per_epoch=0, total_steps=total_steps, total_tokens=0)
+    return SimpleNamespace(dist=DistContext(rank, world_size), schedule=schedule, settings=Settings())
+
+
+def plan_of(max_tokens):
+    return SimpleNamespace(max_tokens=max_tokens, padded=False)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ def test_a_cutoff_that_leaves_nothing_to_train_stops_the_run(tmp_path, path):
 
 def test_preview_marks_the_trained_tokens_and_writes_every_row(tmp_path, path, capsys):
     tokenizer, out = byte_tokenizer(), tmp_path / "new" / "out.jsonl"
-    data.preview(settings_for(tmp_path, path, preview=2, preview_file=str(out)), tokenizer)
+    preview(settings_for(tmp_path, path, preview=2, preview_file=str(out)), tokenizer)
     printed = capsys.readouterr().out
     assert chat("qq", "a") in printed and chat("qq", "aa") in printed and "aaa" not in printed
     written = [json.loads(line) for line in out.read_text().splitlines()]
@@ -104,10 +107,10 @@ def test_preview_marks_the_trained_tokens_and_writes_every_row(tmp_path, path, c
 
 def test_preview_never_overwrites_the_data(tmp_path, path):
     with pytest.raises(UserError, match="would overwrite the data"):
-        data.preview(settings_for(tmp_path, path, preview_file=str(path)), byte_tokenizer())
+        preview(settings_for(tmp_path, path, preview_file=str(path)), byte_tokenizer())
     held = write_jsonl(tmp_path / "held.jsonl", [{"text": "t"}])
     with pytest.raises(UserError, match="would overwrite the data"):
-        data.preview(settings_for(tmp_path, path, eval_dataset=(str(held),), preview_file=str(held)), byte_tokenizer())
+        preview(settings_for(tmp_path, path, eval_dataset=(str(held),), preview_file=str(held)), byte_tokenizer())
 
 
 def test_an_epoch_has_every_row_once_and_the_next_has_another_order():
@@ -144,9 +147,9 @@ def test_micro_batches_are_few_and_even_and_a_long_row_weighs_more():
 @pytest.mark.parametrize(("ranks", "budget"), [(1, 10**6), (2, 150), (3, 50), (9, 200)])
 def test_the_ranks_together_train_each_steps_rows_once(tmp_path, path, ranks, budget):
     rows, _ = load(tmp_path, path)
-    runs = [run_on(rank, ranks, 16, global_batch_size=7, micro_batch_tokens=budget) for rank in range(ranks)]
+    runs = [run_on(rank, ranks, 16, global_batch_size=7) for rank in range(ranks)]
     seen = []
-    for shares in zip(*(data.steps(rows, run, after=12) for run in runs), strict=True):
+    for shares in zip(*(data.steps(rows, run, plan_of(budget), start_step=12) for run in runs), strict=True):
         ((step, passes, count),) = {(step, len(batches), count) for step, batches, count in shares}
         real = [batch for _, batches, _ in shares for batch in batches if not batch.filler]
         assert sorted(length - 24 for batch in real for length in batch.lengths) == sorted(
@@ -159,7 +162,7 @@ def test_the_ranks_together_train_each_steps_rows_once(tmp_path, path, ranks, bu
 
 def test_one_held_out_row_on_two_ranks_is_counted_once(tmp_path, path):
     _, held_out = load(tmp_path, path, val_size=1.0)
-    shares = [data.evaluation(held_out, run_on(rank, 2, micro_batch_tokens=64)) for rank in range(2)]
+    shares = [data.eval_batches(held_out, DistContext(rank, 2), plan_of(64)) for rank in range(2)]
     (real,), (filler,) = (list(batches) for batches, _ in shares)
     assert (real.filler, filler.filler) == (False, True)
     assert shares[0][1] == shares[1][1] == len(real.targets)
@@ -168,23 +171,11 @@ def test_one_held_out_row_on_two_ranks_is_counted_once(tmp_path, path):
 def test_the_thread_ends_with_the_steps(tmp_path, path):
     rows, _ = load(tmp_path, path)
     before = set(threading.enumerate())
-    steps = data.steps(rows, run_on(0, 1, 10**6, global_batch_size=4, micro_batch_tokens=64), after=0)
+    steps = data.steps(rows, run_on(0, 1, 10**6, global_batch_size=4), plan_of(64), start_step=0)
     next(steps)
     (thread,) = set(threading.enumerate()) - before
     steps.close()
     assert not thread.is_alive()
-
-
-@pytest.mark.parametrize("trial", [None, "a profile"])
-def test_a_damaged_image_points_to_a_checkpoint_only_if_one_is_kept(trial):
-    def steps():
-        yield 1
-        raise DamagedImage("It is damaged.")
-
-    run = SimpleNamespace(settings=Settings(), gather=lambda value: [value], step=1, folder=Path("out"), trial=trial)
-    with pytest.raises(UserError, match="It is damaged") as caught:
-        list(stopping_at_damage(steps(), run))
-    assert ("checkpoint-1" in str(caught.value)) == (not trial)
 
 
 def test_an_error_in_the_thread_reaches_the_loop_in_its_turn():

@@ -23,6 +23,7 @@ import model_setup
 from zeroloop.config import Settings, UserError
 from zeroloop.dataset import workers
 from zeroloop.dataset.collation import collate
+from zeroloop.dataset.report import preview_rows
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def load(tmp_path, tmp_path_factory):
         )
         processor = model_setup.load_tokenizer(settings)
         if settings.preview or settings.preview_file:
-            return data.preview(settings, processor)
+            return preview_rows(data.load(settings, processor)[0], processor, settings)
         return data.load(settings, processor)[0]
 
     noise(84, 56).save(tmp_path / "a.png")

@@ -7,13 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 from support.harness import ROOT, conversations, final_weights, run_train, write_ds_config, write_rows
+from support.runs import try_heaviest_on_the_cpu_too
 from transformers import AutoConfig
 
-from zeroloop import compute
 from zeroloop.config import Settings
+from zeroloop.config.units import GIB
 from zeroloop.memory import estimate as memory
-from zeroloop.memory import planning as fitting
-from zeroloop.memory.estimate import GIB, RowLengths, TrainingLayout
+from zeroloop.memory import stages
+from zeroloop.memory.estimate import RowLengths, TrainingLayout
 from zeroloop.model.inspection import planned_shape
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -63,38 +64,38 @@ def test_a_micro_batch_is_planned_for_whole_rows():
     assert [plan.tokens for plan in plans] == [6000, 3000]
 
 
+def chosen_for_a_full_7b_model(world_size, gib, unified_memory=False, folder=None):
+    settings = Settings(finetuning_type="full", precision="bf16")
+    full = shape("qwen2.5-7b", finetuning_type="full")
+    problem = stages.FitProblem(full, settings, True, 256, world_size, gib * GIB, unified_memory)
+    return stages.first_that_fits(stages.ds_config_files(folder), problem)
+
+
 def test_offload_is_not_chosen_where_memory_is_unified():
-    full, settings = shape("qwen2.5-7b", finetuning_type="full"), Settings(finetuning_type="full", precision="bf16")
-    assert memory.recommend(full, settings, 1, True, 110 * GIB, 256, True) == {"zero_optimization": {"stage": 1}}
+    assert chosen_for_a_full_7b_model(1, 110, unified_memory=True).name == "zero1.json"
 
 
 @pytest.mark.parametrize(
-    ("ranks", "gib", "stage", "offload"), [(8, 140, 1, 0), (8, 40, 2, 0), (2, 79, 3, 0), (1, 79, 2, 1)]
+    ("world_size", "gib", "name"), [(8, 140, "zero1"), (8, 40, "zero2"), (2, 79, "zero3"), (1, 79, "zero2_offload")]
 )
-def test_the_stage_chosen_for_a_full_7b_model(ranks, gib, stage, offload):
-    settings = Settings(finetuning_type="full", precision="bf16")
-    chosen = memory.recommend(shape("qwen2.5-7b", finetuning_type="full"), settings, ranks, True, gib * GIB, 256)
-    assert (chosen["zero_optimization"]["stage"], "offload_optimizer" in chosen["zero_optimization"]) == (
-        stage,
-        offload,
-    )
+def test_the_stage_chosen_for_a_full_7b_model(world_size, gib, name):
+    assert chosen_for_a_full_7b_model(world_size, gib) == ROOT / "ds_configs" / f"{name}.json"
+
+
+def test_the_choice_reads_the_users_own_files(tmp_path):
+    """With the optimizer offloaded, this zero1.json fits where the shipped one does not."""
+    (tmp_path / "zero1.json").write_text('{"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "cpu"}}}')
+    assert chosen_for_a_full_7b_model(1, 79, folder=tmp_path) == tmp_path / "zero1.json"
 
 
 @pytest.mark.parametrize(("stage", "offload", "precision"), [(1, False, "bf16"), (2, True, "fp32"), (3, False, "bf16")])
 def test_the_trial_leaves_no_trace_on_a_run_or_its_resume(tmp_path, models, stage, offload, precision):
-    def try_it_on_the_cpu_too(_):
-        def prepare(engine, run, rows, held_out, prepare=compute.prepare):
-            prepare(engine, run, rows, held_out)
-            fitting.try_heaviest(engine, rows, 400, 1000, run.device)
-
-        compute.prepare = prepare
-
     settings = {"model_name_or_path": models(), "dataset": write_rows(tmp_path / "rows.jsonl", conversations(9))}
     settings |= {"deepspeed": write_ds_config(tmp_path, stage, offload), "precision": precision, "lora_dropout": 0.1}
     settings |= {"max_steps": 3, "global_batch_size": 4, "save_steps": 2}
     run_train(tmp_path, 2, output_dir="untried", **settings).succeeded()
     for name, source in [("tried", None), ("resumed", "untried/checkpoint-2")]:
         run_train(
-            tmp_path, 2, try_it_on_the_cpu_too, output_dir=name, resume_from_checkpoint=source, **settings
+            tmp_path, 2, try_heaviest_on_the_cpu_too, output_dir=name, resume_from_checkpoint=source, **settings
         ).succeeded()
         torch.testing.assert_close(final_weights(tmp_path / name), final_weights(tmp_path / "untried"), rtol=0, atol=0)

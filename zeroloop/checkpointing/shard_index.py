@@ -1,17 +1,19 @@
-"""Reading parameters and optimizer state out of a checkpoint's files, by their original names."""
+"""The shard index: where each parameter lies in a checkpoint's files, so that it can be read by name in any layout."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
+from zeroloop.checkpointing.manifest import Manifest
+
 
 class Piece(NamedTuple):
-    """`length` elements of the flattened parameter `name`, from `start`, lie in a shard from `offset`."""
+    """`length` elements of the flattened parameter `name`, from `start`, lie in a flat shard from `offset`."""
 
     name: str
     start: int
@@ -19,59 +21,80 @@ class Piece(NamedTuple):
     length: int
 
 
-def build_index(shapes: dict[str, list[int]], shards: list[dict[str, Any]]) -> dict[str, Any]:
-    """The manifest's part. A piece names its parameter by number, as there is one for every rank under ZeRO-3."""
-    placed: Counter[str] = Counter()
-    for piece in (piece for shard in shards for piece in shard["pieces"]):
-        placed[piece.name] += piece.length
-    if lost := [name for name, shape in shapes.items() if placed[name] != math.prod(shape)]:
-        raise RuntimeError(f"This DeepSpeed lays {lost[0]} out in a way that the checkpoint's index does not know.")
-    numbers = {name: number for number, name in enumerate(shapes)}
-    return {
-        "parameters": list(shapes.items()),
-        "shards": [shard | {"pieces": [[numbers[name], *rest] for name, *rest in shard["pieces"]]} for shard in shards],
-    }
+class ShardEntry(TypedDict):
+    """One flat tensor of master weights in a checkpoint, with its optimizer state."""
+
+    file: str
+    weights: list[str | int]  # the keys that lead to the master weights in that file
+    state: list[str | int]  # and to the optimizer state
+    pieces: list[Piece]
 
 
-class Index:
-    """Files are mapped, not read, so memory holds only what is asked for. They are pickles: verify them first."""
+def build_index(shapes: dict[str, list[int]], shards: list[ShardEntry]) -> dict[str, Any]:
+    """The index as the manifest holds it. ZeRO-3 has a piece per parameter and rank, so pieces give names by number."""
+    covered: Counter[str] = Counter()
+    for shard in shards:
+        for piece in shard["pieces"]:
+            covered[piece.name] += piece.length
+    for name, shape in shapes.items():
+        if covered[name] != math.prod(shape):
+            raise RuntimeError(f"This DeepSpeed lays {name} out in a way that the checkpoint's index does not know.")
 
-    def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
-        self.path, self.optimizer = path, manifest["optimizer"]
+    number_of = {name: number for number, name in enumerate(shapes)}
+    numbered_shards = []
+    for shard in shards:
+        pieces = [[number_of[name], start, offset, length] for name, start, offset, length in shard["pieces"]]
+        numbered_shards.append({**shard, "pieces": pieces})
+    return {"parameters": list(shapes.items()), "shards": numbered_shards}
+
+
+class ShardIndex:
+    """Files are memory-mapped, so only what is asked for is read. They are pickles: verify them first."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path = path
+        self.optimizer_name: str = manifest["optimizer"]
         self.shapes: dict[str, list[int]] = dict(manifest["parameters"])
-        self.places: dict[str, list[tuple[dict[str, Any], Piece]]] = defaultdict(list)
-        self.files: dict[str, Any] = {}
+        self.open_files: dict[str, Any] = {}
+        self.locations: dict[str, list[tuple[ShardEntry, Piece]]] = defaultdict(list)
         for shard in manifest["shards"]:
-            for number, *rest in shard["pieces"]:
-                name = manifest["parameters"][number][0]
-                self.places[name].append((shard, Piece(name, *rest)))
-
-    def look_up(self, shard: dict[str, Any], part: str) -> Any:
-        if shard["file"] not in self.files:
-            self.files[shard["file"]] = torch.load(self.path / shard["file"], "cpu", mmap=True, weights_only=False)
-        value = self.files[shard["file"]]
-        for key in shard[part]:
-            value = value.get(key, {}) if isinstance(value, dict) else value[key]  # no state before a first update
-        return value
-
-    def state_near(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        """A saved shard's optimizer state, for its names and its scalars. A shard of mere padding takes any."""
-        return self.look_up(self.places[pieces[0].name if pieces else next(iter(self.places))][0][0], "state")
-
-    @torch.no_grad()
-    def read_into(self, flat: Tensor, pieces: Sequence[Piece], state: str | None = None) -> None:
-        """Fill pieces of a flat tensor with the master weights, or with the optimizer state of that name."""
-        for wanted in pieces:
-            for shard, saved in self.places[wanted.name]:
-                low = max(wanted.start, saved.start)
-                length = min(wanted.start + wanted.length, saved.start + saved.length) - low
-                if length > 0:
-                    source = self.look_up(shard, "state")[state] if state else self.look_up(shard, "weights")
-                    part = source.narrow(0, saved.offset + low - saved.start, length)
-                    flat.narrow(0, wanted.offset + low - wanted.start, length).copy_(part)
+            for number, start, offset, length in shard["pieces"]:
+                name, _ = manifest["parameters"][number]
+                self.locations[name].append((shard, Piece(name, start, offset, length)))
 
     def read(self, name: str, state: str | None = None) -> Tensor:
-        """One whole parameter, or its optimizer state of that name, in fp32."""
+        """One whole parameter in fp32, or its optimizer state of the name `state`, such as exp_avg."""
         whole = torch.empty(self.shapes[name])
         self.read_into(whole.view(-1), [Piece(name, 0, 0, whole.numel())], state)
         return whole
+
+    @torch.no_grad()
+    def read_into(self, flat: Tensor, pieces: Sequence[Piece], state: str | None = None) -> None:
+        """Fill pieces of a flat tensor with the master weights, or with the optimizer state of the name `state`."""
+        for wanted in pieces:
+            for shard, saved in self.locations[wanted.name]:
+                start = max(wanted.start, saved.start)
+                length = min(wanted.start + wanted.length, saved.start + saved.length) - start
+                if length <= 0:
+                    continue
+                if state:
+                    source = self.look_up(shard["file"], shard["state"])[state]
+                else:
+                    source = self.look_up(shard["file"], shard["weights"])
+                overlap = source.narrow(0, saved.offset + start - saved.start, length)
+                flat.narrow(0, wanted.offset + start - wanted.start, length).copy_(overlap)
+
+    def sample_state(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+        """The optimizer state of a saved shard that overlaps `pieces`, for its keys and its scalars, such as `step`."""
+        name = pieces[0].name if pieces else next(iter(self.locations))  # a shard of mere padding may take any
+        shard, _ = self.locations[name][0]
+        return self.look_up(shard["file"], shard["state"])
+
+    def look_up(self, file: str, keys: Sequence[str | int]) -> Any:
+        if file not in self.open_files:
+            self.open_files[file] = torch.load(self.path / file, "cpu", mmap=True, weights_only=False)
+        value = self.open_files[file]
+        for key in keys:
+            # Before the optimizer's first step, it has no state.
+            value = value.get(key, {}) if isinstance(value, dict) else value[key]
+        return value

@@ -52,6 +52,4 @@ def prepare(encode: Any, encoder: Encoder, settings: Settings, held_out: bool = 
 
 
 def stopping_at_damage(steps: Iterator[T], run: Any) -> Iterator[T]:
-    from zeroloop.run.damaged_images import stopping_at_damage
-
-    return stopping_at_damage(steps, run)
+    return run.stopping_at_damage(steps)

@@ -1,16 +1,17 @@
 """The DeepSpeed config: what a user's file says, and what the loop adds to it."""
 
-import copy
 import difflib
 import importlib
 import json
 from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
-from zeroloop.config.messages import UserError, notice
+from zeroloop.config.messages import UserError
 from zeroloop.config.settings import Settings
 from zeroloop.config.text import read_text
+
+DsConfig = dict[str, Any]
 
 # Top-level keys. DeepSpeed passes over any other in silence.
 LOOP_SECTIONS = (
@@ -109,43 +110,20 @@ def read_ds_config(path: str) -> dict[str, Any]:
     return {key: value for key, value in content.items() if key in (*ENGINE_SECTIONS, *VALUES)}
 
 
-def offloads(ds_config: dict[str, Any], what: str) -> bool:
-    """Whether the "optimizer" or the "param"s live off the device."""
-    return ds_config["zero_optimization"].get(f"offload_{what}", {}).get("device", "none") != "none"
+def zero_stage(ds_config: DsConfig) -> int:
+    return ds_config.get("zero_optimization", {}).get("stage", 0)
 
 
-def complete_ds_config(chosen: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """The config for `deepspeed.initialize`. `settings.precision` must be resolved."""
-    result = copy.deepcopy(chosen)
-    zero = result.setdefault("zero_optimization", {})
-    if not zero.get("stage"):
-        notice("ZeRO stage 0 cannot accumulate in fp32 or skip a non-finite step, so stage 1 does its job.")
-        zero["stage"] = 1
-    if settings.quantization_bit and zero["stage"] == 3:
+def offloads(ds_config: DsConfig, what: Literal["optimizer", "param"]) -> bool:
+    """Whether the optimizer state, or the parameters, live off the GPU."""
+    return ds_config.get("zero_optimization", {}).get(f"offload_{what}", {}).get("device", "none") != "none"
+
+
+def check_settings_work_with(ds_config: DsConfig, settings: Settings) -> None:
+    """`settings.precision` must be resolved."""
+    if settings.quantization_bit and zero_stage(ds_config) == 3:
         raise UserError("ZeRO-3 cannot shard 4-bit weights. Use ds_configs/zero2.json, or drop quantization_bit.")
-    if zero["stage"] == 1:
-        zero["overlap_comm"] = False  # stage 1 reduces once, in `step`, where nothing is left to overlap
-    zero.setdefault("reduce_bucket_size", BUCKET_ELEMENTS)
-
-    # The loop decides how many micro-batches make a step, so the engine's own batch arithmetic is set to 1.
-    result.pop("train_batch_size", None)
-    result.update(train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=1, managed_gradient_accumulation=False)
-    result["gradient_clipping"] = settings.max_grad_norm
-    # A torch optimizer needs no compiler, which DeepSpeed's own do.
-    result.update(zero_force_ds_cpu_optimizer=False, zero_allow_untested_optimizer=True)
-    result.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the GPU at every forward pass
-
-    for precision in ("fp16", "bf16"):
-        result.setdefault(precision, {})["enabled"] = settings.precision == precision
-    result["bf16"]["immediate_grad_update"] = True  # frees each bf16 gradient as soon as it is added in fp32
-    if settings.optimizer_precision == "bf16":
-        if settings.precision != "bf16" or offloads(result, "optimizer"):
-            raise UserError(
-                "optimizer_precision bf16 needs precision bf16 and no optimizer offload. Change one of the three."
-            )
-        result["bf16"].update(bf16_master_weights_and_grads=True, bf16_optimizer_states=True)
-        if zero["stage"] == 1:
-            zero.setdefault("contiguous_gradients", False)  # which would hold each gradient twice
-    elif settings.precision != "fp32":
-        result.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
-    return result
+    if settings.optimizer_precision == "bf16" and (settings.precision != "bf16" or offloads(ds_config, "optimizer")):
+        raise UserError(
+            "optimizer_precision bf16 needs precision bf16 and no optimizer offload. Change one of the three."
+        )

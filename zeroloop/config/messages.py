@@ -48,19 +48,16 @@ def print_error(text: str) -> None:
     sys.stderr.flush()
 
 
-def refuse_alone(text: str) -> None:
+def print_error_on_local_rank0(text: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print_error(text)
 
 
-refuse: Callable[[str], None] = refuse_alone  # zeroloop.run puts one here that tells the other ranks too
-
-
 @contextmanager
-def exit_on_user_error() -> Iterator[None]:
-    """End the process with status 2 and one message, without a traceback, on a user's mistake."""
+def exit_on_user_error(report: Callable[[str], None] = print_error_on_local_rank0) -> Iterator[None]:
+    """On a UserError, report its message and exit with status 2, without a traceback."""
     try:
         yield
     except UserError as error:
-        refuse(str(error))
+        report(str(error))
         raise SystemExit(2) from None

@@ -17,7 +17,6 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 import yaml
 
 from zeroloop.config.foreign_keys import without_foreign_keys
-from zeroloop.config.hostfile import check_launcher
 from zeroloop.config.messages import UserError, did_you_mean, print_rank0
 from zeroloop.config.overrides import Stated, stated_by_adapter, stated_by_ds_config
 from zeroloop.config.settings import Settings
@@ -35,7 +34,6 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
 
     The `quick_start` recipe lies beneath both when neither names a model or data.
     """
-    check_launcher()
     recipe, flags = split_arguments(sys.argv[1:] if arguments is None else arguments)
     if "help" in flags:
         print_rank0(help_text(kind))

@@ -1,11 +1,14 @@
 """Every setting, with its type, default and help."""
 
+import copy
 import datetime
 import json
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from zeroloop.config.messages import UserError
+
+S = TypeVar("S", bound="Settings")
 
 
 def setting(
@@ -114,7 +117,12 @@ class Settings:
     optimizer_precision: Literal["fp32", "bf16"] = setting(
         "fp32", "Master weights and Adam's state. bf16 halves their memory, and loses small updates."
     )
-    fast_paths: bool = setting(True, "Fused layers, flat parameters and CUDA graphs. Turn off to debug.")
+    fast_paths: bool = setting(
+        True, "Fused layers, kernels, CUDA graphs and the faster step. Packing and the chunked head stay on without it."
+    )
+    reference_mode: bool = setting(
+        False, "Run Transformers' own forward pass and DeepSpeed's own backward and step, with nothing replaced. Slow."
+    )
 
     # Run
     output_dir: str | None = setting(None, "Default: a folder under runs/, named from what defines the run.")
@@ -161,6 +169,12 @@ class Settings:
             self.lora_alpha = 2.0 * self.lora_rank
         if self.learning_rate is None:
             self.learning_rate = 2e-4 if self.finetuning_type == "lora" else 2e-5
+
+    def with_values(self: S, **values: object) -> S:
+        """A copy with these values resolved. It still knows which settings the user gave."""
+        resolved = copy.copy(self)
+        vars(resolved).update(values)
+        return resolved
 
     def defining_sections(self) -> str | None:
         """What a DeepSpeed config adds to the run's identity. Its optimizer differs from ours only in how it decays."""

@@ -1,1 +1,1 @@
-"""Rank and world size, host-side collectives, and shutdown."""
+"""Rank and world size, launchers' environments, host-side collectives, and shutting all ranks down together."""

@@ -1,202 +1,229 @@
-"""Joining the ranks, and what they tell each other on the host, never through the GPU."""
+"""Who the ranks are, how they find each other, and the collectives that they run on the host.
 
-import importlib
+Host-side collectives go through a gloo group of their own. They never wait for the GPU, and they may take much longer
+than NCCL's timeout allows.
+"""
+
 import json
-import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import ParamSpec, TypedDict, TypeVar, cast
 
-import deepspeed
-import psutil
 import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.constants import default_pg_timeout
+from torch.distributed import DistNetworkError, HashStore, PrefixStore, ProcessGroup, ReduceOp, Store
 
 from zeroloop.config import UserError
-from zeroloop.run.status import REFUSED
+from zeroloop.config.exit_states import REFUSED
+from zeroloop.distributed import launcher, network
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
-PATIENCE = timedelta(days=1)  # one rank may download a model or tokenise a corpus while the others wait
-STRANDED_SECONDS = 30.0  # how long a rank with a mistake to report waits for the others to come and hear it
+HOST_GROUP_TIMEOUT = timedelta(days=1)  # one rank may download a model or tokenize a corpus while the others wait
+ABORT_AFTER_SECONDS = 30.0  # how long a rank with a user error waits for the others to reach the next collective
+ABORT_KEY = "abort"
 
 
-class Ranks:
-    def __init__(self) -> None:
-        self.rank, self.count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.node = self.rank - self.local_rank  # a node is known by its first rank
-        self.store: Any = None
-        self.group: Any = None  # gloo's, for what the hosts tell each other
-        self.members: list[dict[str, Any]] = []
+class RankInfo(TypedDict):
+    """What each rank tells the others at the rendezvous."""
 
-    def meet(self, problem: str | None = None, patience: timedelta = default_pg_timeout, spoke: bool = False) -> None:
-        """Find the others. A rank that met a mistake beforehand comes too, or they would wait for it in vain."""
-        place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    host: str
+    pid: int
+    node: int
+    address: str | None
+    error: str | None  # a user error that it met before the rendezvous
+
+
+class DistContext:
+    """This process's place among the ranks. Every rank must call the collective methods in the same order."""
+
+    def __init__(self, rank: int = 0, world_size: int = 1, local_rank: int = 0) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.local_rank = local_rank
+        self.node = rank - local_rank  # a node is identified by its first rank
+        self.device = torch.device("cpu")
+        self.store: Store | None = None
+        self.host_group: ProcessGroup | None = None
+        self.rank_infos: list[RankInfo] = []
+        self.heartbeat: Callable[[], None] = lambda: None  # called when the ranks have met, as a sign of progress
+
+    @classmethod
+    def from_environment(cls) -> "DistContext":
+        """From the variables that `deepspeed` and `torchrun` set. Under plain `python`, the world has one rank."""
+        launcher.fix_local_rank()
+        return cls(
+            rank=int(os.environ.get("RANK", 0)),
+            world_size=int(os.environ.get("WORLD_SIZE", 1)),
+            local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+        )
+
+    # Joining
+
+    def rendezvous(self) -> Store:
+        """Choose this rank's device and meet the other ranks. Returns the store for `init_process_group`."""
+        error = None
         try:
-            store = dist.HashStore() if self.count == 1 else next(dist.rendezvous("env://", timeout=patience))[0]
-        except ValueError as error:
-            raise UserError(f"WORLD_SIZE is {self.count}: {error}. Use a launcher, or unset WORLD_SIZE.") from None
-        except dist.DistNetworkError as error:
-            if "EADDRINUSE" in str(error):
-                raise UserError(f"The port of {place} is in use. Choose another with --master_port.") from None
-            raise
-        # torchrun keeps its store over a restart.
-        store = dist.PrefixStore(f"zeroloop/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        store.add(f"spoke/{self.node}", int(spoke))
-        address = address_towards(os.environ["MASTER_ADDR"]) if self.count > 1 else None
-        me = {"host": socket.gethostname(), "pid": os.getpid(), "node": self.node, "address": address}
-        store.set(f"member/{self.rank}", json.dumps(me | {"problem": problem}))
-        self.members = [json.loads(store.get(f"member/{rank}")) for rank in range(self.count)]
-        self.store = store
-        self.raise_first([member["problem"] for member in self.members])
+            launcher.check_hostfile()
+            self.device = self.choose_device()
+        except UserError as caught:
+            error = str(caught)
+        store = self.exchange_rank_infos(error)
 
-    def connect(self) -> torch.device:
-        """Meet, choose the device, and make the engine's process group and the host's."""
-        kind, gpus, problem = get_accelerator().device_name(), torch.cuda.device_count(), None
-        if kind not in ("cuda", "cpu"):
-            problem = f"zeroloop runs on CUDA or the CPU, and DeepSpeed chose {kind}. Set DS_ACCELERATOR=cpu."
-        elif kind == "cuda" and self.local_rank >= gpus:
-            problem = (
-                f"There are more ranks than GPUs on {socket.gethostname()}, which shows {gpus}. "
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        network.bind_gloo_to(self.reachable_address())
+        # DeepSpeed reads these, and under plain `python` nothing has set them.
+        os.environ.update(RANK=str(self.rank), LOCAL_RANK=str(self.local_rank), WORLD_SIZE=str(self.world_size))
+        return PrefixStore("groups", store)
+
+    def create_host_group(self) -> None:
+        """Call it after `init_process_group`."""
+        if self.world_size > 1:
+            self.host_group = cast(
+                ProcessGroup, torch.distributed.new_group(backend="gloo", timeout=HOST_GROUP_TIMEOUT)
+            )
+
+    def choose_device(self) -> torch.device:
+        accelerator = get_accelerator().device_name()
+        if accelerator == "cpu":
+            return torch.device("cpu")
+        if accelerator != "cuda":
+            raise UserError(
+                f"zeroloop runs on CUDA or the CPU, and DeepSpeed chose {accelerator}. Set DS_ACCELERATOR=cpu."
+            )
+        if self.local_rank >= torch.cuda.device_count():
+            raise UserError(
+                f"There are more ranks than GPUs on {socket.gethostname()}, which shows {torch.cuda.device_count()}. "
                 "Lower --num_gpus or the hostfile's slots, or check CUDA_VISIBLE_DEVICES."
             )
-        self.meet(problem)
-        # DeepSpeed reads these, and under plain `python` nobody has set them.
-        os.environ.update(RANK=str(self.rank), LOCAL_RANK=str(self.local_rank), WORLD_SIZE=str(self.count))
-        device = torch.device("cuda", self.local_rank) if kind == "cuda" else torch.device("cpu")
-        if kind == "cuda":
-            torch.cuda.set_device(device)
-        self.keep_gloo_off_the_wrong_interface()
-        backend = "nccl" if kind == "cuda" else "gloo"
-        dist.init_process_group(
-            backend,
-            store=dist.PrefixStore("groups", self.store),
-            rank=self.rank,
-            world_size=self.count,
-            timeout=default_pg_timeout,
-            # As in DeepSpeed: a bound device makes later groups split this one, which can fail on a single rank.
-            device_id=device if kind == "cuda" and self.count > 1 else None,
-        )
-        self.group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.count > 1 else None
-        skip_shared_memory_op()
-        deepspeed.init_distributed(backend, auto_mpi_discovery=False)
-        if kind == "cuda" and self.count == 1:
-            name_the_barrier_device(device)
-        return device
+        return torch.device("cuda", self.local_rank)
 
-    def keep_gloo_off_the_wrong_interface(self) -> None:
-        """Gloo listens wherever the host's name resolves, which on Debian and in containers no other node can reach."""
-        address: str | None = "127.0.0.1"
-        if len(self.nodes()) > 1:
-            last = self.members[-1]["address"]
-            address = address_towards(last) if self.node == 0 and last else self.members[self.rank]["address"]
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(each.address == address for each in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    def exchange_rank_infos(
+        self, error: str | None, timeout: timedelta = default_pg_timeout, error_printed: bool = False
+    ) -> Store:
+        """A rank that has already met a user `error` comes too, so that all ranks raise it and none waits in vain."""
+        # torchrun keeps its store over a restart, so each restart gets keys of its own.
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        store = PrefixStore(f"zeroloop/{restart}", self.connect_to_store(timeout))
+        store.add(f"printed/{self.node}", int(error_printed))
 
-    def on_node(self, node: int) -> list[int]:
-        return [rank for rank, member in enumerate(self.members) if member["node"] == node]
+        address = network.address_towards(os.environ["MASTER_ADDR"]) if self.world_size > 1 else None
+        info = RankInfo(host=socket.gethostname(), pid=os.getpid(), node=self.node, address=address, error=error)
+        store.set(f"rank/{self.rank}", json.dumps(info))
+        self.rank_infos = [json.loads(store.get(f"rank/{rank}")) for rank in range(self.world_size)]
+        self.store = store
+        self.raise_first_error([info["error"] for info in self.rank_infos])
+        return store
 
+    def connect_to_store(self, timeout: timedelta) -> Store:
+        if self.world_size == 1:
+            return HashStore()  # in this process, so it opens no port
+        try:
+            store, _, _ = next(torch.distributed.rendezvous("env://", timeout=timeout))
+        except ValueError as error:
+            raise UserError(f"WORLD_SIZE is {self.world_size}: {error}. Use a launcher, or unset WORLD_SIZE.") from None
+        except DistNetworkError as error:
+            if "EADDRINUSE" not in str(error):
+                raise
+            endpoint = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+            raise UserError(f"The port of {endpoint} is in use. Choose another with --master_port.") from None
+        return store
+
+    def reachable_address(self) -> str | None:
+        """The address at which the other ranks can reach this one."""
+        if len(self.nodes) == 1:
+            return network.LOOPBACK
+        last_address = self.rank_infos[-1]["address"]
+        if self.node == 0 and last_address:  # its route to MASTER_ADDR, which is itself, may be loopback
+            return network.address_towards(last_address)
+        return self.rank_infos[self.rank]["address"]
+
+    # Nodes
+
+    @property
     def nodes(self) -> list[int]:
-        return sorted({member["node"] for member in self.members})
+        return sorted({info["node"] for info in self.rank_infos})
 
-    def name(self, rank: int) -> str:
-        """A rank's node, for a message."""
-        member = self.members[rank]
-        return f"node {self.nodes().index(member['node'])} ({member['host']})"
+    def ranks_on(self, node: int) -> list[int]:
+        return [rank for rank, info in enumerate(self.rank_infos) if info["node"] == node]
 
-    def gather(self, value: T) -> list[T]:
+    def node_name(self, rank: int) -> str:
+        """The node of a rank, as messages name it."""
+        info = self.rank_infos[rank]
+        return f"node {self.nodes.index(info['node'])} ({info['host']})"
+
+    # Host-side collectives
+
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        values = [value] * self.count
-        if self.count > 1:
-            dist.all_gather_object(values, value, group=self.group)
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            torch.distributed.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank raised it. This is the one message that every step costs."""
-        if self.count == 1:
+    def broadcast_object(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        return self.all_gather_object(value)[0]
+
+    def first_not_none(self, value: T | None) -> T | None:
+        """The value of the lowest rank that has one, on every rank."""
+        return next((gathered for gathered in self.all_gather_object(value) if gathered is not None), None)
+
+    def barrier(self) -> None:
+        self.all_gather_object(None)
+
+    def any_rank(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is true on any rank. It is cheap enough to call at every step."""
+        if self.world_size == 1:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(votes, dist.ReduceOp.MAX, group=self.group)
+        torch.distributed.all_reduce(votes, ReduceOp.MAX, group=self.host_group)
         return votes.bool().tolist()
 
-    def together(self, function: Callable[..., T], *arguments: Any) -> T:
-        result: Any = None
+    def raise_on_all_ranks(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `function` on every rank. If it raises UserError on any rank, all ranks raise that error."""
         try:
-            result = function(*arguments)
+            result = function(*args, **kwargs)
         except UserError as error:
-            # The others may be waiting for this rank inside the function, where only the alarm reaches them.
-            alarm = threading.Timer(STRANDED_SECONDS, self.raise_alarm, (REFUSED, str(error)))
-            alarm.start()
+            # The other ranks may be blocked in a collective inside `function`, where only an abort reaches them.
+            abort = threading.Timer(ABORT_AFTER_SECONDS, self.request_abort, (REFUSED, str(error)))
+            abort.start()
             try:
-                problems = self.gather(str(error) or "A setting, file or row is wrong.")
+                errors = self.all_gather_object(str(error) or "A setting, file or row is wrong.")
             finally:
-                alarm.cancel()
+                abort.cancel()
         else:
-            problems = self.gather("")
-        self.raise_first(problems)
+            errors = self.all_gather_object("")
+        self.raise_first_error(errors)
+        self.heartbeat()
         return result
 
-    def raise_first(self, problems: list[Any]) -> None:
-        for rank, problem in enumerate(problems):
-            if problem:
-                everywhere = all(problems[node] == problem for node in self.nodes()) or len(self.nodes()) == 1
-                raise UserError(problem if everywhere else f"On {self.name(rank)}: {problem}")
+    def local_rank0_first(self, function: Callable[..., T], *args: object) -> T:
+        """Like `raise_on_all_ranks`, but each node's local rank 0 goes first and fills the caches for the others."""
+        if self.local_rank == 0:
+            result = self.raise_on_all_ranks(function, *args)
+            self.raise_on_all_ranks(lambda: None)
+            return result
+        self.raise_on_all_ranks(lambda: None)
+        return self.raise_on_all_ranks(function, *args)
 
-    def raise_alarm(self, state: str, message: str) -> tuple[str, str]:
-        """Tell every rank, wherever it is, that the run is over. The first alarm stands, and is returned."""
-        state, message = json.loads(self.store.compare_set("alarm", "", json.dumps([state, message])))
+    def raise_first_error(self, errors: Sequence[str | None]) -> None:
+        """`errors` has an entry for each rank. The message names the node, unless all nodes have the same error."""
+        for rank, error in enumerate(errors):
+            if not error:
+                continue
+            if len(self.nodes) <= 1 or all(errors[node] == error for node in self.nodes):
+                raise UserError(error)
+            raise UserError(f"On {self.node_name(rank)}: {error}")
+
+    def request_abort(self, state: str, message: str) -> tuple[str, str]:
+        """Tell every rank through the store that the run is over. Returns the first request, which is the one kept."""
+        assert self.store is not None
+        state, message = json.loads(self.store.compare_set(ABORT_KEY, "", json.dumps([state, message])))
         return state, message
-
-
-def address_towards(host: str) -> str | None:
-    """This machine's address on its route to a host. Connecting a datagram socket sends nothing."""
-    try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((host, 9))
-            return probe.getsockname()[0]
-    except OSError:
-        return None
-
-
-def skip_shared_memory_op() -> None:
-    """On a CPU, DeepSpeed compiles an optional op as it starts: a minute with a compiler, and a crash without one."""
-    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
-
-
-def name_the_barrier_device(device: torch.device) -> None:
-    """DeepSpeed's barriers name no device, so with none bound NCCL warns of a hang at the first checkpoint."""
-    backend: Any = deepspeed.comm.comm.cdb
-    backend.barrier = lambda group=None, async_op=False, device_ids=None: dist.barrier(group, async_op, [device.index])
-
-
-def silence_libraries() -> None:
-    """Leave their errors and the download bars. TRANSFORMERS_VERBOSITY brings the rest back."""
-    import huggingface_hub.utils
-    import transformers
-
-    if "TRANSFORMERS_VERBOSITY" not in os.environ:
-        for library in ("DeepSpeed", "bitsandbytes"):
-            logging.getLogger(library).setLevel(logging.ERROR)
-        transformers.logging.set_verbosity_error()
-        hidden = huggingface_hub.utils.are_progress_bars_disabled()
-        transformers.logging.disable_progress_bar()
-        if not hidden:
-            huggingface_hub.utils.enable_progress_bars()
-
-
-def measure_memory(device: torch.device, local_ranks: int) -> tuple[str, int]:
-    """This rank's hardware, and the bytes that it may use."""
-    host = psutil.virtual_memory()
-    if device.type == "cpu":
-        return f"CPU, {host.total / 2**30:.0f} GiB", host.total // local_ranks
-    gpu = torch.cuda.get_device_properties(device)
-    # Where memory is unified, CUDA counts the host's file cache as taken.
-    free = host.available // local_ranks if gpu.is_integrated else torch.cuda.mem_get_info(device)[0]
-    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB", free

@@ -1,120 +1,118 @@
-"""Work that DeepSpeed does for nothing, and how it is avoided."""
+"""Patches that remove host syncs and needless passes over the gradient from `engine.backward` and `engine.step`.
 
-import importlib
-import warnings
+Only `fast.speed_up_step` applies them. `zero` is DeepSpeed's wrapper of the torch optimizer: a BF16_Optimizer for bf16
+on ZeRO-1 with fp32 accumulation, and otherwise the optimizer of that ZeRO stage.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
-
-from zeroloop.model.device import Job
-
-
-def silence_memory_reports() -> None:
-    """DeepSpeed's optimizers force a debugging report as they start, each with a full garbage collection."""
-    for name in ("bf16_optimizer", "zero.stage3", "zero.parameter_offload"):
-        module: Any = importlib.import_module(f"deepspeed.runtime.{name}")
-        module.see_memory_usage = lambda *arguments, **options: None
+from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
+from torch import Tensor, nn
 
 
-def silence_distributed_warnings() -> None:
-    """Torch warns about how DeepSpeed calls it, which no user can change."""
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.", FutureWarning)
+def is_bf16_optimizer(zero: ZeROOptimizer) -> bool:
+    return hasattr(zero, "bf16_groups")
 
 
-def can_clip(optimizer: Any) -> bool:
-    """Whether it divides the gradient by its `grad_scale` on the way, as it does for torch's GradScaler."""
+def can_clip_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Torch's fused optimizers divide the gradient by their `grad_scale`, and skip the step if `found_inf` is set."""
     fused = all(group.get("fused") for group in optimizer.param_groups)
     return fused and getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def excess(norm: torch.Tensor, limit: float) -> torch.Tensor | None:
-    return ((norm + 1e-6) / limit).clamp(min=1) if limit else None
+def clipping_divisor(grad_norm: Tensor, max_norm: float) -> Tensor | None:
+    if not max_norm:
+        return None
+    return ((grad_norm + 1e-6) / max_norm).clamp(min=1)
 
 
-def update_without_waiting(engine: Any, run: Job) -> str | None:
-    """DeepSpeed reads the gradient's norm on the host, so the GPU idles until Python has started the next step.
+def remove_host_sync(engine: DeepSpeedEngine) -> str | None:
+    """DeepSpeed reads the gradient norm on the host, so the GPU idles until Python has launched the next step.
 
-    A fused optimizer can clip, and skip a non-finite step, on the device. Returns the reason if this one cannot.
+    This replaces its step by one that clips, and skips a non-finite step, on the GPU. Returns why not, if it cannot.
     """
-    zero, optimizer = engine.optimizer, engine.basic_optimizer
-    if not run.settings.fast_paths:
-        return "fast_paths is off"
-    if not (hasattr(zero, "bf16_groups") and zero.grad_acc_dtype == torch.float32):
-        return "it needs bf16 on ZeRO-1, with fp32 masters"
-    if not can_clip(optimizer):
+    zero = engine.optimizer
+    optimizer = engine.basic_optimizer
+    if not (is_bf16_optimizer(zero) and zero.grad_acc_dtype == torch.float32):
+        return "it needs bf16 on ZeRO-1, with fp32 master weights"
+    if not can_clip_on_device(optimizer):
         return "it needs one of torch's fused optimizers"
-    updated = torch.cuda.Event() if run.device.type == "cuda" else None
+    last_step_done = torch.cuda.Event() if engine.device.type == "cuda" else None
 
     def step() -> None:
-        if updated:  # at most one step ahead, so that a stop is prompt and the clock is right
-            updated.synchronize()
+        if last_step_done:  # the host stays at most one step ahead, so that a stop is prompt and timings are right
+            last_step_done.synchronize()
         gradients, _ = zero.get_grads_for_norm()
-        zero._global_grad_norm = norm = torch.nn.utils.get_total_norm(gradients)
-        engine.was_step_applied = norm.isfinite
-        optimizer.found_inf = norm.isfinite().logical_not().float()
-        optimizer.grad_scale = excess(norm, zero.clip_grad)
-        for master, gradient in zip(
-            zero.fp32_groups_flat_partition, zero.fp32_groups_gradient_flat_partition, strict=True
-        ):
+        grad_norm = torch.nn.utils.get_total_norm(gradients)
+        zero._global_grad_norm = grad_norm
+        engine.was_step_applied = grad_norm.isfinite  # it now returns a tensor, which is read only when it is needed
+        optimizer.found_inf = grad_norm.isfinite().logical_not().float()
+        optimizer.grad_scale = clipping_divisor(grad_norm, zero.clip_grad)
+        partitions = zip(zero.fp32_groups_flat_partition, zero.fp32_groups_gradient_flat_partition, strict=True)
+        for master, gradient in partitions:
             master.grad = gradient
         optimizer.step()
         zero._lazy_init_hp_params_optimizer_state()
         zero.update_lp_params()
-        if updated:
-            updated.record()
+        if last_step_done:
+            last_step_done.record()
 
     zero.step = step
     return None
 
 
-def update_with_kernels(engine: Any) -> None:
-    from zeroloop.fast.kernels.optimizer import accumulate, replace_adamw_step
-
-    replace_adamw_step(engine.basic_optimizer)
+def replace_gradient_accumulation(engine: DeepSpeedEngine, accumulate: Callable[[Tensor, Tensor], None]) -> None:
+    """Add each bf16 gradient to its fp32 buffer with `accumulate(buffer, gradient)`, which is faster than torch's."""
     zero = engine.optimizer
-
-    def add_gradient(weight: Any, group: int, index: int, clear_lp_grads: bool) -> None:
-        if weight.grad is not None:
-            weight._hp_grad = zero.fp32_groups_gradients[group][index]
-            accumulate(weight._hp_grad, weight.grad)
-            zero.fp32_groups_has_gradients[group][index] = True
-
-    if hasattr(zero, "bf16_groups") and zero.immediate_grad_update:  # which frees the 16-bit gradient itself
-        zero._update_hp_grad = add_gradient
-
-
-def drop_copies_for_one_rank(engine: Any, run: Job) -> None:
-    """DeepSpeed treats one rank like many, and averages the gradient with itself in four passes over it."""
-    zero = engine.optimizer
-    if run.ranks > 1 or not run.settings.fast_paths:
+    if not (is_bf16_optimizer(zero) and zero.immediate_grad_update):  # in that mode, the caller frees the gradient
         return
-    if hasattr(zero, "bf16_groups"):
+
+    def update_hp_grad(parameter: nn.Parameter, group: int, index: int, clear_lp_grads: bool) -> None:
+        if parameter.grad is None:
+            return
+        buffer = zero.fp32_groups_gradients[group][index]
+        parameter._hp_grad = buffer  # type: ignore[attr-defined]
+        accumulate(buffer, parameter.grad)
+        zero.fp32_groups_has_gradients[group][index] = True
+
+    zero._update_hp_grad = update_hp_grad
+
+
+def skip_single_rank_reduction(engine: DeepSpeedEngine, bf16_state: bool) -> None:
+    """On one rank, DeepSpeed still averages the gradient with itself, in four passes over it."""
+    zero = engine.optimizer
+    if is_bf16_optimizer(zero):
         engine.enable_backward_allreduce = False
-    elif run.settings.optimizer_precision == "bf16" and hasattr(zero, "bit16_groups_flat"):
-        zero.buffered_reduce_fallback = lambda *arguments, **options: None
-        share_bf16_masters(zero)
-        take_the_norm_in_one_pass(zero)
+    elif bf16_state and hasattr(zero, "bit16_groups_flat"):
+        zero.buffered_reduce_fallback = lambda *args, **kwargs: None
+        share_bf16_master_weights(zero)
+        compute_grad_norm_in_one_pass(zero)
 
 
-def share_bf16_masters(zero: Any) -> None:
-    """DeepSpeed keeps bf16 master weights beside the bf16 weights that they equal."""
+def share_bf16_master_weights(zero: ZeROOptimizer) -> None:
+    """With bf16 optimizer state on one rank, the master weights equal the working weights, so one copy is enough."""
     for master, weights in zip(zero.single_partition_of_fp32_groups, zero.bit16_groups_flat, strict=True):
         master.data = weights.data
-    zero._link_all_hp_params()  # its views would keep the old masters alive
+    zero._link_all_hp_params()  # its old views would keep the old master weights alive
 
 
-def take_the_norm_in_one_pass(zero: Any) -> None:
-    """DeepSpeed scans the gradient twice for overflow, which the norm shows too, and copies it to fp64 for that norm.
+def compute_grad_norm_in_one_pass(zero: ZeROOptimizer) -> None:
+    """DeepSpeed scans the gradient twice for overflow, which the norm shows too, and copies it to fp64 for the norm.
 
-    For a 7B model on short rows, this costs more than the forward and backward passes.
+    For a 7B model on short rows, that costs more than the forward and backward passes.
     """
 
-    def norm(gradients: list[torch.Tensor], *arguments: Any, **options: Any) -> torch.Tensor:
-        return torch.stack([torch.linalg.vector_norm(each, dtype=torch.float32) for each in gradients]).norm()
+    def grad_norm(gradients: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients]
+        return torch.stack(norms).norm()
 
-    zero.check_overflow = lambda **options: None
-    zero.get_grad_norm_direct = norm
-    if can_clip(zero.optimizer):  # DeepSpeed's own waits for the device at every group, and is one more pass
-        zero.unscale_and_clip_grads = lambda _, total: setattr(
-            zero.optimizer, "grad_scale", excess(total, zero.clip_grad)
-        )
+    def clip_inside_the_optimizer(gradients: list[Tensor], total_norm: Tensor) -> None:
+        zero.optimizer.grad_scale = clipping_divisor(total_norm, zero.clip_grad)
+
+    zero.check_overflow = lambda **kwargs: None
+    zero.get_grad_norm_direct = grad_norm
+    if can_clip_on_device(zero.optimizer):  # DeepSpeed's own clipping is another pass, with a host sync for each group
+        zero.unscale_and_clip_grads = clip_inside_the_optimizer

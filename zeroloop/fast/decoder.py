@@ -14,22 +14,16 @@ from zeroloop.fast.activation_offload import HostStack
 from zeroloop.fast.blocks import Back, Pass, adapter_of, random_keys
 from zeroloop.fast.cuda_graphs import Graphs, Layers
 from zeroloop.fast.flat_parameters import flatten, group_numbers
-from zeroloop.fast.layer import Layer, activation_of
-from zeroloop.fast.operations import ACTIVATIONS, Operations
-from zeroloop.memory.estimate import SEGMENT_ELEMENTS, MemoryPlan
+from zeroloop.fast.layer import Layer
+from zeroloop.fast.operations import Operations
+from zeroloop.memory.estimate import SEGMENT_ELEMENTS
 from zeroloop.model.attention import Packing
+from zeroloop.model.inspection import activation_of
+from zeroloop.model.log_prob_model import DecoderReplacement
 from zeroloop.model.probe import hooked
+from zeroloop.model.recomputation import MemoryPlan
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen2_5_vl")
 PLAIN_MODULES = ("Linear", "Linear4bit", "Identity", "Dropout", "ModuleDict", "ParameterDict")
-
-
-def unfusable_config(config: Any) -> str | None:
-    """Why this architecture cannot be fused, if it cannot."""
-    text = config.get_text_config()
-    if config.model_type not in ARCHITECTURES or activation_of(text) not in ACTIVATIONS:
-        return f"there are none for this architecture ({config.model_type})"
-    return "attention has dropout" if text.attention_dropout else None
 
 
 def unfusable_layers(decoder: Any) -> str | None:
@@ -71,7 +65,7 @@ class Through(torch.autograd.Function):
         return None, None, dx, *(ctx.gradients.pop(flat) for flat in ctx.flats)
 
 
-class FusedDecoder:
+class FusedDecoder(DecoderReplacement):
     def __init__(self, decoder: Any, optimizer: torch.optim.Optimizer, operations: Operations) -> None:
         self.decoder, self.operations, self.plan = decoder, operations, MemoryPlan(0)
         groups = group_numbers(optimizer)
@@ -82,8 +76,9 @@ class FusedDecoder:
         self.segments: list[tuple[range, list[nn.Parameter]]] = [(range(len(self.layers)), [])]
         self.overwritten: Counter[Tensor | None] = Counter()  # elements of each flat gradient that need no zeroing
         self.graphs: Graphs | None = None
+        self.fuses_mlp_adapters = all(layer.products.adapted for layer in self.layers)
 
-    def flatten(self, optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    def flatten(self, optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, list[tuple[nn.Parameter, int]]]:
         """One segment hands DeepSpeed all its gradients at once, so a large model has one for each layer."""
         count, trained = len(self.layers), sum(p.numel() for p in self.decoder.layers.parameters() if p.requires_grad)
         spans = [range(count)] if trained <= SEGMENT_ELEMENTS else [range(first, first + 1) for first in range(count)]
@@ -93,11 +88,26 @@ class FusedDecoder:
         ]
         for piece in self.pieces:
             self.overwritten[piece.flat] += piece.overwritten * piece.value.numel()
-        return [flat for _, flats in self.segments for flat in flats]
+        views: dict[nn.Parameter, list[tuple[nn.Parameter, int]]] = {
+            flat: [] for _, flats in self.segments for flat in flats
+        }
+        for piece in self.pieces:
+            if piece.flat is not None:
+                offset = piece.offset
+                for parameter in piece.parameters:
+                    views[piece.flat].append((parameter, offset))
+                    offset += parameter.numel()
+        return views
 
-    def capture(self, longest: int) -> None:
-        segments = [(partial(self.run, span, flats, None), flats) for span, flats in self.segments]
-        self.graphs = Graphs(segments, self.plan.tokens, longest)
+    def refresh_views(self) -> None:
+        for piece in self.pieces:
+            piece.follow()
+
+    def apply_plan(self, plan: MemoryPlan) -> None:
+        self.plan = plan
+        if plan.cuda_graph_max_seqlen:
+            segments = [(partial(self.run, span, flats, None), flats) for span, flats in self.segments]
+            self.graphs = Graphs(segments, plan.tokens, plan.cuda_graph_max_seqlen)
 
     def __call__(self, embeddings: Tensor, position_ids: Tensor, packing: Packing, positions: Tensor) -> Tensor:
         """The last hidden states at `positions`."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from zeroloop.config.messages import UserError
-from zeroloop.memory.estimate import GROUP_ELEMENTS
 
 ALIGNMENT = 64  # elements; cuBLAS and Triton are fastest on aligned addresses
 Gradients = dict[Tensor, Tensor]  # for each flat parameter
@@ -78,18 +77,3 @@ def refuse_stray_gradient(_: Tensor) -> None:
         "The loss reaches a layer's weight other than through engine(batch). The optimizer holds flat copies of those "
         "weights and would miss that gradient. Set fast_paths to false."
     )
-
-
-def split_large_groups(optimizer: torch.optim.Optimizer) -> None:
-    """DeepSpeed joins each group into one tensor and copies that whole during a step, which can cost more memory
-    than is left. So a large group becomes several with the same options."""
-    groups = []
-    for group in optimizer.param_groups:
-        size = math.inf
-        for each in group["params"]:
-            size += each.numel()
-            if size > GROUP_ELEMENTS:
-                groups.append({**group, "params": []})
-                size = each.numel()
-            groups[-1]["params"].append(each)
-    optimizer.param_groups[:] = groups

@@ -16,6 +16,7 @@ from zeroloop.fast.flat_parameters import Joined
 from zeroloop.fast.mlp import Mlp
 from zeroloop.memory.estimate import TILE_TOKENS
 from zeroloop.model.attention import attend
+from zeroloop.model.inspection import activation_of
 
 
 class NoNorm:
@@ -32,10 +33,6 @@ class Entrance(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(each.detach() for each in tensors)
-
-
-def activation_of(config: Any) -> str:
-    return getattr(config, "hidden_activation", None) or config.hidden_act
 
 
 class Layer:

@@ -133,15 +133,3 @@ class Operations:
             for total, half, low in zip(d_ups.chunk(2), d_both.chunk(2, 1), around.lows.chunk(2, 1), strict=True):
                 total.addmm_(half.T, low)
         return d_both
-
-    def score(self, logits: Tensor, targets: Tensor, scale: float, cap: float | None, slopes: bool) -> Tensor:
-        """Each target's log-probability. With `slopes`, the logits are overwritten by its derivative."""
-        values = logits.float() * scale
-        if cap:
-            values = cap * torch.tanh(values / cap)
-        log_probs = values.log_softmax(-1)
-        result = log_probs.gather(1, targets[:, None]).squeeze(1)
-        if slopes:
-            slope = log_probs.exp_().neg_().scatter_add_(1, targets[:, None], torch.ones_like(result)[:, None])
-            logits.copy_(slope.mul_(scale * (1 - (values / cap).square()) if cap else scale))
-        return result

@@ -4,40 +4,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from zeroloop.config.ds_config import BUCKET_ELEMENTS, offloads
+from zeroloop.config.ds_config import BUCKET_ELEMENTS, offloads, zero_stage
 from zeroloop.config.settings import Settings
+from zeroloop.model.head import CHUNK_LOGITS
+from zeroloop.model.inspection import ModelShape
+from zeroloop.model.recomputation import MemoryPlan
 
-GIB = 2**30
 AMPLE_TOKENS = 8192  # a larger micro-batch is no faster
 EFFICIENT_TOKENS = 2048  # a smaller one costs more than recomputation does
 TILE_TOKENS = 4096  # a recomputed layer takes its MLP this many tokens at a time
 GATE_RANK = 32  # adapters up to this rank are computed inside the MLP's activation
-CHUNK_LOGITS = 2**29  # the head holds at most this many logits at a time
 SEGMENT_ELEMENTS = 2**29  # more trained weights than this are handed to DeepSpeed a layer at a time
-GROUP_ELEMENTS = 2**28  # the most in one of the optimizer's groups, unless one parameter has more
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    """A model's sizes, in elements."""
-
-    parameters: int
-    trained: int
-    linear: int  # in the linear layers but the head: what 4 bits shrink
-    layers: int
-    hidden: int
-    intermediate: int  # over the experts that one token visits
-    query: int  # heads times their size
-    key: int
-    vocabulary: int
-    head_trained: bool
-    sandwich: bool = False  # a norm after each block too
-    idle: int = 0  # in the experts that a token does not visit
-    head_size: int = 128
-    window: int = 0
-    window_layers: int = 0
-    tower: int = 0  # what a vision tower holds for each token at its busiest
-    tower_kept: int = 0  # and, if it is trained, until the backward pass
 
 
 @dataclass(frozen=True)
@@ -60,7 +37,7 @@ class TrainingLayout:
 
     @classmethod
     def of(cls, ds_config: dict[str, Any], settings: Settings, ranks: int, fused: bool) -> "TrainingLayout":
-        stage = ds_config["zero_optimization"]["stage"]
+        stage = max(1, zero_stage(ds_config))  # stage 0 is run as stage 1
         lora, targets = settings.finetuning_type == "lora", set(settings.lora_target)
         whole_mlp = targets <= {"all", "all-linear"} or targets >= {"gate_proj", "up_proj", "down_proj"}
         return cls(
@@ -75,17 +52,6 @@ class TrainingLayout:
             fused=fused and stage < 3,
             adapted_gate=lora and whole_mlp and settings.lora_rank <= GATE_RANK,
         )
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    """How a micro-batch trades time for memory."""
-
-    tokens: int
-    selective_recompute: bool = False  # norms and the MLP's activation are computed again, which is nearly free
-    recomputed: int = 0  # layers that keep only their input
-    offload: bool = False  # and keep that on the host
-    chunk_logits: int = CHUNK_LOGITS
 
 
 def moment_bytes(shape: ModelShape, layout: TrainingLayout) -> int:
@@ -237,29 +203,3 @@ def try_graphs(
     if graphed.recomputed > plan.recomputed or graphed.offload:
         return layout, plan, "memory is too tight"
     return replace(layout, graphs=True), graphed, None
-
-
-def candidate_configs(settings: Settings, ranks: int, unified: bool) -> Iterator[dict[str, Any]]:
-    """ZeRO configs that can run these settings, fastest first. Where memory is `unified`, offload frees nothing."""
-    host = {"device": "cpu", "pin_memory": True}
-    offload, shardable = settings.optimizer_precision != "bf16" and not unified, not settings.quantization_bit
-    options: list[tuple[bool, dict[str, Any]]] = [
-        (True, {"stage": 1}),
-        (ranks > 1, {"stage": 2}),
-        (ranks > 1 and shardable, {"stage": 3}),
-        (offload, {"stage": 2, "offload_optimizer": host}),
-        (offload and shardable, {"stage": 3, "offload_optimizer": host, "offload_param": host}),
-    ]
-    return ({"zero_optimization": zero} for possible, zero in options if possible)
-
-
-def recommend(
-    shape: ModelShape, settings: Settings, ranks: int, fused: bool, budget: float, longest: int, unified: bool = False
-) -> dict[str, Any]:
-    """The fastest ZeRO config in which the longest row fits, or else the smallest."""
-    for candidate in candidate_configs(settings, ranks, unified):
-        layout = TrainingLayout.of(candidate, settings, ranks, fused)
-        plan = fit(shape, layout, settings, budget, RowLengths(longest, longest, longest))
-        if peak_bytes(shape, layout, plan) <= usable(budget, layout):
-            break
-    return candidate

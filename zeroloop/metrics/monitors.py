@@ -1,133 +1,159 @@
-"""Other views of trainer_log.jsonl: TensorBoard, Weights & Biases and the plot. The first rank feeds them."""
+"""Other views of the training log: TensorBoard, Weights & Biases and the loss plot. Rank 0 feeds them."""
 
 import json
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeroloop.checkpointing.atomic import atomic_file
-from zeroloop.config import UserError, notice, require
-from zeroloop.run import folder
+from zeroloop.config import Settings, UserError, notice, require
+from zeroloop.metrics import LOG, PLOT, TENSORBOARD
 
 if TYPE_CHECKING:
-    from zeroloop.run.training_run import Run
+    from torch.utils.tensorboard import SummaryWriter
+    from wandb import Run as WandbRun
 
-# The Trainer's names, so that its runs and ours share a chart. Any other number goes under train/.
+LogLine = dict[str, Any]
+
+# The Trainer's tags, so that its runs and ours can share a chart. Any other number goes under train/.
 TAGS = {"eval_loss": "eval/loss", "lr": "train/learning_rate"}
-NO_CURVES = ("current_steps", "total_steps", "percentage")
+NOT_CHARTED = ("current_steps", "total_steps", "percentage")
+MAX_POINTS_WITH_MARKERS = 60
 
 
-def wanted(run: "Run") -> set[str]:
-    return {name for name in ("tensorboard", "wandb") if name in (*run.settings.report_to, *run.settings.sections)}
+def enabled_monitors(settings: Settings) -> set[str]:
+    """Those that `report_to` or the DeepSpeed config asks for."""
+    return {name for name in ("tensorboard", "wandb") if name in settings.report_to or name in settings.sections}
 
 
-def check_packages(run: "Run") -> None:
-    """Before anything loads. The plot can be drawn from the log later, so its absence stops nothing."""
-    if run.rank:
-        return
-    for name in wanted(run):
+def check_monitor_packages(settings: Settings) -> None:
+    """A missing monitor is a user error. The plot can be drawn from the log later, so it only gets a notice."""
+    for name in enabled_monitors(settings):
         require(name, "monitors", f"Reporting to {name}")
-    if run.settings.plot_loss:
-        try:
-            require("matplotlib", "plots", "plot_loss")
-        except UserError as error:
-            notice(f"There will be no plot. {error}")
-            run.settings.plot_loss = False
+    if settings.plot_loss and (reason := why_no_plot()):
+        notice(f"There will be no plot. {reason}")
+
+
+def why_no_plot() -> str | None:
+    try:
+        require("matplotlib", "plots", "plot_loss")
+    except UserError as error:
+        return str(error)
+    return None
 
 
 class Monitors:
-    def __init__(self, run: "Run", done: int, wandb_id: str | None) -> None:
-        """Continue the curves after step `done`. A checkpoint carries the `wandb_id`."""
-        self.run, self.wandb_id, active = run, wandb_id, run.rank == 0 and not run.trial
-        self.plots = active and run.settings.plot_loss
-        self.board = self.open_board(done) if active and "tensorboard" in wanted(run) else None
-        self.wandb = self.open_wandb(done) if active and "wandb" in wanted(run) else None
-        self.wandb_from = self.wandb.step if self.wandb else 0  # its server has the earlier steps, and keeps them
+    """They do nothing until they are opened."""
 
-    def open_board(self, done: int) -> Any:
+    def __init__(self, folder: Path, wandb_id: str | None) -> None:
+        """Checkpoints carry the `wandb_id`, so that a resumed run continues its charts."""
+        self.folder = folder
+        self.wandb_id = wandb_id
+        self.tensorboard: SummaryWriter | None = None
+        self.wandb: WandbRun | None = None
+        self.first_wandb_step = 0
+        self.plot_loss = False
+
+    def open(self, settings: Settings, start_step: int, wandb_config: Mapping[str, Any]) -> None:
+        self.plot_loss = settings.plot_loss and not why_no_plot()
+        if "tensorboard" in enabled_monitors(settings):
+            self.open_tensorboard(settings, start_step)
+        if "wandb" in enabled_monitors(settings):
+            self.open_wandb(settings, start_step, wandb_config)
+
+    def open_tensorboard(self, settings: Settings, start_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        place = Path(self.run.settings.logging_dir or self.run.folder / folder.BOARD).expanduser()
+        log_dir = Path(settings.logging_dir or self.folder / TENSORBOARD).expanduser()
         try:
-            place.mkdir(parents=True, exist_ok=True)
-            return SummaryWriter(str(place), purge_step=done + 1, flush_secs=10)  # hides what is about to be redone
+            log_dir.mkdir(parents=True, exist_ok=True)
+            # purge_step hides the steps that are about to be trained again.
+            self.tensorboard = SummaryWriter(str(log_dir), purge_step=start_step + 1, flush_secs=10)
         except OSError as error:
-            raise UserError(f"Cannot write to {place}: {error.strerror}. Choose another logging_dir.") from None
+            raise UserError(f"Cannot write to {log_dir}: {error.strerror}. Choose another logging_dir.") from None
 
-    def open_wandb(self, done: int) -> Any:
+    def open_wandb(self, settings: Settings, start_step: int, config: Mapping[str, Any]) -> None:
         import wandb
 
-        run, section = self.run, self.run.settings.sections.get("wandb", {})
+        section = settings.sections.get("wandb", {})
         self.wandb_id = self.wandb_id or uuid.uuid4().hex[:12]
         try:
-            return wandb.init(
+            self.wandb = wandb.init(
                 id=self.wandb_id,
                 resume="allow",
                 project=section.get("project") or os.environ.get("WANDB_PROJECT") or "zeroloop",
                 entity=section.get("team"),
                 group=section.get("group"),
-                name=run.settings.run_name or run.folder.resolve().name,
-                dir=os.environ.get("WANDB_DIR") or run.folder,
-                config=run.record["settings"],
+                name=settings.run_name or self.folder.resolve().name,
+                dir=os.environ.get("WANDB_DIR") or self.folder,
+                config=dict(config),
                 settings=wandb.Settings(console="off", quiet=True),
             )
         except (wandb.Error, ValueError) as error:
-            problem = f"Weights & Biases did not start: {str(error).strip().splitlines()[0].rstrip('.')}."
-            if not done:
+            reason = str(error).strip().splitlines()[0].rstrip(".")
+            problem = f"Weights & Biases did not start: {reason}."
+            if start_step == 0:
                 raise UserError(f"{problem} Run `wandb login`, or set WANDB_MODE=offline.") from None
-            notice(f"{problem} The run goes on without it.")  # an outage there must not end a restart
-            return None
-
-    def write(self, line: dict[str, Any]) -> None:
-        if not self.board and not self.wandb:
+            notice(f"{problem} The run goes on without it.")  # an outage there must not end a restarted run
             return
+        self.first_wandb_step = self.wandb.step  # its server keeps the earlier steps, and accepts none of them again
+
+    def write(self, line: LogLine) -> None:
         step = line["current_steps"]
-        numbers = {name: v for name, v in line.items() if isinstance(v, int | float) and name not in NO_CURVES}
-        points = {TAGS.get(name, f"train/{name}"): value for name, value in numbers.items()}
-        if self.board:
+        points = {
+            TAGS.get(name, f"train/{name}"): value
+            for name, value in line.items()
+            if isinstance(value, int | float) and name not in NOT_CHARTED
+        }
+        if self.tensorboard:
             for tag, value in points.items():
-                self.board.add_scalar(tag, value, step)
-        if self.wandb and step >= self.wandb_from:
+                self.tensorboard.add_scalar(tag, value, step)
+        if self.wandb and step >= self.first_wandb_step:
             self.wandb.log(points, step=step)
 
     def flush(self) -> None:
-        """At a save, since a resume will not write these steps again."""
-        if self.board:
-            self.board.flush()
+        """Call it at each save, since a resume does not write the saved steps again."""
+        if self.tensorboard:
+            self.tensorboard.flush()
         if self.wandb:
             self.wandb.log({}, commit=True)
-        if self.plots:
+        if self.plot_loss:
             try:
-                draw(self.run.folder)
+                draw_loss_plot(self.folder)
             except OSError as error:
-                notice(f"Cannot write {folder.PLOT}: {error.strerror}.")
+                notice(f"Cannot write {PLOT}: {error.strerror}.")
 
     def close(self, failed: bool) -> None:
         if not failed:
             self.flush()
-        if self.board:
-            self.board.close()
+        if self.tensorboard:
+            self.tensorboard.close()
         if self.wandb:
             self.wandb.finish(exit_code=int(failed))
 
 
-def draw(place: Path) -> None:
+def draw_loss_plot(folder: Path) -> None:
     from matplotlib.figure import Figure  # pyplot would look for a display
     from matplotlib.ticker import MaxNLocator
 
-    lines = [json.loads(line) for line in (place / folder.LOG).read_text().splitlines()]
+    lines = [json.loads(line) for line in (folder / LOG).read_text().splitlines()]
     figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
     axes = figure.subplots()
     for field, label in {"loss": "training", "eval_loss": "evaluation"}.items():
-        if points := [(line["current_steps"], line[field]) for line in lines if line.get(field) is not None]:
-            axes.plot(*zip(*points, strict=True), "o-" if len(points) < 60 else "-", markersize=4, label=label)
+        logged = [line for line in lines if line.get(field) is not None]
+        if logged:
+            steps = [line["current_steps"] for line in logged]
+            losses = [line[field] for line in logged]
+            style = "o-" if len(logged) < MAX_POINTS_WITH_MARKERS else "-"
+            axes.plot(steps, losses, style, markersize=4, label=label)
     if not axes.lines:
         return
-    axes.set(xlabel="step", ylabel="loss of a trained token")
-    axes.set_title(place.resolve().name, parse_math=False)
+    axes.set(xlabel="step", ylabel="loss per target token")
+    axes.set_title(folder.resolve().name, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.grid(alpha=0.3)
     axes.legend()
-    with atomic_file(place / folder.PLOT, durable=False) as file:
+    with atomic_file(folder / PLOT, durable=False) as file:
         figure.savefig(file, format="png")

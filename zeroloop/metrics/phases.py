@@ -1,65 +1,75 @@
-"""The phases of a step, marked for Nsight and torch.profiler, and timed in one early step.
+"""The phases of a step: data, forward, backward, communication and optimizer.
 
-The engine's methods are wrapped, so that the loop needs no line for this. Only the first steps wait for the device.
+They are always marked, for Nsight and torch.profiler. They are timed in one early step only, since timing them takes a
+host sync at every change of phase. The engine's methods are wrapped for this, so that the loop needs no line for it.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
-import deepspeed.comm.comm
 import torch
+from deepspeed import DeepSpeedEngine
 
-from zeroloop.metrics import speed_report as pace
+from zeroloop.distributed.context import DistContext
+from zeroloop.ds_internals.instrumentation import wrap_collectives, wrap_engine
+from zeroloop.metrics.speed_report import SpeedReport
+from zeroloop.metrics.throughput import ThroughputMeter
 
-if TYPE_CHECKING:
-    from zeroloop.run.training_run import Run
-
-PHASE_OF_METHOD = {"forward": "forward", "backward": "backward", "step": "optimizer"}
-COLLECTIVES = (
-    *("all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_tensor", "broadcast"),
-    *("all_gather", "all_gather_into_tensor", "all_gather_coalesced"),
-)
-FIRST_STEPS, FIRST_SECONDS = 9, 60.0  # the speed is judged after whichever comes first, and two steps at least
+Step = TypeVar("Step", bound=tuple[Any, ...])  # its first item is its number
 
 
-class Phases:
-    def __init__(self, run: "Run", engine: Any) -> None:
-        self.run, self.engine, self.on_gpu = run, engine, run.device.type == "cuda"
-        self.spent: dict[str, float] | None = None  # seconds by phase, during the one step that is taken apart
-        self.current, self.since, self.updated_at = "forward", 0.0, 0.0
-        self.first: list[pace.Step] | None = None if run.trial else []  # None once the speed is judged
+class PhaseTimer:
+    def __init__(
+        self, dist: DistContext, throughput: ThroughputMeter, report: SpeedReport | None, profiling: bool
+    ) -> None:
+        self.dist = dist
+        self.throughput = throughput
+        self.report = report  # None once it is printed, or if none is wanted
+        self.profiling = profiling
+        self.on_gpu = dist.device.type == "cuda"
+        self.seconds_by_phase: dict[str, float] | None = None  # only during the step whose phases are timed
+        self.current_phase = "forward"
+        self.phase_started = 0.0
+        self.optimizer_ended = 0.0
 
-    def over(self, steps: Iterable[Any]) -> Iterator[Any]:
-        run, iterator = self.run, iter(steps)
-        take_apart = False
-        with self.wrapped(self.engine, PHASE_OF_METHOD):
+    def over(self, steps: Iterable[Step], engine: DeepSpeedEngine) -> Iterator[Step]:
+        """Yield the same steps. The first few are timed whole, the next by phase, and then the report is printed."""
+        iterator = iter(steps)
+        time_phases = False
+        scopes = [partial(self.phase, name) for name in ("forward", "backward", "optimizer")]
+        with wrap_engine(engine, *scopes):
             while True:
-                with ExitStack() as stack:
-                    spent = stack.enter_context(self.timing()) if take_apart else None
-                    start = time.perf_counter()
+                seconds_by_phase: dict[str, float] = defaultdict(float)
+                with self.timing_phases(seconds_by_phase) if time_phases else nullcontext():
+                    step_started = time.perf_counter()
                     with self.phase("data"):
-                        item = next(iterator, None)
-                    if item is None:
+                        step = next(iterator, None)
+                    if step is None:
                         return
-                    with self.marked(f"step {item[0]}"):
-                        yield item
-                if spent and self.first:
-                    pace.report(run, self.engine, self.first, spent)
-                    self.first, take_apart = None, False
-                elif (first := self.first) is not None:
-                    first.append(pace.measure(run, self.engine, item[1], self.updated_at - start))
-                    enough = len(first) >= FIRST_STEPS or sum(each.seconds for each in first) > FIRST_SECONDS
-                    take_apart = len(first) > 1 and (enough or item[0] == run.total_steps - 1)
+                    with self.marked(f"step {step[0]}"):
+                        yield step
+
+                if self.report and time_phases:
+                    self.report.print(step[0], seconds_by_phase)
+                    self.report = None
+                    time_phases = False
+                elif self.report:
+                    self.report.add_step(
+                        replace(self.throughput.last_step, seconds=self.optimizer_ended - step_started)
+                    )
+                    time_phases = self.report.has_enough_steps(step[0])
 
     @contextmanager
     def marked(self, name: str) -> Iterator[None]:
         if self.on_gpu:
             torch.cuda.nvtx.range_push(name)
         try:
-            with torch.profiler.record_function(name) if self.run.settings.profile else nullcontext():
+            with torch.profiler.record_function(name) if self.profiling else nullcontext():
                 yield
         finally:
             if self.on_gpu:
@@ -67,51 +77,32 @@ class Phases:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        outer = self.switch(name)
+        outer_phase = self.current_phase
+        self.switch_to(name)
         with self.marked(name):
             yield
-        self.switch(outer)
-        if name == "optimizer":  # what follows is logging, evaluation and saving
-            if self.on_gpu and self.first is not None:  # the host may be a step ahead
+        self.switch_to(outer_phase)
+        if name == "optimizer":  # the timed part of the step ends here; logging, evaluating and saving follow
+            if self.on_gpu and self.report:  # the host may be a step ahead of the GPU
                 torch.cuda.synchronize()
-            self.spent, self.updated_at = None, time.perf_counter()
+            self.seconds_by_phase = None
+            self.optimizer_ended = time.perf_counter()
 
-    def switch(self, name: str) -> str:
-        """Charge the time since the last switch to the phase that ends here, and return that one."""
-        if self.spent is not None:
+    def switch_to(self, name: str) -> None:
+        """Charge the time since the last switch to the phase that ends here."""
+        if self.seconds_by_phase is not None:
             if self.on_gpu:
                 torch.cuda.synchronize()
             now = time.perf_counter()
-            self.spent[self.current] += now - self.since
-            self.since = now
-        ended, self.current = self.current, name
-        return ended
+            self.seconds_by_phase[self.current_phase] += now - self.phase_started
+            self.phase_started = now
+        self.current_phase = name
 
     @contextmanager
-    def wrapped(self, owner: Any, phases: dict[str, str]) -> Iterator[None]:
-        def wrap(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-            def call(*arguments: Any, **options: Any) -> Any:
-                with self.phase(name):
-                    result = method(*arguments, **options)
-                    if name == "communication" and hasattr(result, "wait"):
-                        result.wait()
-                return result
-
-            return call
-
-        originals = {method: getattr(owner, method) for method in phases if hasattr(owner, method)}
-        vars(owner).update({method: wrap(original, phases[method]) for method, original in originals.items()})
-        try:
-            yield
-        finally:
-            vars(owner).update(originals)
-
-    @contextmanager
-    def timing(self) -> Iterator[dict[str, float]]:
-        """Collectives block meanwhile, since those that overlap the arithmetic could not be timed apart from it."""
+    def timing_phases(self, seconds_by_phase: dict[str, float]) -> Iterator[None]:
         if self.on_gpu:
             torch.cuda.synchronize()
-        self.spent, self.since = defaultdict(float), time.perf_counter()
-        collectives = dict.fromkeys(COLLECTIVES if self.run.ranks > 1 else (), "communication")
-        with self.wrapped(deepspeed.comm.comm.cdb, collectives):
-            yield self.spent
+        self.seconds_by_phase = seconds_by_phase
+        self.phase_started = time.perf_counter()
+        with wrap_collectives(partial(self.phase, "communication")) if self.dist.world_size > 1 else nullcontext():
+            yield

@@ -1,22 +1,39 @@
-"""The count of steps whose gradient was not finite, and which therefore changed no weight."""
+"""Counting the steps that were skipped because their gradient was not finite."""
 
-from typing import Any
+from torch import Tensor
 
 
-class Skips:
-    """Whether a step was applied may be a tensor on the GPU, which is waited for only when the count is needed."""
+class SkippedSteps:
+    """Whether a step was applied may be a tensor on the GPU. Reading it is a host sync, so that is put off."""
 
-    def __init__(self, total: int = 0, in_a_row: int = 0) -> None:
-        self.total, self.in_a_row = total, in_a_row
-        self.unread: list[Any] = []
+    def __init__(self, total: int = 0, consecutive: int = 0) -> None:
+        self._total = total
+        self._consecutive = consecutive
+        self._unread: list[Tensor | bool] = []
 
-    def counts(self) -> tuple[int, int]:
-        """In all, and in a row up to the latest step."""
-        for applied in map(bool, self.unread):
-            self.total += not applied
-            self.in_a_row = 0 if applied else self.in_a_row + 1
-        self.unread.clear()
-        return self.total, self.in_a_row
+    def add(self, was_applied: Tensor | bool) -> None:
+        self._unread.append(was_applied)
 
-    def reach(self, in_a_row: int) -> bool:
-        return self.in_a_row + len(self.unread) >= in_a_row and self.counts()[1] >= in_a_row
+    @property
+    def total(self) -> int:
+        self._read()
+        return self._total
+
+    @property
+    def consecutive(self) -> int:
+        """How many of the latest steps were skipped in a row."""
+        self._read()
+        return self._consecutive
+
+    def consecutive_at_least(self, limit: int) -> bool:
+        """It causes a host sync only if the unread steps could reach the limit."""
+        return self._consecutive + len(self._unread) >= limit and self.consecutive >= limit
+
+    def _read(self) -> None:
+        for was_applied in self._unread:
+            if was_applied:
+                self._consecutive = 0
+            else:
+                self._total += 1
+                self._consecutive += 1
+        self._unread.clear()

@@ -1,89 +1,58 @@
-"""What this device can do."""
+"""What this device can do: its precisions and its peak FLOP/s."""
 
 import time
-from typing import Any, Protocol
+from typing import Literal
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from zeroloop.config.messages import notice
-from zeroloop.fast.operations import Operations
+from zeroloop.config import UserError, notice
+from zeroloop.distributed.context import DistContext
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-WORTH_A_WARM_UP = 50_000  # tokens; a run with fewer ends before compiling and capturing have paid for themselves
-
-
-class Job(Protocol):
-    """What this folder reads of a `Run`."""
-
-    settings: Any
-    rank: int
-    ranks: int
-    device: torch.device
-    memory: int
-    ds_config: dict[str, Any]
-    total_steps: int
-    total_tokens: int
-    folder: Any
-    padded: bool
-
-    def gather(self, value: Any) -> list[Any]: ...
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def on_any_rank(run: Job, reason: str | None) -> str | None:
-    """Ranks that took different paths would plan different micro-batches and hang, so one's reason holds for all."""
-    return next(filter(None, run.gather(reason)), None)
-
-
-def choose_precision(wanted: str, device: torch.device) -> str:
+def supported_precisions(device: torch.device) -> list[Precision]:
+    """The best comes first."""
     if device.type == "cuda":
-        available = ["bf16"] * torch.cuda.is_bf16_supported(including_emulation=False) + ["fp16", "fp32"]
-    else:  # fp32 comes first because most CPUs only emulate bf16, some twenty times slower
-        available = ["fp32", "bf16"] + ["fp16"] * bool(get_accelerator().is_fp16_supported())
-    if wanted in available:
-        return wanted
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return ["bf16", "fp16", "fp32"] if has_bf16 else ["fp16", "fp32"]
+    # Most CPUs only emulate 16 bits, some twenty times slower than fp32.
+    return ["fp32", "bf16", "fp16"] if get_accelerator().is_fp16_supported() else ["fp32", "bf16"]
+
+
+def choose_precision(wanted: str, device: torch.device) -> Precision:
+    supported = supported_precisions(device)
+    for precision in supported:
+        if precision == wanted:
+            return precision
     if wanted != "auto":
-        notice(f"This device has no {wanted}, so the run uses {available[0]}.")
-    return available[0]
+        notice(f"This device has no {wanted}, so the run uses {supported[0]}.")
+    return supported[0]
 
 
-def why_no_warm_up(run: Job) -> str | None:
-    """What rules out both kernels and graphs."""
-    if not run.settings.fast_paths:
-        return "fast_paths is off"
-    if run.device.type != "cuda":
-        return "there is no GPU"
-    return "the run is too short to repay their warm-up" if run.total_tokens < WORTH_A_WARM_UP else None
-
-
-def choose_operations(run: Job) -> tuple[Operations, str | None]:
-    """The fused kernels, or plain torch and the reason."""
-    if reason := why_no_warm_up(run):
-        return Operations(), reason
-    if run.settings.precision == "fp32" or torch.cuda.get_device_capability(run.device) < (8, 0):
-        return Operations(), "they need 16 bits on Ampere or later"
-    try:
-        from zeroloop.fast.kernels.operations import Kernels
-    except ImportError as error:
-        return Operations(), f'{error.name} is missing: pip install ".[kernels]"'
-    try:  # Triton builds its launcher with the C compiler, which a slim image lacks
-        x = torch.ones(16, 64, device=run.device, dtype=DTYPES[run.settings.precision])
-        Kernels().norm(x, x[0], 1e-6, 0.0)
-    except Exception as error:
-        return Operations(), f"Triton cannot run here: {str(error).strip().splitlines()[0]}"
-    return Kernels(), None
+def choose_common_precision(wanted: str, dist: DistContext) -> Precision:
+    """`choose_precision` on every rank. They must all come to the same."""
+    precision = choose_precision(wanted, dist.device)
+    precisions = set(dist.all_gather_object(precision))
+    if len(precisions) > 1:
+        raise UserError(f"The ranks' devices chose {' and '.join(sorted(precisions))}. Set precision to fp16.")
+    return precision
 
 
 def measure_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The rate of a large matrix product: the ceiling against which `mfu` is logged."""
-    side, repeats, tries = (4096, 8, 3) if device.type == "cuda" else (256, 1, 20)  # other programs share a CPU
-    x = torch.randn(side, side, device=device, dtype=dtype, generator=torch.Generator(device))
-    times = []
-    for _ in range(tries):
+    """The FLOP/s of a large matmul: the peak against which `mfu` is logged."""
+    on_gpu = device.type == "cuda"
+    size = 4096 if on_gpu else 256
+    matmuls = 8 if on_gpu else 1
+    attempts = 3 if on_gpu else 20  # other programs share a CPU, so it takes more attempts to find it free
+    x = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
+    seconds = []
+    for _ in range(attempts):
         start = time.perf_counter()
-        for _ in range(repeats):
+        for _ in range(matmuls):
             y = x @ x.T
-        y[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 * repeats / min(times)
+        y[0, 0].item()  # waits for the device
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 * matmuls / min(seconds)

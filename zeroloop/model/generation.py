@@ -4,9 +4,7 @@ import json
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,12 +17,12 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from zeroloop.config.messages import UserError, notice, print_rank0, require
 from zeroloop.dataset.collation import IGNORE_INDEX, Batch, collate
-from zeroloop.model.device import DTYPES, Job, choose_precision
+from zeroloop.distributed.context import DistContext
+from zeroloop.model.device import DTYPES, choose_precision
 from zeroloop.model.loading import (
     explain_failure,
     four_bits,
     from_pretrained,
-    keep_4bit_weights_trainable,
     takes_images,
 )
 from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
@@ -63,7 +61,6 @@ def load_saved(name: str, settings: Any, device_map: Any = "auto") -> Any:
     base = settings.model_name_or_path if adapter else name
     with explain_failure(base, "weights"):
         model = from_pretrained(base, load_config(base, settings), **options)
-    keep_4bit_weights_trainable(model)  # the repacked kind rounds otherwise, and fails on some shapes
     return with_saved_adapter(model, name) if adapter else model
 
 
@@ -121,11 +118,9 @@ def complete(
     return tokenizer.batch_decode(output[:, longest:], skip_special_tokens=True)
 
 
-def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
-    """Print what the model answers to a few held-out prompts, before and after its training."""
-    settings, final = run.settings, Path(run.folder) / "final"
-    if not settings.show_answers or run.rank:
-        return
+def show_answers(settings: Any, folder: Path, tokenizer: Any, held_out: Any) -> None:
+    """Print what the model answers to a few held-out prompts, before and after its training. One rank calls it."""
+    final = folder / "final"
     if not held_out or settings.random_weights or not final.exists():
         notice("show_answers needs held-out rows, a model with real weights and final/, so it shows nothing.")
         return
@@ -140,7 +135,7 @@ def show_answers(run: Job, tokenizer: Any, held_out: Any) -> None:
         )
     except (UserError, torch.OutOfMemoryError) as error:  # the engine still holds its memory, and the run is finished
         reason = error if isinstance(error, UserError) else "a second model does not fit the memory."
-        notice(f"No answers are shown: {reason} For some, run: zeroloop generate {run.folder}")
+        notice(f"No answers are shown: {reason} For some, run: zeroloop generate {folder}")
         return
     for (prompt, images), *answers in zip(asked, before, after, strict=True):
         lines = tokenizer.decode(prompt, skip_special_tokens=True).splitlines()
@@ -163,12 +158,11 @@ def write_losses(settings: Any, rows: Any, summed_loss: Callable[[LogProbOutput,
     saved = load_saved(settings.loss_of, settings, {"": device})
     if rows.largest_id >= saved.config.get_text_config().vocab_size:
         raise UserError(f"The rows hold token {rows.largest_id}, which {settings.loss_of} lacks. Use its tokenizer.")
-    # Training's own wrapper, for its chunked head and its router loss. It takes an optimizer, which never steps.
-    unsharded = {"zero_optimization": {"stage": 1}}
-    job: Any = SimpleNamespace(settings=replace(settings, fast_paths=False), device=device, ds_config=unsharded)
-    job.gather = lambda value: [value]  # a single rank
-    model = LogProbModel(saved, torch.optim.SGD(saved.parameters()), job)
-    model.start(images=rows.has_images)
+    # Training's own wrapper, for its chunked head and its router loss.
+    dist = DistContext()
+    dist.device = device
+    model = LogProbModel(saved, settings, dist)
+    model.finish_setup(has_images=rows.has_images)
     model.eval()
     lines = []
     for index in tqdm(range(len(rows)), "Loss", unit=" rows", delay=1, leave=False):

@@ -1,22 +1,60 @@
 """A model's sizes, for the memory formula and for counting arithmetic."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from zeroloop.config.settings import Settings
-from zeroloop.memory.estimate import ModelShape
+from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.model.loading import auto_class, frozen_parts, vision_parts
+
+FUSED_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen2_5_vl")
+FUSED_ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A model's sizes, in elements."""
+
+    parameters: int
+    trained: int
+    linear: int  # in the linear layers but the head: what 4 bits shrink
+    layers: int
+    hidden: int
+    intermediate: int  # over the experts that one token visits
+    query: int  # heads times their size
+    key: int
+    vocabulary: int
+    head_trained: bool
+    sandwich: bool = False  # a norm after each block too
+    idle: int = 0  # in the experts that a token does not visit
+    head_size: int = 128
+    window: int = 0
+    window_layers: int = 0
+    tower: int = 0  # what a vision tower holds for each token at its busiest
+    tower_kept: int = 0  # and, if it is trained, until the backward pass
+
+
+def activation_of(config: Any) -> str:
+    return getattr(config, "hidden_activation", None) or config.hidden_act
+
+
+def why_not_fusable(config: Any) -> str | None:
+    """Why this architecture cannot be fused, if it cannot."""
+    text = config.get_text_config()
+    if config.model_type not in FUSED_ARCHITECTURES or activation_of(text) not in FUSED_ACTIVATIONS:
+        return f"there are none for this architecture ({config.model_type})"
+    return "attention has dropout" if text.attention_dropout else None
 
 
 def size_of(parameter: Any) -> int:
     """Its elements, even when sharded or packed into 4 bits."""
     if getattr(parameter, "quant_state", None) is not None:
         return parameter.quant_state.shape.numel()
-    return getattr(parameter, "ds_numel", parameter.numel())
+    return full_shape(parameter).numel()
 
 
 def shape_of(model: Any) -> ModelShape:
@@ -29,7 +67,7 @@ def shape_of(model: Any) -> ModelShape:
     matrices = [
         each
         for name, each in outside(vision_parts(model), model.named_parameters())
-        if len(getattr(each, "ds_shape", each.shape)) > 1 and each not in tables and "lora_" not in name
+        if len(full_shape(each)) > 1 and each not in tables and "lora_" not in name
     ]
     visited = first_of(config, "num_experts_per_tok", default=1)
     experts = first_of(config, "num_local_experts", "num_experts", "n_routed_experts", default=visited)

@@ -4,17 +4,32 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from deepspeed.utils import set_z3_leaf_modules
-from peft import PeftModel, get_peft_model_state_dict
+from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, BitsAndBytesConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from zeroloop.config.messages import UserError, require
+
+HFModel: TypeAlias = PreTrainedModel | PeftModel
+Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin  # an image-text model has a processor
+
+
+def text_tokenizer(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
+    return tokenizer.tokenizer if hasattr(tokenizer, "image_processor") else tokenizer
 
 
 @contextmanager
@@ -59,6 +74,7 @@ def from_pretrained(name: str, config: Any, **options: Any) -> Any:
     model, found = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(found["missing_keys"]):
         raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Fetch it again.")
+    keep_4bit_weights_trainable(model)
     return model
 
 
@@ -117,25 +133,6 @@ def gather_experts_together(model: nn.Module) -> None:
         set_z3_leaf_modules(model, list(blocks))
 
 
-def forget_unused_renamings(model: Any) -> None:
-    """Transformers' ZeRO-3 loader keeps the renamings that matched no weight too, and `save_pretrained` undoes them
-    all. Qwen2.5-VL is then saved under names like model.model.layers, which no loader knows."""
-    if getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [each for each in model._weight_conversions if each.was_used()]
-
-
-def refuse_what_the_adapter_would_lack(model: Any) -> None:
-    """PEFT saves only its own weights. Any other that was trained would be missing from final/ without a word."""
-    if not isinstance(model, PeftModel):
-        return
-    saved = set(
-        get_peft_model_state_dict(model, model.state_dict(keep_vars=True), save_embedding_layers=False).values()
-    )
-    for name, each in model.named_parameters():
-        if each.requires_grad and each not in saved:
-            raise UserError(f"{name} is trained, but an adapter cannot hold it. Name its module in additional_target.")
-
-
 def keep_4bit_weights_trainable(model: nn.Module) -> None:
     """On a CPU with AVX-512, bitsandbytes repacks its weights for inference at the first evaluation, for good."""
     for module in model.modules():
@@ -171,5 +168,6 @@ def random_model(config: Any, device: torch.device, sharded: bool, quantization:
         packed.weight = bitsandbytes.nn.Params4bit(each.weight.data, requires_grad=False, **kind).to(device)
         packed.bias, each.weight = each.bias, None
         model.set_submodule(name, packed)
+    keep_4bit_weights_trainable(model)
     model.is_loaded_in_4bit = True  # how PEFT knows which kind of adapter to add
     return model

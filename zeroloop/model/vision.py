@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from zeroloop.config import Settings
 from zeroloop.config.messages import UserError
 from zeroloop.dataset.collation import Batch
-from zeroloop.fast import vision_tower as tower
-from zeroloop.model.device import Job
 from zeroloop.model.loading import load_processor, vision_parts
 
 TYPE_IDS = ("token_type_ids", "mm_token_type_ids")  # how processors mark the image tokens for their models
@@ -20,14 +19,14 @@ SAMPLE_SIZE = (168, 112)  # small, yet more than one of Qwen's windows, and not 
 
 
 class Vision:
-    def __init__(self, model: Any, run: Job) -> None:
+    def __init__(self, model: Any, settings: Settings, device: torch.device) -> None:
         # Without a known language model, all of it would count as the projector, and be frozen.
         if model.get_decoder() in (model, model.base_model) or not hasattr(model.config, "image_token_id"):
             raise UserError(
                 f"{type(model).__name__} does not show which part is its language model, or which token an image's. "
                 "Choose a model like Qwen2.5-VL or SmolVLM."
             )
-        self.model, self.settings, self.device = model, run.settings, run.device
+        self.model, self.settings, self.device = model, settings, device
         self.token_id, parts = model.config.image_token_id, tuple(f"{name}." for name in vision_parts(model))
         self.trained = any(
             each.requires_grad for name, each in model.named_parameters() if f"{name}.".startswith(parts)
@@ -58,11 +57,9 @@ class Vision:
         others = ("input_ids", "attention_mask", *TYPE_IDS)
         return {name: value for name, value in self.sample.items() if name not in others}
 
-    @torch.no_grad()
-    def speed_up(self) -> None:
-        pixels = self.sample_pixels  # which refuses a model that cannot be fed, before its first step
-        if self.settings.fast_paths and self.model.config.model_type in tower.FAMILIES:
-            tower.use_shortcuts(self.model.get_encoder("image"), self.features, pixels)
+    def check_inputs(self) -> None:
+        """Refuse a model whose inputs zeroloop cannot make, before its first step."""
+        _ = self.sample
 
     def on_device(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Pixels wait on the host until their own pass, since a whole step's can take gigabytes."""

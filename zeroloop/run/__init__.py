@@ -1,21 +1,18 @@
-"""The run folder, the shard index, the log, and agreement between ranks.
+"""One training run: its folder, its identity, the rules for starting it again, and its status.
 
-The names here load on first use, so that a supervisor can import `status`, `folder` and `files` without torch.
+    lifecycle.py      stop signals, status.json and the orderly exit of one start of train.py
+    opening.py        `open_run`: takes output_dir and returns the TrainingRun
+    resume_policy.py  whether this start continues, replaces or must not touch what is in output_dir
+    training_run.py   what the loop calls after each step
+
+The supervisor imports `folder` and `status`, so this file imports no torch.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from zeroloop.checkpointing.saved import Checkpoint
-    from zeroloop.ds_internals.shards import Shards
-    from zeroloop.run.training_run import Run
-
-__all__ = ["Checkpoint", "Run", "Shards"]
+from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"Checkpoint": "checkpointing.saved", "Run": "run.training_run", "Shards": "ds_internals.shards"}[name]
-    return getattr(importlib.import_module(f"zeroloop.{module}"), name)
+    if name in ("Checkpoint", "Run", "Shards"):  # released names
+        return getattr(importlib.import_module("zeroloop.compat.run"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,40 +1,41 @@
 """Ending a run at a damaged image without losing a step."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from zeroloop.config import UserError
 from zeroloop.dataset.images import DamagedImage
+from zeroloop.distributed.context import DistContext
 
-T = TypeVar("T")
+Step = TypeVar("Step")
 
 
-def stopping_at_damage(steps: Iterator[T], run: Any) -> Iterator[T]:
-    """The steps, each handed out only once every rank has the images of the next.
+def stop_before_damaged_image(
+    steps: Iterator[Step], dist: DistContext, request_save: Callable[[], None], advice: Callable[[], str]
+) -> Iterator[Step]:
+    """Yield each step only once every rank has decoded the images of the next.
 
-    If one has not, the step is saved, and all ranks then end with that rank's message.
+    If a rank cannot, `request_save` is called before the last good step. After that step, all ranks raise that rank's
+    error, followed by `advice()`.
     """
 
-    def take() -> tuple[list[T], str | None]:
+    def fetch() -> tuple[Step | None, str | None]:
+        step = None
+        error = None
         try:
-            taken, fault = [next(steps)], None
-        except StopIteration:
-            taken, fault = [], None
-        except DamagedImage as error:
-            taken, fault = [], str(error)
-        return taken, next(filter(None, run.gather(fault)), None)
+            step = next(steps, None)
+        except DamagedImage as caught:
+            error = str(caught)
+        return step, dist.first_not_none(error)
 
-    current, fault = take()
-    while current and not fault:
-        following, fault = take()
-        if fault:  # the loop saves when the settings say so
-            run.settings.save_strategy, run.settings.save_steps = "steps", 1
-        yield current[0]
-        if fault and not run.settings.save_nothing and not run.trial:  # a dry run or a profile keeps nothing
-            fault += (
-                f" Step {run.step} is saved. Unless that copy is the very file that the run began with, the data has "
-                f"changed, so add --resume_from_checkpoint {run.folder / f'checkpoint-{run.step}'}"
-            )
-        current = following
-    if fault:
-        raise UserError(fault)
+    step, error = fetch()
+    if error:
+        raise UserError(error)
+    while step is not None:
+        next_step, error = fetch()
+        if error:
+            request_save()
+        yield step
+        if error:
+            raise UserError(error + advice())
+        step = next_step

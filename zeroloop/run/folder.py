@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +11,18 @@ from typing import IO, Any
 import yaml
 
 from zeroloop.checkpointing.atomic import atomic_file, fsync, read_json, unused_path, write_text
-from zeroloop.checkpointing.checksums import digest
+from zeroloop.checkpointing.manifest import check_format, checkpoint_steps, read_manifest
 from zeroloop.config import UserError, notice
+from zeroloop.metrics import LOG, PLOT, TENSORBOARD
 from zeroloop.run.status import STATUS
 
-FORMAT = 1  # of run.json and of a checkpoint's manifest
-RECORD, RECIPE, LOG, CODE, FINAL = "run.json", "recipe.yaml", "trainer_log.jsonl", "code", "final"
-MANIFEST, LOCK, PLOT, BOARD = "manifest.json", ".lock", "training_loss.png", "tensorboard"
-PARTIAL = ".partial"  # what is being written or deleted, and so never counts
+RunRecord = dict[str, Any]  # the content of run.json
+
+RECORD = "run.json"
+RECIPE = "recipe.yaml"
+CODE = "code"
+FINAL = "final"
+LOCK = ".lock"
 LATEST = Path("runs", "latest")
 
 
@@ -68,28 +71,9 @@ def check_holds_a_run(folder: Path) -> None:
         raise UserError(f"{folder} holds no run: it has no {RECIPE}. Name the output_dir of one.")
 
 
-def checkpoint_steps(folder: Path) -> list[int]:
-    names = (re.fullmatch(r"checkpoint-([1-9]\d*)", path.name) for path in folder.glob("checkpoint-*/"))
-    return sorted(int(name[1]) for name in names if name)
-
-
 def results(folder: Path) -> list[str]:
     """The names of its checkpoints, oldest first, and then of final/."""
     return [f"checkpoint-{step}" for step in checkpoint_steps(folder)] + [FINAL] * (folder / FINAL).is_dir()
-
-
-def check_format(content: dict[str, Any], path: Path) -> None:
-    if content["format"] > FORMAT:
-        raise UserError(f"{path} has format {content['format']}, which a later zeroloop wrote. Upgrade zeroloop.")
-
-
-def read_manifest(checkpoint: Path) -> dict[str, Any] | None:
-    """A checkpoint's manifest, or None if it is missing or fails its own checksum."""
-    manifest = read_json(checkpoint / MANIFEST) or {}
-    if manifest.get("checksum") != digest({key: value for key, value in manifest.items() if key != "checksum"}):
-        return None
-    check_format(manifest, checkpoint / MANIFEST)
-    return manifest
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -120,9 +104,9 @@ def move_aside(folder: Path, after: int = 0) -> Path:
     """Move the run, or what it did after a step, to a folder inside its own, which may be a mount point."""
     aside = unused_path(folder / "previous")
     aside.mkdir()
-    for name in (RECORD, RECIPE, LOG, STATUS, CODE, PLOT, BOARD):
+    for name in (RECORD, RECIPE, LOG, STATUS, CODE, PLOT, TENSORBOARD):
         if (folder / name).exists():
-            (shutil.copytree if name in (CODE, BOARD) else shutil.copy)(folder / name, aside / name)
+            (shutil.copytree if name in (CODE, TENSORBOARD) else shutil.copy)(folder / name, aside / name)
     # final/ goes last: a crash half-way must not leave what looks like an unfinished run.
     for name in [*(f"checkpoint-{step}" for step in checkpoint_steps(folder) if step > after), FINAL]:
         if (folder / name).exists():
@@ -130,11 +114,3 @@ def move_aside(folder: Path, after: int = 0) -> Path:
     fsync(aside)
     fsync(folder)
     return aside
-
-
-def commit(folder: Path, name: str) -> None:
-    """Make a finished folder under .partial count, by one rename."""
-    if (folder / name).exists():
-        (folder / name).rename(unused_path(folder / f"replaced-{name}"))
-    (folder / PARTIAL / name).rename(folder / name)
-    fsync(folder)

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from zeroloop.checkpointing.checksums import BLOCK_BYTES, checksum, digest
 from zeroloop.config import Settings, UserError
+from zeroloop.config.project import PACKAGE
 from zeroloop.config.text import read_text
 
 ROOT_FILES = ("train.py", "model_setup.py", "data.py", "checkpoint.py")
@@ -65,9 +66,8 @@ def package_versions() -> dict[str, str]:
 
 def package_fingerprint() -> str:
     """Two checkouts of zeroloop can differ under one version number."""
-    package = Path(__file__).parents[1]
     # A wheel keeps the root files in project/. They are compared by themselves, and a checkout has no such folder.
-    sources = [path for path in sorted(package.rglob("*.py")) if not path.is_relative_to(package / "project")]
+    sources = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.is_relative_to(PACKAGE / "project")]
     return digest(b"".join(path.read_bytes() for path in sources))
 
 

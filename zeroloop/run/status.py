@@ -33,10 +33,9 @@ from pathlib import Path
 from typing import Any
 
 from zeroloop.checkpointing.atomic import write_text
+from zeroloop.config.exit_states import RUNNING
 
 STATUS, STOP = "status.json", "stop"
-RUNNING, STOPPED, FINISHED, REFUSED, OUT_OF_MEMORY = "running", "stopped", "finished", "refused", "out of memory"
-EXIT_STATUS = {STOPPED: 0, FINISHED: 0, REFUSED: 2, OUT_OF_MEMORY: 3}
 FIGURES = ("step", "total_steps", "loss", "tokens_per_second", "seconds_per_step", "seconds_left", "last_checkpoint")
 
 

@@ -1,55 +1,92 @@
-"""The few lines that say what is about to run, and which fast paths apply."""
+"""The few lines that say what is about to run, and which fast paths are on."""
 
-from typing import Any
+from collections import defaultdict
 
 import torch
 
-from zeroloop.config.messages import print_rank0
-from zeroloop.memory.estimate import GIB, MemoryPlan, TrainingLayout
-from zeroloop.model.device import Job
+from zeroloop.config import Settings, print_rank0
+from zeroloop.config.units import GIB
+from zeroloop.dataset.store import TokenizedDataset
+from zeroloop.memory.planning import MicroBatchPlan
 from zeroloop.model.log_prob_model import LogProbModel
+from zeroloop.run.schedule import Schedule
 
 
-def summarise(
+def print_summary(
     model: LogProbModel,
-    run: Job,
-    rows: Any,
-    held_out: Any,
-    layout: TrainingLayout,
-    plan: MemoryPlan,
-    why_not: dict[str, Any],
-    peak: float,
+    plan: MicroBatchPlan,
+    settings: Settings,
+    schedule: Schedule,
+    train_dataset: TokenizedDataset,
+    eval_dataset: TokenizedDataset | None,
 ) -> None:
-    """`why_not` has the fast paths that the model does not decide on, each with None or the reason why it is off."""
-    settings, shape = run.settings, model.shape
+    shape = model.shape
     method = f"LoRA of rank {settings.lora_rank}" if settings.finetuning_type == "lora" else "full"
-    precision = settings.precision + " over 4-bit weights" * layout.quantised
-    precision += ", with bf16 optimizer state" * (settings.optimizer_precision == "bf16")
-    device = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else "CPU"
-    offloaded = ["optimizer"] * layout.offload_optimizer + ["weights"] * layout.offload_parameters
-    recomputed = f"{plan.recomputed} of {shape.layers} layers recomputed" + ", inputs on the host" * plan.offload
+    eval_rows = len(eval_dataset) if eval_dataset else 0
+    paths_on, paths_off = describe_fast_paths(model, plan)
     lines = {
-        "model": f"{settings.model_name_or_path}, {precision}",
+        "model": f"{settings.model_name_or_path}, {describe_precision(settings)}",
         "trained": f"{shape.trained:,} of {shape.parameters:,} parameters ({method})",
-        "data": f"{len(rows):,} rows, {rows.lengths.sum():,} tokens; {len(held_out or ()):,} rows held out",
-        "steps": f"{run.total_steps:,}, each of {settings.global_batch_size} rows; "
-        f"peak rate {settings.learning_rate:g}",
-        "ranks": f"{run.ranks} x {device}, ZeRO-{layout.stage}"
-        + (f", {' and '.join(offloaded)} offloaded" if offloaded else "")
-        + ("" if settings.deepspeed else " (chosen to fit)"),
-        "memory": f"about {peak / GIB:.1f} GiB, bounded by micro_batch_tokens = {settings.micro_batch_tokens:,} "
-        f"and not by the batch size; {recomputed}",
+        "data": f"{len(train_dataset):,} rows, {train_dataset.lengths.sum():,} tokens; {eval_rows:,} rows held out",
+        "steps": (
+            f"{schedule.total_steps:,}, each of {schedule.global_batch_size} rows; "
+            f"peak learning rate {settings.learning_rate:g}"
+        ),
+        "ranks": describe_ranks(model.dist.device, plan, settings),
+        "memory": describe_memory(plan, shape.layers),
+        "fast": paths_on,
+        "without": paths_off,
+        "output": str(settings.output_dir),
     }
-    paths = {
-        "rows end to end": model.no_packing and f"rows are padded, as {model.no_packing}",
-        "fused layers, flat parameters": model.no_fusing,
-        "kernels": model.no_kernels,
-        **why_not,
-    }
-    lines["fast"] = ", ".join(name for name, reason in paths.items() if not reason)
-    lines["without"] = "; ".join(
-        f"{', '.join(name for name in paths if paths[name] == reason)} ({reason})"
-        for reason in dict.fromkeys(filter(None, paths.values()))
-    )
-    lines["output"] = str(settings.output_dir)
     print_rank0("\n".join(f"{name:8} {text}" for name, text in lines.items() if text))
+
+
+def describe_precision(settings: Settings) -> str:
+    text: str = settings.precision
+    if settings.quantization_bit:
+        text += " over 4-bit weights"
+    if settings.optimizer_precision == "bf16":
+        text += ", with bf16 optimizer state"
+    return text
+
+
+def describe_ranks(device: torch.device, plan: MicroBatchPlan, settings: Settings) -> str:
+    layout = plan.layout
+    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    text = f"{layout.ranks} x {device_name}, ZeRO-{layout.stage}"
+    offloaded = {"optimizer": layout.offload_optimizer, "weights": layout.offload_parameters}
+    if any(offloaded.values()):
+        text += f", {' and '.join(name for name, is_offloaded in offloaded.items() if is_offloaded)} offloaded"
+    if not settings.deepspeed:
+        text += " (chosen to fit)"
+    return text
+
+
+def describe_memory(plan: MicroBatchPlan, layers: int) -> str:
+    text = (
+        f"about {plan.peak_bytes / GIB:.1f} GiB, bounded by micro_batch_tokens = {plan.max_tokens:,} "
+        f"and not by the batch size; {plan.memory.recomputed} of {layers} layers recomputed"
+    )
+    if plan.memory.offload:
+        text += ", inputs on the host"
+    return text
+
+
+def describe_fast_paths(model: LogProbModel, plan: MicroBatchPlan) -> tuple[str, str]:
+    """Those that are on; and those that are off, grouped by their reason."""
+    why_not = model.why_not
+    reasons = {
+        "sequence packing": why_not.packing and f"rows are padded, as {why_not.packing}",
+        "fused layers, flat parameters": why_not.fused_layers,
+        "kernels": why_not.kernels,
+        "CUDA graphs": plan.why_no_cuda_graphs,
+    }
+    if model.dist.device.type == "cuda":
+        reasons["step without host sync"] = why_not.async_step
+
+    names_by_reason = defaultdict(list)
+    for name, reason in reasons.items():
+        names_by_reason[reason].append(name)
+    paths_on = names_by_reason.pop(None, [])
+    paths_off = [f"{', '.join(names)} ({reason})" for reason, names in names_by_reason.items()]
+    return ", ".join(paths_on), "; ".join(paths_off)

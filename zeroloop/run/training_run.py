@@ -1,347 +1,246 @@
-"""One start of a run, as the root files see it."""
+"""An open run, as the loop sees it: its schedule and folder, and the bookkeeping that follows each step."""
 
-import json
 import math
-import os
-import shutil
-import signal
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, TypedDict
 
-import torch
-import torch.distributed as dist
+from deepspeed import DeepSpeedEngine
 
-from zeroloop.checkpointing.atomic import fsync, read_json, write_text
-from zeroloop.config import UserError, messages, print_rank0
-from zeroloop.distributed.context import Ranks, measure_memory, silence_libraries
-from zeroloop.distributed.shutdown import NON_FINITE_CURE, Ending, Interrupted, explain, refuse_before_joining
-from zeroloop.metrics import monitors
-from zeroloop.metrics.logger import Log
-from zeroloop.metrics.phases import Phases
-from zeroloop.metrics.skipped_steps import Skips
-from zeroloop.run import folder, identity
-from zeroloop.run.ds_scheduler import Scheduler, check_ds_config
-from zeroloop.run.resume_policy import open_folder
-from zeroloop.run.status import FIGURES, FINISHED, REFUSED, RUNNING, STATUS, STOP, STOPPED, Status
-from zeroloop.run.trial import Trial
-
-T = TypeVar("T")
-GO_ON = "To go on, start it again, or: bash launch.sh resume"
-
-# A program that has ranks must tell them of a mistake in its settings, and `config` knows nothing of ranks.
-messages.refuse = refuse_before_joining
-
-
-class Due(NamedTuple):
-    evaluate: bool
-    save: bool
-    stop: bool
+from zeroloop.checkpointing.manifest import Manifest
+from zeroloop.config import Settings
+from zeroloop.config.ds_config import DsConfig
+from zeroloop.dataset.collation import Batch
+from zeroloop.memory.device import memory_budget
+from zeroloop.metrics import LOG
+from zeroloop.metrics.logger import MetricsLogger, Scalar
+from zeroloop.metrics.monitors import Monitors
+from zeroloop.metrics.phases import PhaseTimer, Step
+from zeroloop.metrics.speed_report import SpeedReport
+from zeroloop.metrics.throughput import ThroughputMeter
+from zeroloop.model.device import measure_flops
+from zeroloop.model.log_prob_model import LogProbModel
+from zeroloop.run import identity
+from zeroloop.run.damaged_images import stop_before_damaged_image
+from zeroloop.run.ds_scheduler import DsScheduler
+from zeroloop.run.folder import FINAL, RunRecord, keep_code, write_record
+from zeroloop.run.lifecycle import Lifecycle
+from zeroloop.run.schedule import Schedule
+from zeroloop.run.step_actions import StepActions, StepPolicy, check_skipped_steps
 
 
-class Run:
-    """The ranks, the folder, the log and the clock. Every rank calls every method, in the same order."""
+class BestEvaluation(TypedDict):
+    step: int
+    loss: float
+    rows: str  # the fingerprint of the eval dataset
 
-    device: torch.device
-    local_ranks: int  # on this node
-    memory: int  # bytes that one rank may use; the same on all ranks, and after a restart on the same hardware
-    total_steps: int
-    steps_per_epoch: int
-    padded = False  # whether the model pads a micro-batch's rows, which then take more room than their tokens
-    total_tokens: int  # roughly, if the last epoch is not whole
 
-    def __init__(self, settings: Any, root: Path) -> None:
-        self.settings, self.root, self.folder = settings, Path(root), Path(settings.output_dir).expanduser()
-        self.peers = Ranks()
-        self.rank, self.ranks = self.peers.rank, self.peers.count
-        self.ds_config: dict[str, Any] = {}
-        self.state: dict[str, Any] = {}  # yours: the first rank's is saved, and restored on all
-        self.finished = False
-        self.source: Path | None = None  # resume_from_checkpoint, until the run has a checkpoint of its own
-        self.scheduler: Scheduler | None = None  # the DeepSpeed config's, once the run is open
-        self.best: dict[str, Any] = {}  # under load_best_model_at_end, the `step` with the lowest eval `loss`
-        self.trial = Trial(self) if settings.dry_run or settings.profile else None
-        self.step, self.skips = 0, Skips()
+class TrainingRun:
+    """`open_run` makes it. Every rank calls every method, in the same order."""
 
-        self.asked = identity.values_of(settings)  # before anything is resolved
-        self.code = identity.root_files(self.root)  # now, before they can be edited
-        self.record: dict[str, Any] = {}
-        self.earlier_status: dict[str, Any] | None = None  # put back if this start is refused
-        self.keepers: list[int] = []  # for each rank, the rank that looks after the folder on its disk
-        self.lock: IO[str] | None = None
-        self.journal: Log | None = None
-        self.opened = self.evaluates = False
-        self.interruptible = True
-        self.signalled: float | None = None
-
-    def __enter__(self) -> "Run":
-        self.status = Status(self.peers.local_rank == 0, str(self.folder.absolute()))
-        self.ending, self.handlers = Ending(self.peers, self.record_end), {}
-        try:
-            silence_libraries()
-            self.device = self.peers.connect()
-            self.pid = os.getpid()
-            self.handlers = {each: signal.signal(each, self.on_signal) for each in (signal.SIGTERM, signal.SIGINT)}
-            if self.ranks > 1:
-                self.ending.watcher.start()
-            self.look_around()
-            self.together(check_ds_config, self.settings)
-            self.together(monitors.check_packages, self)
-            if self.trial:
-                self.folder = self.trial.scratch_folder()
-        except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
-        return self
-
-    def look_around(self) -> None:
-        peers = self.peers
-        self.local_ranks = len(peers.on_node(peers.node))
-        hardware, free = zip(*self.gather(measure_memory(self.device, self.local_ranks)), strict=True)
-        self.hardware, self.memory = list(hardware), min(free)
-        nodes = {
-            node: {"host": peers.members[node]["host"], "pids": [peers.members[r]["pid"] for r in peers.on_node(node)]}
-            for node in peers.nodes()
-        }
-        self.status.update(**nodes[peers.node], nodes=list(nodes.values()))
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self.interruptible = False
-        self.ending.dismiss()
-        if self.journal:
-            self.journal.close(failed=error is not None)
-        try:
-            if error is None:
-                message = "" if self.finished else f"Stopped at step {self.step}. {GO_ON}"
-                if self.trial:
-                    message = self.trial.verdict or "Stopped. Nothing was kept."
-                self.record_end(FINISHED if self.finished else STOPPED, message)
-                self.gather(None)  # every node's status is written before the first rank exits
-                if message:
-                    print_rank0(message)
-                dist.destroy_process_group()
-            elif cause := explain(error):
-                exit_status = self.ending.leave(*cause)
-                if self.ranks == 1 and dist.is_initialized():  # with more, it could wait for a rank that has gone
-                    dist.destroy_process_group()
-                raise SystemExit(exit_status) from None
-            else:
-                self.record_end(RUNNING, f"{kind.__name__}: {error}")
-        finally:
-            if self.lock:
-                self.lock.close()
-            for number, handler in self.handlers.items():
-                signal.signal(number, handler)
-
-    def record_end(self, state: str, message: str) -> None:
-        with suppress(OSError, UserError):
-            if self.trial:
-                self.trial.tidy()
-            elif self.opened:
-                (self.folder / STOP).unlink(missing_ok=True)
-            elif state == REFUSED and self.peers.local_rank == 0 and "output_dir" in self.settings.given:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                if not (self.folder / folder.RECORD).exists():  # no run lives here whose status could be lost
-                    self.lock = self.lock or folder.lock(self.folder)
-                    self.status.paths.append(self.folder / STATUS)
-        self.status.end(state, message)
-        if state == REFUSED and self.earlier_status and self.keeps_folder:
-            with suppress(OSError):
-                write_text(self.folder / STATUS, json.dumps(self.earlier_status, indent=1) + "\n")
-
-    def on_signal(self, number: int, frame: Any) -> None:
-        if os.getpid() != self.pid:  # a forked worker, which its pool must be able to end
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        # Terminal and launcher may each pass on one Ctrl-C, so only a later one means "at once".
-        if number == signal.SIGINT and self.signalled is not None and time.monotonic() > self.signalled + 2:
-            raise KeyboardInterrupt
-        self.signalled = self.signalled or time.monotonic()
-        if self.interruptible:
-            self.interruptible = False
-            raise Interrupted
-
-    # Agreement
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        return self.peers.gather(value)
-
-    def first(self, value: T) -> T:
-        """The first rank's value, on every rank."""
-        return self.gather(value)[0]
-
-    def together(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a function on every rank. A UserError on any rank is raised on all."""
-        result = self.peers.together(function, *arguments)
-        self.status.update()
-        return result
-
-    def on_each_node(self, function: Callable[..., T], *arguments: Any) -> T:
-        """The same, but each node's first rank goes first, so that the others find its downloads and caches."""
-        first = self.peers.local_rank == 0
-        early = self.together(lambda: [function(*arguments)] if first else [])
-        return self.together(lambda: early[0] if first else function(*arguments))
-
-    def in_folder(self, function: Callable[..., T], *arguments: Any) -> T | None:
-        """Call a function that writes to the run folder, on one rank for each disk that the folder lies on."""
-        return self.together(self.writing()(lambda: function(*arguments) if self.keeps_folder else None))
+    def __init__(
+        self, lifecycle: Lifecycle, settings: Settings, record: RunRecord, schedule: Schedule, source: Path | None
+    ) -> None:
+        self.lifecycle = lifecycle
+        self.dist = lifecycle.dist
+        self.folder = lifecycle.folder
+        self.settings = settings
+        self.record = record
+        self.schedule = schedule
+        self.source = source  # resume_from_checkpoint, unless the run has gone on from it already
+        self.memory_budget = memory_budget(record["memory"], settings)  # bytes that one rank may use
+        self.policy = StepPolicy(settings, schedule, record["held_out"] is not None, self.dist)
+        self.ds_scheduler: DsScheduler | None = None
+        if "scheduler" in settings.sections and not self.finished:
+            self.ds_scheduler = DsScheduler(settings, schedule.total_steps)
+        self.step = 0  # the last one that is done
+        self.best: BestEvaluation | None = None  # only under load_best_model_at_end
+        self.state: dict[str, Any] = {}  # yours: rank 0's is saved in checkpoints, and restored on all ranks
 
     @property
-    def keeps_folder(self) -> bool:
-        return self.keepers[self.rank] == self.rank
+    def finished(self) -> bool:
+        return self.lifecycle.finished
 
-    # The folder
+    def finish(self) -> None:
+        self.lifecycle.finished = True
 
-    def open(self, rows: Any, held_out: Any) -> None:
-        """Take the folder, and settle the global batch, the number of steps and whether the run is finished."""
-        open_folder(self, rows, held_out)
-        self.opened, self.evaluates = True, bool(held_out)
-        self.total_tokens = int(rows.lengths.sum() * self.total_steps / self.steps_per_epoch)
-        self.held_out = self.record["held_out"]
-        if "scheduler" in self.settings.sections and not self.finished:
-            self.scheduler = Scheduler(self.settings, self.total_steps)
-        if self.trial:  # it is nobody's latest run, and without total_steps a supervisor takes it for none
-            self.status.update(phase="loading")
-            return
-        self.status.update(phase="loading", total_steps=self.total_steps)
-        if self.finished:
-            last = read_json(self.folder / STATUS) or {}
-            self.status.update(**{name: last.get(name) for name in FIGURES} | {"step": self.total_steps})
-        if self.keeps_folder:
-            self.status.paths.append(self.folder / STATUS)
-            self.status.write()
-        if self.peers.local_rank == 0:
-            folder.remember_as_latest(self.folder)
+    @property
+    def metrics(self) -> MetricsLogger:
+        if self.lifecycle.metrics is None:
+            raise RuntimeError("The log is not open yet. Call run.start before the first step.")
+        return self.lifecycle.metrics
 
-    def begin(self, manifest: dict[str, Any] | None = None) -> int:
-        """Start the log and the clock, at step 0 or where a checkpoint left off. Returns the steps done."""
-        self.interruptible = False
-        progress = manifest["progress"] if manifest else {}
-        if manifest and identity.differences(manifest["identity"], self.record["identity"], self.settings):
-            progress = {"elapsed": progress["elapsed"]}  # its half-made log line and its skips are another run's
-        self.step = manifest["step"] if manifest else 0
-        self.skips = Skips(*progress.get("skipped", ()))
-        best = progress.get("best") or {}
-        # Losses on other held-out rows do not compare, and a run that went on elsewhere has left its best behind.
-        kept = any(self.gather((self.folder / f"checkpoint-{best.get('step')}").is_dir()))
-        self.best = best if kept and self.settings.load_best_model_at_end and best["rows"] == self.held_out else {}
-        self.earlier_status = None
-        self.write_record()
-        if self.journal:  # a dry run begins twice
-            self.journal.close()
-        self.journal, self.saved_at = Log(self, self.step, progress), time.monotonic()
-        own = (self.folder / f"checkpoint-{self.step}").is_dir()
-        self.status.update(phase="training", step=self.step, last_checkpoint=f"checkpoint-{self.step}" if own else None)
-        if self.trial:
-            self.trial.begin()
+    # Starting
+
+    def start(self, model: LogProbModel, ds_config: DsConfig, micro_batch_tokens: int, resumed: Manifest | None) -> int:
+        """Write run.json and open the log, where the `resumed` checkpoint left off. Returns the steps already done."""
+        lifecycle = self.lifecycle
+        lifecycle.stop_signal.defer()  # from here on, a stop waits for the end of a step and saves it
+        lifecycle.status_to_restore = None
+        self.step = resumed["step"] if resumed else 0
+        progress = resumed["progress"] if resumed else {}
+        if resumed and self.differences_from(resumed):  # its half-summed log line and its skips are another run's
+            progress = {"elapsed": progress["elapsed"]}
+        self.restore_best(progress.get("best"))
+        self.write_record(ds_config, micro_batch_tokens=micro_batch_tokens)
+        self.open_log(model, progress)
+        self.policy.restart_save_clock()
+
+        name = f"checkpoint-{self.step}"
+        lifecycle.status.update(phase="training", last_checkpoint=name if (self.folder.path / name).is_dir() else None)
+        if lifecycle.trial:  # it reports no step, which the supervisor would take for a run's progress
+            lifecycle.trial.start(steps_left=self.schedule.total_steps - self.step)
+        else:
+            lifecycle.status.update(step=self.step)
         return self.step
 
-    def write_record(self) -> None:
-        self.record |= {"settings": identity.values_of(self.settings), "ds_config": self.ds_config}
-        self.in_folder(folder.keep_code, self.folder, self.code, self.step > 0)
-        self.in_folder(folder.write_record, self.folder, self.record)
+    def restore_best(self, best: BestEvaluation | None) -> None:
+        if not best or not self.settings.load_best_model_at_end:
+            return
+        # Losses on other rows do not compare, and a run that went on in another folder has left its best behind.
+        exists = any(self.dist.all_gather_object((self.folder.path / f"checkpoint-{best['step']}").is_dir()))
+        if exists and best["rows"] == self.record["held_out"]:
+            self.best = best
 
-    def progress(self) -> dict[str, Any]:
-        return self.log_in_use().progress() | {"skipped": self.skips.counts(), "best": self.best}
+    def write_record(self, ds_config: DsConfig | None = None, **resolved: int) -> None:
+        """Write run.json, recipe.yaml and a copy of the root files."""
+        values = identity.values_of(self.settings)
+        self.record["settings"] = values | {"global_batch_size": self.schedule.global_batch_size} | resolved
+        self.record["ds_config"] = ds_config or {}
+        self.folder.on_writers(keep_code, self.folder.path, self.lifecycle.invocation.root_files, self.step > 0)
+        self.folder.on_writers(write_record, self.folder.path, self.record)
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Turn a failed write into a message."""
-        try:
-            yield
-        except Exception as error:
-            # torch.save and safetensors wrap the system's error in their own.
-            wrapped = ("PytorchStreamWriter", "unexpected pos", "iostream error", "(os error", "cannot be opened")
-            if not isinstance(error, OSError) and not any(sign in str(error) for sign in wrapped):
-                raise
-            reason = getattr(error, "strerror", None) or "the write failed, as it does on a full disk"
-            raise UserError(
-                f"Cannot write to {self.folder}: {reason}. Earlier checkpoints are intact. "
-                "Free some space, or move the folder to where it can be written, and start again."
-            ) from None
+    def open_log(self, model: LogProbModel, progress: dict[str, Any]) -> None:
+        is_trial = self.lifecycle.trial is not None
+        peak_flops = measure_flops(self.dist.device, model.base.dtype)
+        monitors = Monitors(self.folder.path, progress.get("wandb_id"))
 
-    @contextmanager
-    def saving(self, name: str) -> Iterator[Path]:
-        """A hidden folder to fill. It becomes `name` by one rename, once it is on the disk of every node."""
-        draft = self.folder / folder.PARTIAL / name
+        def open_monitors() -> None:
+            if self.dist.rank == 0 and not is_trial:
+                monitors.open(self.settings, self.step, self.record["settings"])
 
-        def flush() -> None:
-            for path in (*draft.rglob("*"), draft, draft.parent, self.folder / folder.LOG, self.folder):
-                fsync(path)
-
-        self.status.update(phase="saving")
-        self.in_folder(lambda: draft.mkdir(parents=True))
-        try:
-            with self.writing():
-                yield draft
-            self.gather(None)
-            self.in_folder(flush)
-        except UserError:
-            shutil.rmtree(draft, ignore_errors=True)  # on a full disk, this makes room for the status
-            raise
-        self.in_folder(folder.commit, self.folder, name)
-        self.in_folder(shutil.rmtree, draft.parent)  # DeepSpeed leaves its converters there
-        self.log_in_use().monitors.flush()
-        self.saved_at = time.monotonic()
-        self.status.update(**{} if name == folder.FINAL else {"last_checkpoint": name})
-        self.log_in_use().back_to_training()
+        self.dist.raise_on_all_ranks(open_monitors)
+        self.lifecycle.metrics = MetricsLogger(
+            self.folder,
+            ThroughputMeter(model.shape, peak_flops, progress.get("elapsed", 0.0)),
+            monitors,
+            start_step=self.step,
+            total_steps=self.schedule.total_steps,
+            steps_per_epoch=self.schedule.steps_per_epoch,
+            logging_steps=1 if is_trial else self.settings.logging_steps,
+            show_bar=not is_trial,
+            saved_state=progress,
+        )
 
     # The loop
 
-    def log_in_use(self) -> Log:
-        if self.journal is None:
-            raise RuntimeError("The log starts with checkpoint.load. Call that before the first step.")
-        return self.journal
-
-    def timed(self, steps: Iterable[T], engine: Any) -> Iterator[T]:
-        """The same steps, with their phases marked for profilers. After the first few it says where the time goes."""
-        return Phases(self, engine).over(steps)
-
-    def log(self, step: int, loss: torch.Tensor, engine: Any, batches: Sequence[Any], **metrics: Any) -> None:
-        """Count a step. The loss and each metric are this rank's share: a line holds their sums' means."""
-        self.step = step
-        self.skips.unread.append(engine.was_step_applied())
-        self.log_in_use().step(step, engine, batches, {"loss": loss, **metrics})
-
-    @property
-    def skipped(self) -> int:
-        return self.skips.counts()[0]
-
-    @property
-    def skipped_in_a_row(self) -> int:
-        return self.skips.counts()[1]
-
-    def log_evaluation(self, step: int, loss: float) -> None:
-        self.log_in_use().evaluation(step, loss)
-        if self.settings.load_best_model_at_end and loss < self.best.get("loss", math.inf):
-            self.best = {"step": step, "loss": loss, "rows": self.held_out}
-
-    def agree(self, step: int) -> Due:
-        """What is due after this step. Every rank gets the same answer, whichever saw a signal or the time."""
-        settings, last = self.settings, step == self.total_steps
-        if self.trial:
-            save, over = self.trial.after_step(*self.peers.any(self.signalled is not None))
-            return Due(False, save, over)
-        if self.skips.reach(settings.max_skipped_steps) or (last and self.skipped == step):
-            raise UserError(
-                f"The gradients of {self.skipped_in_a_row} steps in a row, up to step {step}, were not finite, "
-                f"so nothing was learnt from them. {NON_FINITE_CURE}"
-            )
-        timed = settings.save_minutes and (settings.save_strategy != "no" or "save_minutes" in settings.given)
-        stop, late = self.peers.any(
-            self.signalled is not None or (self.peers.local_rank == 0 and (self.folder / STOP).exists()),
-            bool(timed) and time.monotonic() - self.saved_at >= 60 * settings.save_minutes,
+    def timed(self, steps: Iterable[Step], engine: DeepSpeedEngine) -> Iterator[Step]:
+        """The same steps, with their phases marked for profilers. After the first few, it prints the `time` line."""
+        if self.settings.reference_mode and not self.settings.profile:  # timing wraps the engine's methods
+            return iter(steps)
+        model: LogProbModel = engine.module
+        report = SpeedReport(
+            self.dist,
+            self.settings,
+            self.record["ds_config"],
+            self.schedule.total_steps,
+            self.schedule.total_tokens,
+            self.metrics.throughput.peak_flops,
+            sees_images=model.sees_images,
+            all_fast_paths=not (model.why_not.fused_layers or model.why_not.kernels),
         )
-        evaluate = self.evaluates and settings.eval_strategy != "no"
-        evaluate = evaluate and (last or self.on_schedule(step, settings.eval_strategy, settings.eval_steps))
-        if evaluate:
-            self.status.update(phase="evaluating")
-        save = self.on_schedule(step, settings.save_strategy, settings.save_steps) or ((stop or late) and not last)
-        save = save or (evaluate and settings.load_best_model_at_end)  # any evaluated step may turn out the best
-        return Due(evaluate, save and not settings.save_nothing, stop and not last)
+        wanted_report = None if self.lifecycle.trial else report
+        return PhaseTimer(self.dist, self.metrics.throughput, wanted_report, self.settings.profile).over(steps, engine)
 
-    def on_schedule(self, step: int, strategy: str, every: int) -> bool:
-        return strategy != "no" and step % (self.steps_per_epoch if strategy == "epoch" else every) == 0
+    def stop_before_damaged_image(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """The same steps. If the next has an image that cannot be decoded, this one is saved and the run ends."""
+
+        def request_save() -> None:
+            self.policy.save_requested = True
+
+        def advice() -> str:
+            if self.settings.save_nothing or self.lifecycle.trial:
+                return ""
+            return (
+                f" Step {self.step} is saved. Unless that copy is the very file that the run began with, the data has "
+                f"changed, so add --resume_from_checkpoint {self.folder.path / f'checkpoint-{self.step}'}"
+            )
+
+        return stop_before_damaged_image(steps, self.dist, request_save, advice)
+
+    def log(
+        self, step: int, loss: Scalar, engine: DeepSpeedEngine, micro_batches: Sequence[Batch], **metrics: Scalar
+    ) -> None:
+        """Count a step. The loss and each metric are summed over the ranks, and averaged over a log line's steps."""
+        self.step = step
+        logger = self.metrics
+        logger.log_step(step, engine, micro_batches, {"loss": loss, **metrics})
+
+        seconds_per_step = logger.throughput.seconds_per_step
+        figures = {"loss": logger.loss, "tokens_per_second": logger.tokens_per_second}
+        if not self.lifecycle.trial:
+            figures |= {"step": step, "seconds_left": seconds_per_step * (self.schedule.total_steps - step)}
+        self.lifecycle.status.update(phase="training", seconds_per_step=seconds_per_step, **figures)
+
+    def log_evaluation(self, step: int, eval_loss: float) -> None:
+        self.metrics.log_evaluation(step, eval_loss)
+        if self.settings.load_best_model_at_end and eval_loss < (self.best["loss"] if self.best else math.inf):
+            self.best = BestEvaluation(step=step, loss=eval_loss, rows=self.record["held_out"])
+        self.back_to_training()
+
+    def step_actions(self, step: int) -> StepActions:
+        """Whether to evaluate, save or stop after this step. All ranks get the same answer."""
+        lifecycle = self.lifecycle
+        if lifecycle.trial:
+            self.source = None  # what a dry run loads next is its own checkpoint
+            stop_requested = lifecycle.stop_signal.received
+            actions = lifecycle.trial.actions(step, stop_requested, self.metrics.skipped, self.settings.precision)
+            lifecycle.finished = bool(lifecycle.trial.verdict)
+            return actions
+
+        check_skipped_steps(self.metrics.skipped, step, self.schedule.total_steps, self.settings.max_skipped_steps)
+        actions = self.policy.actions(step, lifecycle.stop_requested)
+        if actions.evaluate:
+            lifecycle.status.update(phase="evaluating")
+        return actions
+
+    def back_to_training(self) -> None:
+        self.metrics.throughput.skip_pause()
+        self.lifecycle.status.update(phase="training")
+
+    # Checkpoints
+
+    @contextmanager
+    def saving(self, name: str) -> Iterator[Path]:
+        """A hidden folder to fill. It is renamed to `name` in output_dir once it is on every node's disk."""
+        self.lifecycle.status.update(phase="saving")
+        with self.folder.staged(name, log=self.folder.path / LOG) as draft:
+            yield draft
+        self.metrics.monitors.flush()
+        self.policy.restart_save_clock()
+        if name != FINAL:
+            self.lifecycle.status.update(last_checkpoint=name)
+        self.back_to_training()
+
+    def manifest_fields(self, step: int) -> dict[str, Any]:
+        """What a checkpoint's manifest says about the run: which run it is, and where its log stands."""
+        progress: dict[str, Any] = self.metrics.state_dict() | {"best": self.best or {}}
+        return {
+            "step": step,
+            "saved_by": "step" if self.policy.is_scheduled_save(step) else "clock",
+            "identity": self.record["identity"],
+            "chat_template": self.record["chat_template"],
+            "progress": self.dist.broadcast_object(progress),
+        }
+
+    def differences_from(self, manifest: Manifest) -> list[str]:
+        """What sets the run that saved a checkpoint apart from this one."""
+        return list(identity.differences(manifest["identity"], self.record["identity"], self.settings).values())
+
+    def why_not_resume_from(self, manifest: Manifest) -> list[str]:
+        """The same differences, except that the checkpoint named by `resume_from_checkpoint` may differ."""
+        origin = self.record["origin"]
+        if origin and origin["checksum"] == manifest["checksum"]:
+            return []
+        return self.differences_from(manifest)

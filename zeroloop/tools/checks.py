@@ -9,8 +9,9 @@ from importlib.metadata import PackageNotFoundError, requires, version
 from typing import Any
 
 from zeroloop.config import Settings, UserError
-from zeroloop.config.ds_config import complete_ds_config
-from zeroloop.memory.estimate import GIB
+from zeroloop.config.project import SHIPPED_PROJECT
+from zeroloop.config.units import GIB
+from zeroloop.tools import project
 from zeroloop.tools.launch.layout import NETWORK_CURE
 
 TORCH_CURE = "Install a CUDA build of torch for this GPU, in this Python; on aarch64, use NVIDIA's PyTorch image."
@@ -169,17 +170,18 @@ class Work:
         return f"{seconds * 1e3:.1f} ms for {tokens:,} tokens, forward and back: {rate / 1e12:.3g} TFLOP/s"
 
     def connect(self) -> str:
-        from zeroloop.distributed.context import Ranks, silence_libraries
+        from zeroloop.config.verbosity import silence_libraries
+        from zeroloop.distributed.context import DistContext
 
         silence_libraries()
-        self.ranks = Ranks()
-        self.ranks.connect()
-        return f"ranks: {self.ranks.count}, nodes: {len(self.ranks.nodes())}"
+        self.ranks = DistContext.from_environment()
+        project.shipped("train").init_distributed(self.ranks)
+        return f"ranks: {self.ranks.world_size}, nodes: {len(self.ranks.nodes)}"
 
     def reduce(self) -> str:
         import torch
 
-        count, gpu = self.ranks.count, all(self.ranks.gather(self.gpu))
+        count, gpu = self.ranks.world_size, all(self.ranks.all_gather_object(self.gpu))
         x = torch.empty(2**25 if gpu else 2**20, device=self.device)
         seconds = self.seconds(lambda: (torch.distributed.all_reduce(x.fill_(1)), x)[1])
         if not (x == count).all():
@@ -194,22 +196,21 @@ class Work:
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM, LlamaConfig
 
-        from zeroloop.ds_internals.optimizer_step import silence_memory_reports
-
-        silence_memory_reports()
         sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
         model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=1, **sizes), dtype=self.dtype)
         model = get_peft_model(model, LoraConfig(target_modules="all-linear"), autocast_adapter_dtype=False)
         optimizer = torch.optim.AdamW([each for each in model.to(self.device).parameters() if each.requires_grad], 0.01)
-        chosen = {"zero_optimization": {"stage": 1, "reduce_bucket_size": 2**16}, "fp16": {"initial_scale_power": 4}}
-        config = complete_ds_config(chosen, Settings(precision=self.precision))
+        zero1 = SHIPPED_PROJECT / "ds_configs" / "zero1.json"
+        config = project.shipped("model_setup").build_ds_config(zero1, Settings(precision=self.precision))
+        config["zero_optimization"]["reduce_bucket_size"] = 2**16
+        config["fp16"]["initial_scale_power"] = 4
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         ids = torch.arange(32, device=self.device)[None]
         before = engine(input_ids=ids, labels=ids).loss
         engine.backward(before, scale_wrt_gas=False)
         engine.step()
         after = engine(input_ids=ids, labels=ids).loss
-        self.ranks.gather(None)  # the first rank holds the rendezvous, and must not leave early
+        self.ranks.all_gather_object(None)  # the first rank holds the rendezvous, and must not leave early
         torch.distributed.destroy_process_group()
         if not after < before:
             raise ArithmeticError(f"the loss went from {before.item():.3f} to {after.item():.3f}")

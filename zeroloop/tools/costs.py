@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from zeroloop.config import Settings
+from zeroloop.config.units import GIB
 from zeroloop.memory import estimate as memory
-from zeroloop.memory.estimate import GIB, MemoryPlan, ModelShape, RowLengths, TrainingLayout
+from zeroloop.memory.estimate import MemoryPlan, ModelShape, RowLengths, TrainingLayout
 from zeroloop.model.inspection import count_flops
 
 RESERVED = 1.5 * GIB  # of a GPU, for CUDA's context and NCCL's buffers

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from zeroloop.memory.estimate import GIB
+from zeroloop.config.units import GIB
 from zeroloop.tools import checks
 from zeroloop.tools.checks import report
 from zeroloop.tools.flags import Parser

@@ -16,11 +16,11 @@ from tqdm import tqdm
 from zeroloop.checkpointing import checksums
 from zeroloop.config import Settings, UserError, notice, print_rank0
 from zeroloop.config.parse import convert_all, split_arguments
+from zeroloop.config.verbosity import silence_libraries
 from zeroloop.dataset.image_processor import Processor
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.report import counted
 from zeroloop.dataset.store import IGNORE_INDEX
-from zeroloop.distributed.context import silence_libraries
 from zeroloop.model.generation import complete, load_saved, load_tokenizer
 from zeroloop.run import identity
 from zeroloop.tools import project, scores, trained

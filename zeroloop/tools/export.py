@@ -17,13 +17,13 @@ from safetensors.torch import save_file
 from transformers.dynamic_module_utils import custom_object_save
 
 from zeroloop.checkpointing import atomic
+from zeroloop.checkpointing.manifest import FORMAT
 from zeroloop.config import UserError, print_rank0
+from zeroloop.config.verbosity import silence_libraries
 from zeroloop.dataset.chat.template import install_template
-from zeroloop.distributed.context import silence_libraries
 from zeroloop.model.device import DTYPES
 from zeroloop.model.generation import load_config, load_tokenizer, with_saved_adapter
 from zeroloop.model.loading import auto_class, explain_failure, from_pretrained
-from zeroloop.run import folder
 from zeroloop.tools import trained, weights
 from zeroloop.tools.flags import Parser
 from zeroloop.tools.trained import Trained
@@ -74,7 +74,7 @@ def export(source: Trained, target: Path, merge: bool, dtype: torch.dtype | None
                 write_adapter(source, draft, dtype or torch.float32)
             else:
                 write_model(source, draft, dtype)
-            origin = {"format": folder.FORMAT, "identity": source.record.get("identity", {})}
+            origin = {"format": FORMAT, "identity": source.record.get("identity", {})}
             (draft / trained.ORIGIN).write_text(json.dumps(origin, indent=1) + "\n")
             for path in draft.glob("*.safetensors"):  # the library makes them readable by their owner alone
                 shutil.copymode(draft / trained.ORIGIN, path)

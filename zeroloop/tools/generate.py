@@ -8,13 +8,13 @@ import torch
 from transformers import TextStreamer
 
 from zeroloop.config import UserError
+from zeroloop.config.verbosity import silence_libraries
 from zeroloop.dataset.chat.template import LAST, said
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.formats import Conversation
 from zeroloop.dataset.image_placeholders import PLACEHOLDER
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.record import BadRow
-from zeroloop.distributed.context import silence_libraries
 from zeroloop.model.generation import complete, load_saved, load_tokenizer
 from zeroloop.tools import trained
 from zeroloop.tools.export import as_folder

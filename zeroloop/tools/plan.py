@@ -8,28 +8,19 @@ import psutil
 import torch
 
 from zeroloop.config import Settings, UserError, print_rank0, read_settings
-from zeroloop.config.ds_config import complete_ds_config, read_ds_config
-from zeroloop.distributed.context import silence_libraries
-from zeroloop.fast.decoder import unfusable_config
-from zeroloop.memory import estimate as memory
-from zeroloop.memory.estimate import GIB
+from zeroloop.config.ds_config import check_settings_work_with, read_ds_config
+from zeroloop.config.units import GIB
+from zeroloop.config.verbosity import silence_libraries
+from zeroloop.memory import stages
 from zeroloop.model.device import DTYPES, choose_precision, measure_flops
 from zeroloop.model.generation import load_config
-from zeroloop.model.inspection import planned_shape
+from zeroloop.model.inspection import planned_shape, why_not_fusable
 from zeroloop.model.loading import explain_failure
-from zeroloop.run.resume_policy import DEFAULT_BATCH
+from zeroloop.run.schedule import requested_batch_size
 from zeroloop.tools import costs, project
 from zeroloop.tools.costs import Cost, Machine, Work
 from zeroloop.tools.flags import Parser
 
-HOST = {"device": "cpu"}
-CONFIGS: dict[str, dict[str, Any]] = {
-    "zero1": {"stage": 1},
-    "zero2": {"stage": 2},
-    "zero3": {"stage": 3},
-    "zero2_offload": {"stage": 2, "offload_optimizer": HOST},
-    "zero3_offload": {"stage": 3, "offload_optimizer": HOST, "offload_param": HOST},
-}
 USUAL_TOKENS = 1024
 
 
@@ -39,12 +30,13 @@ def main(arguments: Sequence[str]) -> None:
     silence_libraries()
     machine = machine_of(options, settings)
     work = work_of(options, settings, machine)
-    configs = {name: {"zero_optimization": zero} for name, zero in CONFIGS.items()}
+    configs = {file.stem: read_ds_config(str(file)) for file in stages.ds_config_files(project.root() / "ds_configs")}
     configs |= {settings.deepspeed: read_ds_config(settings.deepspeed)} if settings.deepspeed else {}
     found = {}
     for name, ds_config in configs.items():
         try:
-            found[name] = costs.estimate(complete_ds_config(ds_config, settings), work, machine)
+            check_settings_work_with(ds_config, settings)
+            found[name] = costs.estimate(ds_config, work, machine)
         except UserError:  # these settings rule it out
             if name in ("zero1", settings.deepspeed):
                 raise
@@ -90,12 +82,11 @@ def work_of(options: Any, settings: Settings, machine: Machine) -> Work:
     config = load_config(settings.model_name_or_path, settings)
     with explain_failure(settings.model_name_or_path, "config"):
         shape = planned_shape(config, settings)
-    factors = [each for each in (settings.per_device_train_batch_size, settings.gradient_accumulation_steps) if each]
-    rows = settings.global_batch_size or (math.prod(factors) * machine.ranks if factors else DEFAULT_BATCH)
+    rows = requested_batch_size(settings, machine.ranks)
     tokens = options.row_tokens or settings.cutoff_len or USUAL_TOKENS
     if (options.trained_tokens or 0) > tokens:
         raise UserError(f"--trained_tokens is {options.trained_tokens}, but a row has {tokens}. Raise --row_tokens.")
-    fusable = settings.fast_paths and not unfusable_config(config)
+    fusable = settings.fast_paths and not why_not_fusable(config)
     return Work(shape, settings, fusable, rows, tokens, options.trained_tokens or tokens)
 
 
@@ -137,10 +128,11 @@ def table(found: dict[str, Cost], steps: int, options: Any) -> str:
 
 def advice(found: dict[str, Cost], work: Work, machine: Machine) -> str:
     budget, settings = costs.budget_of(work, machine), work.settings
-    config = memory.recommend(work.shape, settings, machine.ranks, work.fusable, budget, work.tokens, machine.unified)
-    own = config["zero_optimization"]
-    chosen = f"zero{own['stage']}" + "_offload" * ("offload_optimizer" in own)
-    best = next((name for name in (chosen, *found) if name in CONFIGS and found[name].verdict == "fits"), None)
+    problem = stages.FitProblem(work.shape, settings, work.fusable, work.tokens, machine.ranks, budget, machine.unified)
+    chosen = stages.first_that_fits(stages.ds_config_files(project.root() / "ds_configs"), problem).stem
+    best = next(
+        (name for name in (chosen, *found) if name in stages.FASTEST_FIRST and found[name].verdict == "fits"), None
+    )
     if best is None:
         lines = ["Nothing fits. Try more GPUs, shorter rows, LoRA, --quantization_bit 4 or --optimizer_precision bf16."]
     elif best == chosen:

@@ -11,7 +11,8 @@ from peft import PeftConfig, load_peft_weights
 from safetensors import SafetensorError
 
 from zeroloop.checkpointing.atomic import read_json
-from zeroloop.checkpointing.saved import Checkpoint
+from zeroloop.checkpointing.manifest import MANIFEST
+from zeroloop.checkpointing.saved import SavedCheckpoint
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.text import read_text
 from zeroloop.run import folder, identity
@@ -26,7 +27,7 @@ OVERRIDES = ("model_name_or_path", "chat_template", "trust_remote_code")
 @dataclass
 class Trained:
     name: str  # what from_pretrained opens, or the checkpoint
-    checkpoint: Checkpoint | None
+    checkpoint: SavedCheckpoint | None
     run: Path | None
     record: dict[str, Any]  # run.json, or as much of it as has travelled with the weights
     settings: Any  # those that it was trained with. `model_name_or_path` is the base, if it has one
@@ -85,7 +86,7 @@ def locate(name: str) -> Path:
 
 def find(options: Any) -> Trained:
     path = locate(options.model)
-    checkpoint = Checkpoint(path) if (path / folder.MANIFEST).exists() or any(path.glob("*_states.pt")) else None
+    checkpoint = SavedCheckpoint(path) if (path / MANIFEST).exists() or any(path.glob("*_states.pt")) else None
     parent = path.resolve().parent
     run = parent if (checkpoint or path.resolve().name == folder.FINAL) and (parent / folder.RECORD).exists() else None
     record = (folder.read_record(run) if run else read_json(path / ORIGIN)) or {}
@@ -123,7 +124,7 @@ def base_of_adapter(path: Path) -> str | None:
         ) from None
 
 
-def template_of(checkpoint: Checkpoint, run: Path | None, record: dict[str, Any], file: str | None) -> str | None:
+def template_of(checkpoint: SavedCheckpoint, run: Path | None, record: dict[str, Any], file: str | None) -> str | None:
     """None stands for the base model's own. A manifest from the first release lacks it, and then the run is asked."""
     manifest, cure = checkpoint.manifest, "--chat_template gives another."
     if "chat_template" in manifest:
@@ -157,12 +158,12 @@ def anchored(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
     return {name: anchor(value) if name in paths else value for name, value in values.items()}
 
 
-def verify(checkpoint: Checkpoint) -> None:
+def verify(checkpoint: SavedCheckpoint) -> None:
     cure = "Copy it from the node that wrote it or from a backup, or name an earlier checkpoint."
     if not checkpoint.manifest:
-        raise UserError(f"{checkpoint.path} has no sound {folder.MANIFEST}, which zeroloop writes last. {cure}")
+        raise UserError(f"{checkpoint.path} has no sound {MANIFEST}, which zeroloop writes last. {cure}")
     for name in sorted(
         {checkpoint.manifest["client_state"], *(each["file"] for each in checkpoint.manifest["shards"])}
     ):
-        if fault := checkpoint.fault(name):
+        if fault := checkpoint.file_fault(name):
             raise UserError(f"{checkpoint.path / name} {fault}. {cure}")

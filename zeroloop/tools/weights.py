@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from zeroloop.checkpointing.saved import Checkpoint
-from zeroloop.checkpointing.shard_index import Index
+from zeroloop.checkpointing.saved import SavedCheckpoint
+from zeroloop.checkpointing.shard_index import ShardIndex
 from zeroloop.config import UserError
 from zeroloop.model.loading import four_bits
 
@@ -25,7 +25,7 @@ SHARD_BYTES = 2**30  # memory holds one shard
 Tensors = Iterator[tuple[str, Tensor]]
 
 
-def index_of(checkpoint: Checkpoint, model: Any) -> Index:
+def index_of(checkpoint: SavedCheckpoint, model: Any) -> ShardIndex:
     index, shapes = checkpoint.index, {name: list(each.shape) for name, each in model.named_parameters()}
     if odd := [name for name, shape in index.shapes.items() if shapes.get(name) != shape]:
         raise UserError(
@@ -35,11 +35,11 @@ def index_of(checkpoint: Checkpoint, model: Any) -> Index:
     return index
 
 
-def buffers_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def buffers_of(checkpoint: SavedCheckpoint) -> dict[str, Tensor]:
     return checkpoint.client_state(torch.device("cpu"))["extras"]["buffers"]
 
 
-def trained_tensors(model: Any, checkpoint: Checkpoint | None) -> Tensors:
+def trained_tensors(model: Any, checkpoint: SavedCheckpoint | None) -> Tensors:
     """The model's own, with the checkpoint's in their place. Of tied names only the first is given."""
     index, buffers = (index_of(checkpoint, model), buffers_of(checkpoint)) if checkpoint else (None, {})
     seen = set()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from zeroloop.checkpointing.atomic import read_json, write_text
-from zeroloop.config import UserError, exit_on_user_error
+from zeroloop.config import UserError, exit_on_user_error, exit_states
 from zeroloop.run import folder as runs
 from zeroloop.run import status as run_status
 from zeroloop.tools.launch import variables, view
@@ -75,7 +75,7 @@ def resume(root: Path, options: argparse.Namespace, job: Job | None, place: Path
         return 0
     if place and (not job or job.kept_here):
         runs.check_holds_a_run(place)  # a moved folder, or a disk that is not mounted, is no reason to start anew
-    if place and ((place / runs.FINAL).is_dir() or view.state_of(job, place)["state"] == run_status.FINISHED):
+    if place and ((place / runs.FINAL).is_dir() or view.state_of(job, place)["state"] == exit_states.FINISHED):
         print(f"This run is finished: its result is in {place / runs.FINAL}.")
         return 0
     if not job:
@@ -154,7 +154,7 @@ def stop(job: Job | None, place: Path | None, now: bool) -> int:
         time.sleep(TICK)
     state = view.state_of(job, place)
     print(view.describe(state, place))
-    return 0 if now else run_status.EXIT_STATUS.get(state["state"], 1)
+    return 0 if now else exit_states.EXIT_STATUS.get(state["state"], 1)
 
 
 if __name__ == "__main__":

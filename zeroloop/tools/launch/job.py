@@ -16,8 +16,8 @@ from typing import Any
 
 from zeroloop.checkpointing.atomic import read_json, write_text
 from zeroloop.config import UserError
+from zeroloop.config.exit_states import FINISHED, REFUSED
 from zeroloop.run import folder as runs
-from zeroloop.run.status import FINISHED, REFUSED
 
 HOME = Path("runs", ".launch")
 JOB, STATE, LOG, STOP, STOP_NOW = "job.json", "state.json", "log", "stop", "stop-now"

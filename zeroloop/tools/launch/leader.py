@@ -6,7 +6,8 @@ import time
 from typing import Any
 
 from zeroloop.config import UserError
-from zeroloop.run.status import FIGURES, FINISHED, REFUSED, STOPPED
+from zeroloop.config.exit_states import FINISHED, REFUSED, STOPPED
+from zeroloop.run.status import FIGURES
 from zeroloop.tools.launch.cluster import Cluster
 from zeroloop.tools.launch.link import TICK
 from zeroloop.tools.launch.processes import marked, signal_all

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from zeroloop.checkpointing.atomic import read_json, write_text
-from zeroloop.run.status import RUNNING
+from zeroloop.config.exit_states import RUNNING
 from zeroloop.tools.launch.gpus import visible_gpus
 from zeroloop.tools.launch.link import TICK, Link
 from zeroloop.tools.launch.processes import is_alive, marked, signal_all, start_ranks

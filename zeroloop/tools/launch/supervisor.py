@@ -12,8 +12,9 @@ from typing import Any
 
 from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config import UserError
+from zeroloop.config.exit_states import REFUSED, RUNNING
 from zeroloop.run import folder as runs
-from zeroloop.run.status import FIGURES, REFUSED, RUNNING
+from zeroloop.run.status import FIGURES
 from zeroloop.tools.launch.job import STATE, STOP, STOP_NOW, Job
 from zeroloop.tools.launch.layout import read_layout
 from zeroloop.tools.launch.verdict import NOTHING_TO_SAVE, Ending

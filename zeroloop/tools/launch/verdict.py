@@ -3,7 +3,7 @@
 import signal
 from typing import Any, NamedTuple
 
-from zeroloop.run.status import EXIT_STATUS, FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOPPED
+from zeroloop.config.exit_states import EXIT_STATUS, FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOPPED
 from zeroloop.tools.launch import variables
 
 CRASHED, HUNG, FAILED = "crashed", "hung", "failed"  # the first two are tried again

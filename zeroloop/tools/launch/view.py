@@ -11,8 +11,9 @@ from typing import Any
 from tqdm import tqdm
 
 from zeroloop.checkpointing.atomic import read_json
+from zeroloop.config.exit_states import RUNNING
 from zeroloop.run import folder as runs
-from zeroloop.run.status import RUNNING, STATUS
+from zeroloop.run.status import STATUS
 from zeroloop.tools.launch.job import STATE, Job
 from zeroloop.tools.launch.link import TICK
 

@@ -1,0 +1,219 @@
+"""The released `Run`, `Shards` and `Checkpoint`, as facades of the classes that now do their jobs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import deepspeed
+import torch
+from deepspeed.constants import default_pg_timeout
+
+from zeroloop.checkpointing import shards as current_shards
+from zeroloop.checkpointing.replication import mirrored_files
+from zeroloop.checkpointing.saved import SavedCheckpoint, checkpoints_on_any_node, local_checkpoints
+from zeroloop.checkpointing.sealing import seal
+from zeroloop.checkpointing.verification import verify
+from zeroloop.compat.aliases import alias
+from zeroloop.config import UserError
+from zeroloop.distributed.context import DistContext
+from zeroloop.ds_internals import startup
+from zeroloop.run.lifecycle import Lifecycle
+from zeroloop.run.opening import check_before_loading, open_run
+from zeroloop.run.step_actions import StepActions
+from zeroloop.run.training_run import TrainingRun
+
+T = TypeVar("T")
+
+
+class Run:
+    current: TrainingRun  # set by `open`
+    model: Any  # set by `compute.Model`
+
+    rank = alias("dist.rank")
+    ranks = alias("dist.world_size")
+    device = alias("dist.device")
+    folder = alias("lifecycle.folder.path")
+    keepers = alias("lifecycle.folder.writer_ranks")
+    keeps_folder = alias("lifecycle.folder.is_writer")
+    finished = alias("lifecycle.finished")
+    opened = alias("lifecycle.owns_folder")
+    status = alias("lifecycle.status")
+    trial = alias("lifecycle.trial")
+    journal = alias("lifecycle.metrics")
+    asked = alias("lifecycle.invocation.values")
+    code = alias("lifecycle.invocation.root_files")
+    record = alias("current.record")
+    source = alias("current.source")
+    evaluates = alias("current.policy.has_eval_dataset")
+    total_steps = alias("current.schedule.total_steps")
+    steps_per_epoch = alias("current.schedule.steps_per_epoch")
+    total_tokens = alias("current.schedule.total_tokens")
+    skipped = alias("current.metrics.skipped.total")
+    skipped_in_a_row = alias("current.metrics.skipped.consecutive")
+
+    def __init__(self, settings: Any, root: Path) -> None:
+        if settings.reference_mode:
+            raise UserError("reference_mode needs a later train.py than this one. `zeroloop init` copies it out.")
+        self.settings = settings
+        self.root = Path(root)
+        self.dist = DistContext.from_environment()
+        self.lifecycle = Lifecycle(settings, self.root, self.dist)
+        self.ds_config: dict[str, Any] = {}
+        self.state: dict[str, Any] = {}
+        self.scheduler: SimpleNamespace | None = None
+        self.padded = False
+
+    def __enter__(self) -> "Run":
+        self.lifecycle.__enter__()
+        try:
+            self.join_ranks()
+            self.lifecycle.watch_for_stops()
+            self.together(check_before_loading, self.settings, self.rank)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.lifecycle.__exit__(kind, error, traceback)
+
+    def join_ranks(self) -> None:
+        """What `init_distributed` in today's train.py does."""
+        store = self.dist.rendezvous()
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        device_id = self.device if backend == "nccl" and self.ranks > 1 else None
+        torch.distributed.init_process_group(
+            backend, store=store, rank=self.rank, world_size=self.ranks, timeout=default_pg_timeout, device_id=device_id
+        )
+        self.dist.create_host_group()
+        startup.skip_shared_memory_op()
+        startup.silence_memory_reports()
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False)
+        startup.pass_device_to_barriers(self.device)
+
+    @property
+    def local_ranks(self) -> int:
+        return len(self.dist.ranks_on(self.dist.node))
+
+    @property
+    def memory(self) -> int:
+        return self.record["memory"]
+
+    @property
+    def hardware(self) -> list[str]:
+        return self.record["hardware"]
+
+    @property
+    def step(self) -> int:
+        return self.current.step if self.opened else 0
+
+    @property
+    def best(self) -> dict[str, Any]:
+        return dict(self.current.best or {}) if self.opened else {}
+
+    def gather(self, value: T) -> list[T]:
+        return self.dist.all_gather_object(value)
+
+    def first(self, value: T) -> T:
+        return self.dist.broadcast_object(value)
+
+    def together(self, function: Callable[..., T], *arguments: Any) -> T:
+        return self.dist.raise_on_all_ranks(function, *arguments)
+
+    def on_each_node(self, function: Callable[..., T], *arguments: Any) -> T:
+        return self.dist.local_rank0_first(function, *arguments)
+
+    def in_folder(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        return self.lifecycle.folder.on_writers(function, *arguments)
+
+    def writing(self) -> AbstractContextManager[None]:
+        return self.lifecycle.folder.explain_write_errors()
+
+    def open(self, rows: Any, held_out: Any) -> None:
+        self.current = open_run(self.lifecycle, self.settings, rows, held_out)
+        self.settings.global_batch_size = self.current.schedule.global_batch_size
+        if self.current.ds_scheduler:
+            self.scheduler = SimpleNamespace(share=self.current.ds_scheduler.lr_multiplier)
+
+    def begin(self, manifest: dict[str, Any] | None = None) -> int:
+        if self.journal:  # a dry run begins twice
+            self.journal.close()
+        return self.current.start(self.model, self.ds_config, self.settings.micro_batch_tokens, manifest)
+
+    def saving(self, name: str) -> AbstractContextManager[Path]:
+        return self.current.saving(name)
+
+    def timed(self, steps: Any, engine: Any) -> Iterator[Any]:
+        return self.current.timed(steps, engine)
+
+    def stopping_at_damage(self, steps: Iterator[Any]) -> Iterator[Any]:
+        return self.current.stop_before_damaged_image(steps)
+
+    def log(self, step: int, loss: torch.Tensor, engine: Any, batches: Any, **metrics: Any) -> None:
+        self.current.log(step, loss, engine, batches, **metrics)
+
+    def log_evaluation(self, step: int, loss: float) -> None:
+        self.current.log_evaluation(step, loss)
+
+    def agree(self, step: int) -> StepActions:
+        return self.current.step_actions(step)
+
+    def on_schedule(self, step: int, strategy: str, every: int) -> bool:
+        return self.current.policy.is_scheduled(step, strategy, every)
+
+
+class Shards(current_shards.Shards):
+    stage3 = alias("zero.is_stage3")
+    on_nvme = alias("zero.on_nvme")
+    optimizer = alias("zero.optimizer_name")
+    without_frozen_weights = alias("zero.without_working_weights")
+    keeping_hyperparameters = alias("zero.keeping_hyperparameters")
+    extras = current_shards.Shards.extra_state
+    buffers = current_shards.Shards.trained_buffers
+    fill = current_shards.Shards.load_by_name
+
+    def __init__(self, engine: Any, run: Run) -> None:
+        super().__init__(engine, engine.module.model, engine.module.flat_views, run.dist)
+        self.engine = engine
+        self.run = run
+
+    def finish_loading(self, extras: dict[str, Any]) -> None:
+        self.load_extra_state(extras)
+        self.zero.refresh_working_weights()
+
+    def master_weights(self) -> dict[str, torch.Tensor]:
+        return self.gather_master_weights(self.run.keeps_folder)
+
+    def working_weights(self) -> dict[str, torch.Tensor]:
+        return self.gather_working_weights(self.run.keeps_folder)
+
+
+class Checkpoint(SavedCheckpoint):
+    fault = SavedCheckpoint.file_fault
+
+    @classmethod
+    def all_in(cls, place: Path) -> list["Checkpoint"]:
+        return [cls(checkpoint.path) for checkpoint in local_checkpoints(place)]
+
+    @classmethod
+    def on_any_node(cls, run: Run) -> list["Checkpoint"]:
+        return [cls(checkpoint.path) for checkpoint in checkpoints_on_any_node(run.lifecycle.folder)]
+
+    def differences(self, run: Run) -> list[str]:
+        return run.current.differences_from(self.manifest)
+
+    def seal(self, shards: Shards, step: int) -> None:
+        run = shards.run.current
+        self.manifest = seal(self.path, shards, run.folder, run.manifest_fields(step))
+
+    def verify(self, shards: Shards) -> str | None:
+        run = shards.run.current
+        return verify(self, shards, run.folder, run.why_not_resume_from)
+
+    def fits(self, shards: Shards) -> bool:
+        return shards.has_layout_of(self.manifest)
+
+    def mirrored(self) -> list[str]:
+        return mirrored_files(self.manifest)

@@ -1,0 +1,94 @@
+"""Turning the fast paths on. Each applies only where it can, and otherwise leaves its reason in `model.why_not`."""
+
+import torch
+from deepspeed import DeepSpeedEngine
+
+from zeroloop.config import Settings
+from zeroloop.ds_internals import optimizer_step
+from zeroloop.fast import vision_tower
+from zeroloop.fast.decoder import FusedDecoder, unfusable_layers
+from zeroloop.fast.operations import Operations
+from zeroloop.model.inspection import why_not_fusable
+from zeroloop.model.log_prob_model import LogProbModel
+
+WORTH_A_WARM_UP = 50_000  # tokens; a shorter run ends before compiling kernels and capturing graphs have paid off
+
+
+def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tokens: int) -> None:
+    """Replace the decoder's layers by fused ones, and their parameters in `optimizer` by a few flat ones.
+
+    The layers and the head's softmax use Triton kernels where those apply. Call it before `deepspeed.initialize`.
+    """
+    why_not = model.why_not
+    no_warm_up = why_no_warm_up(model.dist.device, total_tokens)
+    # Ranks that chose differently would plan different micro-batches and hang, so one rank's reason holds for all.
+    why_not.kernels = model.dist.first_not_none(no_warm_up or why_no_kernels(model.dist.device, model.base.dtype))
+    operations = Operations()
+    if not why_not.kernels:
+        from zeroloop.fast.kernels.operations import Kernels
+
+        operations = kernels = Kernels()
+        model.head.kernel = kernels.score
+
+    why_not.fused_layers = why_no_fused_layers(model)
+    if not why_not.fused_layers:
+        model.fused = decoder = FusedDecoder(model.decoder, optimizer, operations)
+        why_not.fused_layers = model.probe_current_path()
+        if why_not.fused_layers:
+            model.fused = None
+        else:
+            model.flat_views = decoder.flatten(optimizer)
+            model.flat_parameters.extend(model.flat_views)
+    why_not.cuda_graphs = why_not.fused_layers or no_warm_up
+
+
+def speed_up_step(engine: DeepSpeedEngine, settings: Settings) -> None:
+    """Replace DeepSpeed's optimizer step by one with no host sync and fewer passes over the gradient."""
+    model: LogProbModel = engine.module
+    if model.dist.world_size == 1:
+        optimizer_step.skip_single_rank_reduction(engine, bf16_state=settings.optimizer_precision == "bf16")
+    model.why_not.async_step = optimizer_step.remove_host_sync(engine)
+    if not model.why_not.kernels:
+        from zeroloop.fast.kernels.optimizer import accumulate, replace_adamw_step
+
+        replace_adamw_step(engine.basic_optimizer)
+        optimizer_step.replace_gradient_accumulation(engine, accumulate)
+
+
+@torch.no_grad()
+def speed_up_vision_tower(model: LogProbModel) -> None:
+    """Give Qwen's vision tower its shortcuts. Call it after `model.finish_setup`."""
+    if model.vision and model.sees_images and model.base.config.model_type in vision_tower.FAMILIES:
+        model.eval()
+        vision_tower.use_shortcuts(model.base.get_encoder("image"), model.vision.features, model.vision.sample_pixels)
+        model.train()
+
+
+def why_no_warm_up(device: torch.device, total_tokens: int) -> str | None:
+    """What rules out both kernels and CUDA graphs."""
+    if device.type != "cuda":
+        return "there is no GPU"
+    if total_tokens < WORTH_A_WARM_UP:
+        return "the run is too short to repay their warm-up"
+    return None
+
+
+def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
+        return "they need 16 bits on Ampere or later"
+    try:
+        from zeroloop.fast.kernels.operations import Kernels
+    except ImportError as error:
+        return f'{error.name} is missing: pip install ".[kernels]"'
+    try:  # Triton builds its launcher with the C compiler, which a slim image lacks
+        x = torch.ones(16, 64, device=device, dtype=dtype)
+        Kernels().norm(x, x[0], 1e-6, 0.0)
+    except Exception as error:
+        return f"Triton cannot run here: {str(error).strip().splitlines()[0]}"
+    return None
+
+
+def why_no_fused_layers(model: LogProbModel) -> str | None:
+    if model.sharded:
+        return "ZeRO-3 gathers weights module by module"
+    return model.why_not.packing or why_not_fusable(model.base.config) or unfusable_layers(model.decoder)

@@ -1,0 +1,47 @@
+"""How much memory a rank has, and setting up CUDA's allocator to stay within it."""
+
+import math
+import os
+
+import psutil
+import torch
+
+from zeroloop.config import Settings
+from zeroloop.config.units import GIB
+from zeroloop.distributed.context import DistContext
+
+
+def has_unified_memory(device: torch.device) -> bool:
+    """Whether the GPU and the host share their memory, as on a DGX Spark."""
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def measure_memory(dist: DistContext) -> tuple[str, int]:
+    """A name for this rank's hardware, and the bytes that are free for it."""
+    host = psutil.virtual_memory()
+    local_world_size = len(dist.ranks_on(dist.node))
+    if dist.device.type == "cpu":
+        return f"CPU, {host.total / GIB:.0f} GiB", host.total // local_world_size
+    gpu = torch.cuda.get_device_properties(dist.device)
+    hardware = f"{gpu.name}, {gpu.total_memory / GIB:.0f} GiB"
+    if has_unified_memory(dist.device):  # CUDA would count the host's page cache as taken
+        return hardware, host.available // local_world_size
+    free_bytes, _ = torch.cuda.mem_get_info(dist.device)
+    return hardware, free_bytes
+
+
+def memory_budget(free_bytes: int, settings: Settings) -> float:
+    return min(free_bytes, (settings.max_memory_gib or math.inf) * GIB)
+
+
+def configure_allocator(device: torch.device, budget: float, settings: Settings) -> None:
+    """Turn on expandable segments, and make `max_memory_gib` a hard limit."""
+    if device.type != "cuda":
+        return
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Micro-batches differ in size, which would fragment fixed segments.
+        set_options = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
+        set_options("expandable_segments:True")
+    if settings.max_memory_gib:
+        total_bytes = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total_bytes), device)

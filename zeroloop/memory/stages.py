@@ -1,0 +1,84 @@
+"""Choosing among the files in ds_configs/, for a run that names no DeepSpeed config."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedConfig
+
+from zeroloop.config import Settings
+from zeroloop.config.ds_config import DsConfig, offloads, read_ds_config, zero_stage
+from zeroloop.config.project import SHIPPED_PROJECT
+from zeroloop.memory import estimate
+from zeroloop.memory.device import has_unified_memory
+from zeroloop.memory.estimate import RowLengths, TrainingLayout
+from zeroloop.model.inspection import ModelShape, planned_shape, why_not_fusable
+
+FASTEST_FIRST = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+
+
+@dataclass(frozen=True)
+class FitProblem:
+    """A job and the hardware that it must fit."""
+
+    shape: ModelShape
+    settings: Settings
+    fused: bool  # whether the fused layers will apply, on the stages that allow them
+    longest_row: int
+    world_size: int
+    budget: float  # bytes of one GPU
+    unified_memory: bool = False
+
+    @classmethod
+    def on_device(
+        cls,
+        model_config: PreTrainedConfig,
+        settings: Settings,
+        longest_row: int,
+        world_size: int,
+        device: torch.device,
+        budget: float,
+    ) -> "FitProblem":
+        return cls(
+            shape=planned_shape(model_config, settings),
+            settings=settings,
+            fused=settings.fast_paths and not why_not_fusable(model_config),
+            longest_row=longest_row,
+            world_size=world_size,
+            budget=budget if device.type == "cuda" else math.inf,  # a CPU has nowhere to offload to
+            unified_memory=has_unified_memory(device),
+        )
+
+
+def ds_config_files(folder: Path | None = None) -> list[Path]:
+    """The candidates, fastest first. Where `folder` lacks one, the file that ships with zeroloop stands in."""
+    files = []
+    for name in FASTEST_FIRST:
+        shipped = SHIPPED_PROJECT / "ds_configs" / f"{name}.json"
+        files.append(folder / shipped.name if folder and (folder / shipped.name).is_file() else shipped)
+    return files
+
+
+def first_that_fits(files: list[Path], problem: FitProblem) -> Path:
+    """The first file under which the longest row fits in memory, or else the last one that can help at all."""
+    configs = {file: read_ds_config(str(file)) for file in files}
+    candidates = [file for file in files if can_help(configs[file], problem)] or files[:1]
+    return next((file for file in candidates if fits(configs[file], problem)), candidates[-1])
+
+
+def can_help(ds_config: DsConfig, problem: FitProblem) -> bool:
+    """Whether the config works with these settings, and can save memory on this hardware."""
+    stage = zero_stage(ds_config)
+    if stage == 3 and problem.settings.quantization_bit:
+        return False
+    if offloads(ds_config, "optimizer"):
+        return problem.settings.optimizer_precision != "bf16" and not problem.unified_memory
+    return stage <= 1 or problem.world_size > 1  # one rank has nobody to shard with
+
+
+def fits(ds_config: DsConfig, problem: FitProblem) -> bool:
+    layout = TrainingLayout.of(ds_config, problem.settings, problem.world_size, problem.fused)
+    one_row = RowLengths(problem.longest_row, problem.longest_row, problem.longest_row)
+    plan = estimate.fit(problem.shape, layout, problem.settings, problem.budget, one_row)
+    return estimate.peak_bytes(problem.shape, layout, plan) <= estimate.usable(problem.budget, layout)

@@ -1,0 +1,38 @@
+"""Trading time for memory: the plan that says how, and gradient checkpointing of Transformers' own layers."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from zeroloop.config import notice
+from zeroloop.model.head import CHUNK_LOGITS
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    tokens: int  # in a micro-batch
+    selective_recompute: bool = False  # fused layers recompute their norms and activation, which is nearly free
+    recomputed: int = 0  # how many layers, from the first, keep only their input for the backward pass
+    offload: bool = False  # fused layers keep those inputs on the host
+    chunk_logits: int = CHUNK_LOGITS  # the most logits that the head holds at a time
+    recompute_vision_tower: bool = False  # gradient checkpointing covers all of the tower's layers, or none
+    cuda_graph_max_seqlen: int | None = None  # fused layers replay CUDA graphs for sequences up to this length
+
+
+def enable_gradient_checkpointing(model: PreTrainedModel, has_vision: bool, layers: int, recomputed: int) -> None:
+    """For any vision tower, and for the first `recomputed` of the decoder's `layers`."""
+    if not model.supports_gradient_checkpointing:
+        notice(f"{type(model).__name__} cannot recompute its activations, and keeps them all.")
+        return
+    # Later releases of Transformers have renamed this method.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})  # the reentrant kind crashes ZeRO-2
+    if has_vision:
+        # Only the reentrant kind needs inputs with gradients, which would draw a frozen tower into the backward pass.
+        model.disable_input_require_grads()
+
+    decoder = model.get_decoder() if has_vision else model
+    checkpointable = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in checkpointable[len(checkpointable) - layers + recomputed :]:
+        layer.gradient_checkpointing = False

@@ -1,0 +1,39 @@
+"""`save_pretrained`, with workarounds for what it gets wrong in a distributed run."""
+
+import shutil
+from pathlib import Path
+
+from peft import PeftModel
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from zeroloop.model.loading import HFModel
+
+
+def save_pretrained(model: HFModel, weights: dict[str, Tensor], folder: Path) -> None:
+    """Write the adapter or the whole model from gathered `weights`, on whichever rank calls this."""
+    if isinstance(model, PeftModel):
+        # By default, PEFT would ask the Hub whether to save the frozen embeddings too.
+        model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+        config_file = folder / "adapter_config.json"
+    else:
+        forget_unused_renamings(model)
+        save_on_any_rank(model)
+        model.save_pretrained(folder, state_dict=weights)
+        config_file = folder / "config.json"
+    for file in folder.glob("*.safetensors"):  # safetensors makes them readable by their owner alone
+        shutil.copymode(config_file, file)
+
+
+def save_on_any_rank(model: PreTrainedModel) -> None:
+    """Transformers silently writes nothing on ranks other than 0, which would leave other nodes' disks without."""
+    model.should_save_on_this_rank = lambda *_: True
+
+
+def forget_unused_renamings(model: PreTrainedModel) -> None:
+    """Transformers' ZeRO-3 loader keeps even the renamings that matched no weight, and saving reverts them all.
+
+    Qwen2.5-VL would then be saved under names like model.model.layers, which no loader knows.
+    """
+    if getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [conversion for conversion in model._weight_conversions if conversion.was_used()]

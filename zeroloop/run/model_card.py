@@ -1,0 +1,26 @@
+"""The README.md of final/."""
+
+from pathlib import Path
+
+from zeroloop.config import Settings
+from zeroloop.run.schedule import Schedule
+
+
+def model_card(settings: Settings, schedule: Schedule) -> str:
+    is_adapter = settings.finetuning_type == "lora"
+    base_path = Path(settings.model_name_or_path)
+    base = base_path.resolve().name if base_path.exists() else settings.model_name_or_path
+
+    metadata = [f"library_name: {'peft' if is_adapter else 'transformers'}"]
+    if not base_path.exists():  # the Hub refuses a card whose base_model is not one of its models
+        metadata.append(f"base_model: {base}")
+    metadata.append("tags: [zeroloop]")
+
+    title = f"A LoRA adapter of rank {settings.lora_rank} for {base}." if is_adapter else f"A full fine-tune of {base}."
+    facts = [
+        f"- Data: {', '.join(Path(name).name for name in settings.dataset)}",
+        f"- Steps: {schedule.total_steps}, of {schedule.global_batch_size} rows",
+        f"- Learning rate: {settings.learning_rate:g}, {settings.lr_scheduler_type}",
+        f"- Precision: {settings.precision}",
+    ]
+    return "\n".join(["---", *metadata, "---", "", title, "", *facts]) + "\n"
