@@ -151,7 +151,9 @@ def four_bits():
 
 
 def recomputed_tiled_and_offloaded():
-    plans = [memory.MemoryPlan(0, selective_recompute=True, recomputed=4, offload=True, chunk_logits=2**15)]
+    plans = [
+        memory.MemoryPlan(0, selective_recompute=True, recomputed_layers=4, offload_inputs=True, chunk_logits=2**15)
+    ]
     with mock.patch.object(memory, "savings", lambda *_: iter(plans)), mock.patch.object(layer, "TILE_TOKENS", 64):
         compare("qwen2", False, {"num_hidden_layers": 4})
 

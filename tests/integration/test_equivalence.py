@@ -164,7 +164,7 @@ def test_recomputed_tiled_and_chunked(tmp_path, models, kind, stage, tuning):
 @pytest.mark.parametrize("fast", [True, False])
 def test_some_layers_recomputed(tmp_path, models, fast):
     def one_layer(_):
-        memory.savings = lambda *given: iter([memory.MemoryPlan(0, selective_recompute=True, recomputed=1)])
+        memory.savings = lambda *given: iter([memory.MemoryPlan(0, selective_recompute=True, recomputed_layers=1)])
 
     assert "1 of 2 layers recomputed" in compare(tmp_path, models("qwen3"), "lora", before=one_layer, fast_paths=fast)
 

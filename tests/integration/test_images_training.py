@@ -199,6 +199,18 @@ def test_an_image_that_is_damaged_mid_run_gives_a_checkpoint_and_its_name(tmp_pa
     assert len(logged(tmp_path / "out")) == 8
 
 
+def test_a_damaged_image_points_to_no_checkpoint_if_none_is_kept(tmp_path, root):
+    rows = [{"messages": exchange("<image>", "a"), "image": f"{number}.jpg"} for number in range(5)]
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    for number in range(5):
+        noise(56, 56, number).save(tmp_path / f"{number}.jpg")
+    victim = tmp_path / f"{rows_of_step(2, 5, 1, 42)[0]}.jpg"
+    victim.write_bytes(victim.read_bytes()[:900])
+    outcome = run(tmp_path, tiny_model(root), max_steps=5, global_batch_size=1, profile=True)
+    assert outcome.statuses == [2] and "is damaged" in outcome.output, outcome.output
+    assert "checkpoint-" not in outcome.output
+
+
 @slow
 def test_an_image_that_was_damaged_from_the_start_is_mended_as_the_message_says(tmp_path, root):
     for number in range(4):

@@ -92,7 +92,7 @@ def check_an_edited_copy(programs, tmp_path, model):
     for name in ("launch.sh", "hostfile.example", "ds_configs/zero3.json", "examples/edits/pairs.jsonl"):
         assert (copy / name).read_bytes() == (ROOT / name).read_bytes()
     call("git", "apply", "examples/edits/lora_plus.patch", folder=copy)
-    script, update = copy / "train.py", "        engine.step()\n"
+    script, update = copy / "train.py", "        set_learning_rate(optimizer, step, run)\n"
     stop = "        if step == 2:  # as `launch.sh stop` would\n            (run.folder.path / 'stop').touch()\n"
     script.write_text(script.read_text().replace(update, update + stop))
 

@@ -92,12 +92,13 @@ def test_the_package_and_its_config_import_no_torch():
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
 
 
-# What DeepSpeed documents, and the classes behind the documented parts of its config.
+# What DeepSpeed documents, its per-node launcher, and the classes behind the documented parts of its config.
 PUBLIC_IMPORTS = {
     "deepspeed",
     "deepspeed.DeepSpeedEngine",
     "deepspeed.accelerator.get_accelerator",
     "deepspeed.constants.default_pg_timeout",
+    "deepspeed.launcher.launch",
     "deepspeed.runtime.config.DeepSpeedConfig",
     "deepspeed.runtime.config.DeepSpeedConfigError",
     "deepspeed.runtime.lr_schedules",

@@ -35,13 +35,13 @@ def test_the_benchmarks_shapes_have_the_published_sizes():
 def test_less_memory_recomputes_more_and_never_more_than_it_must():
     seven, layout, load = shape("qwen2.5-7b"), TrainingLayout(), RowLengths(20_000, 20_000, 20_000, 0.05)
     plans = [memory.fit(seven, layout, Settings(), gib * GIB, load) for gib in (130, 75, 50, 30, 18.5)]
-    assert [(plan.selective_recompute, plan.offload) for plan in plans] == [
+    assert [(plan.selective_recompute, plan.offload_inputs) for plan in plans] == [
         (False, False),
         *[(True, False)] * 3,
         (True, True),
     ]
-    assert all(a.recomputed < b.recomputed for a, b in itertools.pairwise(plans[1:]))
-    one_fewer = replace(plans[2], recomputed=plans[2].recomputed - 1)
+    assert all(a.recomputed_layers < b.recomputed_layers for a, b in itertools.pairwise(plans[1:]))
+    one_fewer = replace(plans[2], recomputed_layers=plans[2].recomputed_layers - 1)
     peaks = [memory.peak_bytes(seven, layout, plan, 0.05) for plan in (plans[2], one_fewer)]
     assert peaks[0] <= memory.usable(50 * GIB, layout) < peaks[1]
 
@@ -53,7 +53,7 @@ def test_short_rows_get_smaller_micro_batches_before_any_recomputation():
     )
     assert roomy.tokens == 8192
     assert 2048 <= tight.tokens < 8192
-    assert not tight.recomputed
+    assert not tight.recomputed_layers
 
 
 def test_a_micro_batch_is_planned_for_whole_rows():

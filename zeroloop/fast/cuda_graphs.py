@@ -54,7 +54,7 @@ class Graphs:
     def stand_ins(self, x: Tensor, now: Pass) -> list[Layers] | None:
         """What to call in place of each segment's layers, or None if this micro-batch must run without graphs."""
         tokens, sequences = len(x), len(now.packing.cu_seqlens) - 1
-        if self.failed or self.waiting() or tokens > self.most or now.packing.longest > self.longest:
+        if self.failed or self.waiting() or tokens > self.most or now.packing.max_seqlen > self.longest:
             return None
         if not self.sets:
             self.allocate(x, now)

@@ -124,7 +124,7 @@ class FusedDecoder(DecoderReplacement):
             for layer in self.layers:
                 x = layer.checkpointed(x, now, lambda: embeddings)[0]
             return self.decoder.norm(x[positions])
-        host = HostStack(x.device) if self.plan.offload and x.is_cuda else None
+        host = HostStack(x.device) if self.plan.offload_inputs and x.is_cuda else None
         replays = self.graphs.stand_ins(x, now) if self.graphs else None
         for number, (span, flats) in enumerate(self.segments):
             x = Through.apply(replays[number] if replays else partial(self.run, span, flats, host), now, x, *flats)
@@ -144,7 +144,7 @@ class FusedDecoder(DecoderReplacement):
         backs = []
         for number in span:
             # The first layers are the recomputed ones: the backward pass reaches them when memory is emptiest.
-            if number < self.plan.recomputed:
+            if number < self.plan.recomputed_layers:
                 x, back = self.layers[number].checkpointed(x, now, host.push(x) if host else x.detach)
             else:
                 x, back = self.layers[number](x, now)

@@ -21,19 +21,19 @@ SEGMENT_ELEMENTS = 2**29  # more trained weights than this are handed to DeepSpe
 class TrainingLayout:
     """Where the model's state lives, and how its layers run."""
 
-    ranks: int = 1
+    world_size: int = 1
     stage: int = 1
     offload_optimizer: bool = False
     offload_parameters: bool = False
-    width: int = 2  # bytes of a working number
-    optimizer_width: int = 4
-    quantised: bool = False
+    element_bytes: int = 2  # bytes of a working number
+    optimizer_element_bytes: int = 4
+    quantized: bool = False
     dropout: bool = False
     fused: bool = True
     kernels: bool = True
     graphs: bool = False
     whole_logits: bool = False  # on the padded path
-    adapted_gate: bool = False  # the MLP's adapters are computed inside its activation, whose output is not kept
+    fuses_mlp_adapters: bool = False  # the MLP's adapters are computed inside its activation, whose output is not kept
 
     @classmethod
     def of(cls, ds_config: dict[str, Any], settings: Settings, ranks: int, fused: bool) -> "TrainingLayout":
@@ -41,40 +41,44 @@ class TrainingLayout:
         lora, targets = settings.finetuning_type == "lora", set(settings.lora_target)
         whole_mlp = targets <= {"all", "all-linear"} or targets >= {"gate_proj", "up_proj", "down_proj"}
         return cls(
-            ranks=ranks,
+            world_size=ranks,
             stage=stage,
             offload_optimizer=offloads(ds_config, "optimizer"),
             offload_parameters=stage == 3 and offloads(ds_config, "param"),
-            width=4 if settings.precision == "fp32" else 2,
-            optimizer_width=2 if settings.optimizer_precision == "bf16" else 4,
-            quantised=bool(settings.quantization_bit),
+            element_bytes=4 if settings.precision == "fp32" else 2,
+            optimizer_element_bytes=2 if settings.optimizer_precision == "bf16" else 4,
+            quantized=bool(settings.quantization_bit),
             dropout=lora and settings.lora_dropout > 0,
             fused=fused and stage < 3,
-            adapted_gate=lora and whole_mlp and settings.lora_rank <= GATE_RANK,
+            fuses_mlp_adapters=lora and whole_mlp and settings.lora_rank <= GATE_RANK,
         )
 
 
 def moment_bytes(shape: ModelShape, layout: TrainingLayout) -> int:
     """Adam's two moments, which do not exist before the first step."""
-    return 0 if layout.offload_optimizer else 2 * layout.optimizer_width * shape.trained // layout.ranks
+    return 0 if layout.offload_optimizer else 2 * layout.optimizer_element_bytes * shape.trained // layout.world_size
 
 
 def state_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     """Weights, gradients and the optimizer: what stays whatever the micro-batch."""
-    weights: float = layout.width * shape.parameters
-    if layout.quantised:
-        weights -= (layout.width - 0.52) * shape.linear  # half a byte each, and their scales
+    weights: float = layout.element_bytes * shape.parameters
+    if layout.quantized:
+        weights -= (layout.element_bytes - 0.52) * shape.linear  # half a byte each, and their scales
     if layout.stage == 3:
         gathered = 2 * shape.linear / shape.layers + shape.vocabulary * shape.hidden
-        weights = (0 if layout.offload_parameters else weights / layout.ranks) + layout.width * gathered
-    share = 0 if layout.offload_optimizer else shape.trained / layout.ranks
-    master_is_weight = layout.optimizer_width == layout.width == 2 and layout.ranks == 1 and layout.fused
-    master = 0 if master_is_weight else layout.optimizer_width * share
-    gradients = layout.optimizer_width * (shape.trained if layout.stage == 1 else shape.trained / layout.ranks)
+        weights = (0 if layout.offload_parameters else weights / layout.world_size) + layout.element_bytes * gathered
+    share = 0 if layout.offload_optimizer else shape.trained / layout.world_size
+    master_is_weight = (
+        layout.optimizer_element_bytes == layout.element_bytes == 2 and layout.world_size == 1 and layout.fused
+    )
+    master = 0 if master_is_weight else layout.optimizer_element_bytes * share
+    gradients = layout.optimizer_element_bytes * (
+        shape.trained if layout.stage == 1 else shape.trained / layout.world_size
+    )
     if layout.stage == 3 and layout.offload_optimizer:
         gradients = 0
     if layout.stage > 1:
-        gradients += 2 * layout.width * BUCKET_ELEMENTS
+        gradients += 2 * layout.element_bytes * BUCKET_ELEMENTS
     return weights + master + moment_bytes(shape, layout) + gradients
 
 
@@ -83,7 +87,7 @@ def kept_per_token(shape: ModelShape, layout: TrainingLayout, selective_recomput
     hidden, inner, attention = shape.hidden, shape.intermediate, 2 * (shape.query + shape.key)
     sandwich = 2 * hidden + shape.query + shape.key if shape.sandwich else 0
     if layout.fused:
-        cheap = 2 * hidden + (0 if layout.adapted_gate else inner)
+        cheap = 2 * hidden + (0 if layout.fuses_mlp_adapters else inner)
         return 2 * hidden + attention + 2 * inner + sandwich + (0 if selective_recompute else cheap)
     dropped = 1.5 * (6 * hidden + inner) if layout.dropout else 0  # each adapter's own input, and its mask
     return 8 * hidden + attention + 4 * inner + 4 * sandwich + dropped
@@ -92,19 +96,19 @@ def kept_per_token(shape: ModelShape, layout: TrainingLayout, selective_recomput
 def pass_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float) -> float:
     """The most that one micro-batch's forward and backward passes hold."""
     tokens, hidden, inner = plan.tokens, shape.hidden, shape.intermediate
-    inputs = min(plan.recomputed, 2) if plan.offload else plan.recomputed
+    inputs = min(plan.recomputed_layers, 2) if plan.offload_inputs else plan.recomputed_layers
     layer = kept_per_token(shape, layout, plan.selective_recompute)
-    kept = tokens * ((shape.layers - plan.recomputed) * layer + (inputs + 2) * hidden)
+    kept = tokens * ((shape.layers - plan.recomputed_layers) * layer + (inputs + 2) * hidden)
 
     attention = tokens * (2 * hidden + 6 * shape.query)
-    if layout.fused and plan.recomputed == shape.layers:
+    if layout.fused and plan.recomputed_layers == shape.layers:
         working = tokens * (layer - 2 * inner) + max(attention, 5 * min(tokens, TILE_TOKENS) * inner)
     else:
         working = max(attention, tokens * (3 * hidden + 2 * inner))
-        working += tokens * layer if plan.recomputed == shape.layers else 0
+        working += tokens * layer if plan.recomputed_layers == shape.layers else 0
     if layout.fused and not layout.kernels:  # plain torch's intermediate results
-        working += 4 * inner * (min(tokens, TILE_TOKENS) if plan.recomputed == shape.layers else tokens)
-    if layout.quantised:
+        working += 4 * inner * (min(tokens, TILE_TOKENS) if plan.recomputed_layers == shape.layers else tokens)
+    if layout.quantized:
         working += 4 * hidden * inner  # the largest pair of matrices, unpacked
     # Fresh gradients, until DeepSpeed has added them to its own. A graph keeps a second copy.
     table = shape.vocabulary * hidden if shape.head_trained else 0
@@ -113,14 +117,14 @@ def pass_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trai
     working += fresh * (2 if layout.graphs else 1) + table
 
     if layout.whole_logits:
-        head = tokens * shape.vocabulary * (1 + 8 / layout.width)
+        head = tokens * shape.vocabulary * (1 + 8 / layout.element_bytes)
     else:
         trained = trained_share * tokens
         head = min(trained * shape.vocabulary, plan.chunk_logits) + 6 * trained * hidden + table
     # A graph's memory is its own, so the head cannot borrow from it.
     text = kept + (working + head if layout.graphs else max(working, head))
     # The tower runs before the layers keep anything, and its backward pass after they have let go.
-    return layout.width * (tokens * shape.tower_kept + max(text, tokens * shape.tower))
+    return layout.element_bytes * (tokens * shape.tower_kept + max(text, tokens * shape.tower))
 
 
 def update_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
@@ -129,11 +133,11 @@ def update_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     if layout.offload_optimizer:
         return 0
     largest = max(table, min(shape.trained, SEGMENT_ELEMENTS))
-    if layout.stage == 1 and layout.width == 2 and layout.ranks == 1 and layout.fused:
+    if layout.stage == 1 and layout.element_bytes == 2 and layout.world_size == 1 and layout.fused:
         return 0
-    if layout.stage == 1 and layout.width == 2 and layout.optimizer_width == 4:
+    if layout.stage == 1 and layout.element_bytes == 2 and layout.optimizer_element_bytes == 4:
         return 6 * largest  # joined, and then sent in bf16
-    return 8 * largest / layout.ranks  # the norm is taken in fp64
+    return 8 * largest / layout.world_size  # the norm is taken in fp64
 
 
 def peak_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float = 1.0) -> float:
@@ -143,7 +147,7 @@ def peak_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trai
 
 def usable(budget: float, layout: TrainingLayout) -> float:
     """The allocator cannot use every byte, and several ranks need room for NCCL's buffers besides."""
-    return budget * (0.96 if layout.ranks == 1 else 0.91)
+    return budget * (0.96 if layout.world_size == 1 else 0.91)
 
 
 def savings(shape: ModelShape, layout: TrainingLayout, checkpointing: bool | str) -> Iterator[MemoryPlan]:
@@ -154,9 +158,9 @@ def savings(shape: ModelShape, layout: TrainingLayout, checkpointing: bool | str
         yield selective_recompute
     if checkpointing is not False:
         for layers in range(shape.layers if checkpointing is True else 1, shape.layers + 1):
-            yield replace(selective_recompute, recomputed=layers)
+            yield replace(selective_recompute, recomputed_layers=layers)
         if layout.fused:
-            yield replace(selective_recompute, recomputed=shape.layers, offload=True)
+            yield replace(selective_recompute, recomputed_layers=shape.layers, offload_inputs=True)
 
 
 @dataclass(frozen=True)
@@ -200,6 +204,6 @@ def try_graphs(
     if plan.tokens > AMPLE_TOKENS and shape.head_size <= 128:
         return layout, plan, "rows this long have a faster attention kernel outside them"
     graphed = fit_to(replace(layout, graphs=True))
-    if graphed.recomputed > plan.recomputed or graphed.offload:
+    if graphed.recomputed_layers > plan.recomputed_layers or graphed.offload_inputs:
         return layout, plan, "memory is too tight"
     return replace(layout, graphs=True), graphed, None

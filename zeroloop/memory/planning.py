@@ -42,7 +42,7 @@ def plan_micro_batches(
         TrainingLayout.of(ds_config, settings, model.dist.world_size, fused=model.fused is not None),
         whole_logits=not model.packs_sequences,
         kernels=not model.why_not.kernels,
-        adapted_gate=model.fused is not None and model.fused.fuses_mlp_adapters,
+        fuses_mlp_adapters=model.fused is not None and model.fused.fuses_mlp_adapters,
     )
     lengths = row_lengths(model, settings, train_dataset, global_batch_size)
     fit = partial(estimate.fit, model.shape, settings=settings, budget=budget, load=lengths)

@@ -23,7 +23,7 @@ class Packing:
     """Where the sequences lie."""
 
     cu_seqlens: Tensor
-    longest: int
+    max_seqlen: int
     lengths: list[int] | None  # unknown inside a CUDA graph
     unsupported: set[str] = field(default_factory=set)  # what the model asked of attention and did not get
 
@@ -56,7 +56,7 @@ def attend(
     A `kernel` takes the place of torch's variable-length one.
     """
     size, lengths = query.shape[-1], packing.lengths
-    window = window if window and window < packing.longest else None
+    window = window if window and window < packing.max_seqlen else None
     varlen = has_varlen(query.device, query.dtype, size) and value.shape[-1] == size
     few_and_long = lengths is not None and len(query) >= LONG * len(lengths) and not window and size <= 128
     if lengths is None or (varlen and not few_and_long):
@@ -64,7 +64,7 @@ def attend(
             return kernel(query, key, value, packing.cu_seqlens, window, scale)
         # The operator behind torch.nn.attention.varlen, whose wrapper lacks windows in torch 2.10,
         # grouped heads before 2.13, and dropout.
-        edges, longest = packing.cu_seqlens, packing.longest
+        edges, longest = packing.cu_seqlens, packing.max_seqlen
         return torch.ops.aten._flash_attention_forward(
             *(query, key, value, edges, edges, longest, longest, dropout, True, False),
             scale=scale,

@@ -163,7 +163,7 @@ class LogProbModel(nn.Module):
         self.head.chunk_logits = plan.chunk_logits
         if self.fused:
             self.fused.apply_plan(plan)
-        own_layers_recomputed = 0 if self.fused else plan.recomputed
+        own_layers_recomputed = 0 if self.fused else plan.recomputed_layers
         if own_layers_recomputed or plan.recompute_vision_tower:
             enable_gradient_checkpointing(self.base, self.vision is not None, self.shape.layers, own_layers_recomputed)
 

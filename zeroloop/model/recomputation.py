@@ -13,8 +13,8 @@ from zeroloop.model.head import CHUNK_LOGITS
 class MemoryPlan:
     tokens: int  # in a micro-batch
     selective_recompute: bool = False  # fused layers recompute their norms and activation, which is nearly free
-    recomputed: int = 0  # how many layers, from the first, keep only their input for the backward pass
-    offload: bool = False  # fused layers keep those inputs on the host
+    recomputed_layers: int = 0  # how many layers, from the first, keep only their input for the backward pass
+    offload_inputs: bool = False  # fused layers keep those inputs on the host
     chunk_logits: int = CHUNK_LOGITS  # the most logits that the head holds at a time
     recompute_vision_tower: bool = False  # gradient checkpointing covers all of the tower's layers, or none
     cuda_graph_max_seqlen: int | None = None  # fused layers replay CUDA graphs for sequences up to this length

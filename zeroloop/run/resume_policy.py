@@ -91,8 +91,9 @@ def started_from(existing: ExistingRun, named: str, manifest: Manifest | None, d
     origin = existing.record.get("origin")
     if not origin:
         return False
-    is_origin = origin["checksum"] == manifest["checksum"] if manifest else origin["path"] == named
-    return dist.broadcast_object(is_origin)
+    if manifest:
+        return origin["checksum"] == manifest["checksum"]
+    return dist.broadcast_object(existing.record["origin"]["path"] == named)  # nodes may name it differently
 
 
 def decide(settings: Settings, record: RunRecord, existing: ExistingRun, source: Source | None, path: Path) -> Decision:

@@ -53,7 +53,7 @@ def describe_precision(settings: Settings) -> str:
 def describe_ranks(device: torch.device, plan: MicroBatchPlan, settings: Settings) -> str:
     layout = plan.layout
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    text = f"{layout.ranks} x {device_name}, ZeRO-{layout.stage}"
+    text = f"{layout.world_size} x {device_name}, ZeRO-{layout.stage}"
     offloaded = {"optimizer": layout.offload_optimizer, "weights": layout.offload_parameters}
     if any(offloaded.values()):
         text += f", {' and '.join(name for name, is_offloaded in offloaded.items() if is_offloaded)} offloaded"
@@ -65,9 +65,9 @@ def describe_ranks(device: torch.device, plan: MicroBatchPlan, settings: Setting
 def describe_memory(plan: MicroBatchPlan, layers: int) -> str:
     text = (
         f"about {plan.peak_bytes / GIB:.1f} GiB, bounded by micro_batch_tokens = {plan.max_tokens:,} "
-        f"and not by the batch size; {plan.memory.recomputed} of {layers} layers recomputed"
+        f"and not by the batch size; {plan.memory.recomputed_layers} of {layers} layers recomputed"
     )
-    if plan.memory.offload:
+    if plan.memory.offload_inputs:
         text += ", inputs on the host"
     return text
 

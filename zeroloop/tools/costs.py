@@ -75,14 +75,16 @@ def estimate(ds_config: dict[str, Any], work: Work, machine: Machine) -> Cost:
         return memory.fit(shape, layout, work.settings, budget, load)
 
     plan, least = fit(layout, budget), memory.peak_bytes(shape, layout, fit(layout, 0), share)
-    if layout.fused and layout.width == 2:
+    if layout.fused and layout.element_bytes == 2:
         layout, plan, _ = memory.try_graphs(shape, layout, plan, lambda graphed: fit(graphed, budget))
     passes = math.ceil(rows / (plan.tokens // work.tokens))
 
     offloaded = 16 * shape.trained * layout.offload_optimizer  # masters, moments and gradients
-    offloaded += layout.width * shape.parameters * layout.offload_parameters
-    inputs = layout.width * shape.layers * shape.hidden * plan.tokens * plan.offload
-    final = (layout.width if work.settings.finetuning_type == "full" else 4) * shape.trained  # gathered to be saved
+    offloaded += layout.element_bytes * shape.parameters * layout.offload_parameters
+    inputs = layout.element_bytes * shape.layers * shape.hidden * plan.tokens * plan.offload_inputs
+    final = (
+        layout.element_bytes if work.settings.finetuning_type == "full" else 4
+    ) * shape.trained  # gathered to be saved
     host = machine.gpus * (PROCESS + offloaded / machine.ranks + inputs) + final
 
     need, room = least, budget
@@ -95,10 +97,10 @@ def estimate(ds_config: dict[str, Any], work: Work, machine: Machine) -> Cost:
 
     traffic, seconds = traffic_bytes(shape, layout, passes), None
     if machine.flops:
-        again = plan.recomputed / shape.layers / (3 if shape.trained > shape.linear / 2 else 2)
+        again = plan.recomputed_layers / shape.layers / (3 if shape.trained > shape.linear / 2 else 2)
         flops = count_flops(shape, [work.tokens] * rows, work.trained * rows) * (1 + again)
-        moved = 2 * passes * layout.width * shape.parameters * layout.offload_parameters
-        moved += (passes + 1) * layout.width * shape.trained * layout.offload_optimizer
+        moved = 2 * passes * layout.element_bytes * shape.parameters * layout.offload_parameters
+        moved += (passes + 1) * layout.element_bytes * shape.trained * layout.offload_optimizer
         seconds = flops / (USED_SHARE * machine.flops) + traffic / machine.link_bytes
         seconds += moved / machine.ranks / HOST_BYTES_A_SECOND
         seconds += shape.trained * layout.offload_optimizer / machine.nodes / HOST_UPDATES_A_SECOND
@@ -111,4 +113,4 @@ def traffic_bytes(shape: ModelShape, layout: TrainingLayout, passes: int) -> flo
         elements = passes * (2 * shape.parameters + shape.trained)
     else:  # the gradient is all-reduced, by stage 2 after every pass, and the new weights are gathered
         elements = (2 * (passes if layout.stage == 2 else 1) + 1) * shape.trained
-    return layout.width * elements * (layout.ranks - 1) / layout.ranks
+    return layout.element_bytes * elements * (layout.world_size - 1) / layout.world_size

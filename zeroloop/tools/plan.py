@@ -118,7 +118,9 @@ def table(found: dict[str, Cost], steps: int, options: Any) -> str:
         sizes = [f"{each / GIB:,.1f}" for each in (cost.peak, cost.least, cost.host, cost.traffic)]
         times = [f"{cost.seconds:,.2f} s" if cost.seconds else "-", f"{hours:,.2f} h" if hours else "-"]
         money = f"{hours * price:,.2f}" if hours and price is not None else "-"
-        rows.append([name, *sizes, f"{cost.plan.tokens:,}", str(cost.plan.recomputed), *times, money, cost.verdict])
+        rows.append(
+            [name, *sizes, f"{cost.plan.tokens:,}", str(cost.plan.recomputed_layers), *times, money, cost.verdict]
+        )
     first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = [
         "  ".join([name.ljust(first), *map(str.rjust, cells, widths), last]).rstrip() for name, *cells, last in rows
