@@ -13,7 +13,7 @@ from support.images import tiny_model
 from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, BitsAndBytesConfig
 
-from zeroloop.tools import weights
+from zeroloop.tools import export_weights as weights
 
 slow = pytest.mark.slow
 

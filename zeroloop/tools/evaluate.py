@@ -23,10 +23,12 @@ from zeroloop.dataset.report import counted
 from zeroloop.dataset.store import IGNORE_INDEX
 from zeroloop.model.generation import complete, load_saved, load_tokenizer
 from zeroloop.run import identity
-from zeroloop.tools import project, scores, trained
+from zeroloop.tools import eval_scoring as scores
+from zeroloop.tools import project
+from zeroloop.tools import saved_model as trained
 from zeroloop.tools.export import as_folder
 from zeroloop.tools.flags import Parser
-from zeroloop.tools.trained import Trained
+from zeroloop.tools.saved_model import Trained
 
 # These choose among the run's own rows, and so say nothing of another dataset.
 CHOICE_OF_ROWS = ("eval_dataset", "val_size", "max_samples", "dataset_config", "dataset_split", "eval_dataset_split")

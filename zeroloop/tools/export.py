@@ -24,9 +24,10 @@ from zeroloop.dataset.chat.template import install_template
 from zeroloop.model.device import DTYPES
 from zeroloop.model.generation import load_config, load_tokenizer, with_saved_adapter
 from zeroloop.model.loading import auto_class, explain_failure, from_pretrained
-from zeroloop.tools import trained, weights
+from zeroloop.tools import export_weights as weights
+from zeroloop.tools import saved_model as trained
 from zeroloop.tools.flags import Parser
-from zeroloop.tools.trained import Trained
+from zeroloop.tools.saved_model import Trained
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ from zeroloop.dataset.image_placeholders import PLACEHOLDER
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.record import BadRow
 from zeroloop.model.generation import complete, load_saved, load_tokenizer
-from zeroloop.tools import trained
+from zeroloop.tools import saved_model as trained
 from zeroloop.tools.export import as_folder
 from zeroloop.tools.flags import Parser
 

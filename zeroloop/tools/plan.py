@@ -17,8 +17,9 @@ from zeroloop.model.generation import load_config
 from zeroloop.model.inspection import planned_shape, why_not_fusable
 from zeroloop.model.loading import explain_failure
 from zeroloop.run.schedule import requested_batch_size
-from zeroloop.tools import costs, project
-from zeroloop.tools.costs import Cost, Machine, Work
+from zeroloop.tools import cost_model as costs
+from zeroloop.tools import project
+from zeroloop.tools.cost_model import Cost, Machine, Work
 from zeroloop.tools.flags import Parser
 
 USUAL_TOKENS = 1024
