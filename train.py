@@ -39,8 +39,9 @@ from zeroloop.memory.optimizer_groups import split_large_groups
 from zeroloop.memory.planning import MicroBatchPlan, plan_micro_batches, try_heaviest_micro_batch
 from zeroloop.model import checks
 from zeroloop.model.device import choose_common_precision
-from zeroloop.model.generation import show_answers, write_losses
 from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
+from zeroloop.model.row_losses import write_losses
+from zeroloop.model.sample_answers import show_answers
 from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error
 from zeroloop.run.opening import check_before_loading, open_run
 from zeroloop.run.summary import print_summary

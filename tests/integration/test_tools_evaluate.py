@@ -1,14 +1,18 @@
+"""`zeroloop evaluate` gives the loss that training logged, and the answers that plain PEFT gives."""
+
 import json
 import math
-import sys
 
 import pytest
 import torch
-from support.cli import greedy, plain, refused, trained_run, zeroloop
+from support.cli import END_OF_TURN_ID, double_the_loss, forget_train_py, greedy, plain, refused, trained_run, zeroloop
 from support.harness import byte_tokenizer, conversations, logged, write_rows
 from support.runs import patch
 
-from zeroloop.tools import evaluate as tool
+from zeroloop.tools import eval_predictions
+
+LOSS_ONLY = ("--max_new_tokens", 0)
+SHORT_ANSWERS = ("--max_new_tokens", 2)
 
 
 @pytest.fixture(scope="module")
@@ -21,112 +25,136 @@ def evaluate(folder, *arguments, **options):
     return zeroloop(folder, "evaluate", *arguments, "--token_cache_dir", folder / "cache", **options)
 
 
-def results(folder):
-    lines = [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
-    return json.loads((folder / "metrics.json").read_text())["metrics"], lines
+def read_metrics(output):
+    return json.loads((output / "metrics.json").read_text())["metrics"]
 
 
-def prompt_of(messages):
-    return byte_tokenizer().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+def read_predictions(output):
+    return [json.loads(line) for line in (output / "predictions.jsonl").read_text().splitlines()]
 
 
-def test_the_loss_on_the_held_out_rows_is_the_one_that_training_logged(tmp_path, run):
-    outcome = evaluate(tmp_path, run / "checkpoint-8", "--max_new_tokens", 0, "--output", "out").succeeded()
+def prompt_ids(question):
+    return byte_tokenizer().apply_chat_template([question], add_generation_prompt=True)["input_ids"]
+
+
+def reference_loss(model, rows):
+    """Transformers' own mean loss per answer token, over rows of one question and one answer."""
+    summed_loss = 0
+    target_count = 0
+    for question, answer in rows:
+        prompt = prompt_ids(question)
+        targets = [*byte_tokenizer().encode(answer["content"]), END_OF_TURN_ID]
+        labels = [-100] * len(prompt) + targets
+        output = model(input_ids=torch.tensor([prompt + targets]), labels=torch.tensor([labels]))
+        summed_loss += output.loss.item() * len(targets)
+        target_count += len(targets)
+    return summed_loss / target_count
+
+
+def test_the_loss_on_the_eval_dataset_is_the_one_that_training_logged(tmp_path, run):
+    outcome = evaluate(tmp_path, run / "checkpoint-8", *LOSS_ONLY, "--output", "out").succeeded()
     assert "note:" not in outcome.output
-    metrics, lines = results(tmp_path / "out")
     loss = logged(run, "eval_loss")[-1]
-    assert metrics == pytest.approx({"loss": loss, "perplexity": math.exp(loss)}, rel=1e-4) and len(lines) == 3
+    assert read_metrics(tmp_path / "out") == pytest.approx({"loss": loss, "perplexity": math.exp(loss)}, rel=1e-4)
+    assert len(read_predictions(tmp_path / "out")) == 3
 
 
-def test_another_draw_of_the_held_out_rows_is_reported(tmp_path, run):
-    assert "may have been trained on" in evaluate(tmp_path, run, "--seed", 1, "--max_new_tokens", 0).succeeded().output
+def test_another_random_split_is_reported(tmp_path, run):
+    assert "may have been trained on" in evaluate(tmp_path, run, "--seed", 1, *LOSS_ONLY).succeeded().output
 
 
-def test_flags_for_the_weights_reach_the_answers_too(tmp_path, run):
+def test_precision_and_quantization_flags_apply_to_generation_too(tmp_path, run):
     def spy(original, name, settings):
         print("answers in", settings.precision, settings.quantization_bit)
         return original(name, settings)
 
-    hook, asked = patch(tool, "load_saved", spy), ("--bf16", "--quantization_bit", 4, "--max_new_tokens", 1)
-    assert "answers in bf16 4" in evaluate(tmp_path, run, *asked, before=lambda: hook(0)).succeeded().output
+    install_spy = patch(eval_predictions, "load_model", spy)
+    arguments = ("--bf16", "--quantization_bit", 4, "--max_new_tokens", 1)
+    outcome = evaluate(tmp_path, run, *arguments, before=lambda: install_spy(rank=0))
+    assert "answers in bf16 4" in outcome.succeeded().output
 
 
 def test_loss_batched_answers_and_scores_equal_those_of_plain_peft(tmp_path, run, models):
-    model, tokenizer = plain(models(), run / "final"), byte_tokenizer()
-    rows = [each[:2] for each in conversations(5, seed=1)]
-    answers = [tokenizer.decode(greedy(model, prompt_of(each[:1]), 6), skip_special_tokens=True) for each in rows]
-    rows[1][1]["content"] = answers[1]
-    total = count = 0
-    for question, answer in rows:
-        prompt, trained = prompt_of([question]), [*tokenizer.encode(answer["content"]), 257]
-        loss = model(input_ids=torch.tensor([prompt + trained]), labels=torch.tensor([[-100] * len(prompt) + trained]))
-        total, count = total + loss.loss.item() * len(trained), count + len(trained)
+    model = plain(models(), run / "final")
+    rows = [messages[:2] for messages in conversations(5, seed=1)]
+    answer_ids = [greedy(model, prompt_ids(question), 6) for question, _ in rows]
+    answers = [byte_tokenizer().decode(ids, skip_special_tokens=True) for ids in answer_ids]
+    rows[1][1]["content"] = answers[1]  # so that at least one answer matches its reference
+    references = [answer["content"] for _, answer in rows]
+    dataset = write_rows(tmp_path / "new.jsonl", rows)
     (tmp_path / "own.py").write_text("def score(prediction, reference):\n    return {'length': len(prediction)}\n")
-    asked = "--dataset", write_rows(tmp_path / "new.jsonl", rows), "--max_new_tokens", 6, "--batch_size", 3
-    evaluate(tmp_path, run, *asked, "--score", "own.py:score", "--output", "out").succeeded()
 
-    metrics, lines = results(tmp_path / "out")
-    assert [line["prediction"] for line in lines] == answers
-    assert [line["reference"] for line in lines] == [each[1]["content"] for each in rows]
-    assert metrics["loss"] == pytest.approx(total / count, rel=1e-4)
-    assert (
-        metrics["exact_match"]
-        == sum(a.strip() == r[1]["content"].strip() for a, r in zip(answers, rows, strict=True)) / 5
-        > 0
-    )
-    assert metrics["length"] == pytest.approx(sum(len(each.strip()) for each in answers) / 5)
+    arguments = ("--dataset", dataset, "--max_new_tokens", 6, "--batch_size", 3, "--score", "own.py:score")
+    evaluate(tmp_path, run, *arguments, "--output", "out").succeeded()
+
+    predictions = read_predictions(tmp_path / "out")
+    assert [line["prediction"] for line in predictions] == answers
+    assert [line["reference"] for line in predictions] == references
+    metrics = read_metrics(tmp_path / "out")
+    assert metrics["loss"] == pytest.approx(reference_loss(model, rows), rel=1e-4)
+    matches = sum(answer.strip() == reference.strip() for answer, reference in zip(answers, references, strict=True))
+    assert matches > 0
+    assert metrics["exact_match"] == matches / 5
+    assert metrics["length"] == pytest.approx(sum(len(answer.strip()) for answer in answers) / 5)
 
 
-def test_the_gate_sets_the_exit_status(tmp_path, run):
-    short = "--max_new_tokens", 2
-    evaluate(tmp_path, run, *short, "--output", "trained").succeeded()
-    worse = evaluate(tmp_path, run, *short, "--base", "--baseline", "trained", "--output", "base")
-    assert worse.statuses == [1] and "Worse than the baseline: loss" in worse.output
-    evaluate(tmp_path, run, *short, "--baseline", "base").succeeded()
-    evaluate(tmp_path, run, *short, "--base", "--baseline", "trained", "--max_drop", 10).succeeded()
+def test_the_baseline_sets_the_exit_status(tmp_path, run):
+    evaluate(tmp_path, run, *SHORT_ANSWERS, "--output", "trained").succeeded()
+    outcome = evaluate(tmp_path, run, *SHORT_ANSWERS, "--base", "--baseline", "trained", "--output", "base")
+    assert outcome.statuses == [1]
+    assert "Worse than the baseline: loss" in outcome.output
+    evaluate(tmp_path, run, *SHORT_ANSWERS, "--baseline", "base").succeeded()
+    evaluate(tmp_path, run, *SHORT_ANSWERS, "--base", "--baseline", "trained", "--max_drop", 10).succeeded()
+
     refused(evaluate(tmp_path, run, "--dataset", run.parent / "rows.jsonl", "--baseline", "base"), "other rows")
-    refused(evaluate(tmp_path, run, "--max_new_tokens", 0, "--baseline", "base"), "exact_match")
-    saved = json.loads((tmp_path / "trained/metrics.json").read_text())
-    saved["metrics"]["exact_match"] += 0.5
-    (tmp_path / "better.json").write_text(json.dumps(saved))
-    worse = evaluate(tmp_path, run, *short, "--baseline", "better.json")
-    assert worse.statuses == [1] and "Worse than the baseline: exact_match" in worse.output
+    refused(evaluate(tmp_path, run, *LOSS_ONLY, "--baseline", "base"), "exact_match")
+
+    better = json.loads((tmp_path / "trained/metrics.json").read_text())
+    better["metrics"]["exact_match"] += 0.5
+    (tmp_path / "better.json").write_text(json.dumps(better))
+    outcome = evaluate(tmp_path, run, *SHORT_ANSWERS, "--baseline", "better.json")
+    assert outcome.statuses == [1]
+    assert "Worse than the baseline: exact_match" in outcome.output
 
 
-def test_an_edited_loss_counts_and_a_copy_without_the_mode_never_trains(tmp_path, run):
+def test_an_edited_loss_counts_and_a_train_py_without_the_loss_mode_never_trains(tmp_path, run):
     zeroloop(tmp_path, "init", ".").succeeded()
-    script, anew = tmp_path / "train.py", {"before": lambda: sys.modules.pop("train")}
-    script.write_text(script.read_text().replace("-output.log_probs.sum()", "-2 * output.log_probs.sum()"))
-    outcome = evaluate(tmp_path, run, "--max_new_tokens", 0, "--output", "out", **anew).succeeded()
-    assert results(tmp_path / "out")[0]["loss"] == pytest.approx(2 * logged(run, "eval_loss")[-1], rel=1e-4)
+    train_py = tmp_path / "train.py"
+    double_the_loss(train_py)
+    outcome = evaluate(tmp_path, run, *LOSS_ONLY, "--output", "out", before=forget_train_py).succeeded()
+    assert read_metrics(tmp_path / "out")["loss"] == pytest.approx(2 * logged(run, "eval_loss")[-1], rel=1e-4)
     assert "another train.py" in outcome.output
-    script.write_text(script.read_text().replace("settings.loss_of", "False"))
-    refused(evaluate(tmp_path, run, **anew), "loss_of")
+
+    train_py.write_text(train_py.read_text().replace("settings.loss_of", "False"))
+    refused(evaluate(tmp_path, run, before=forget_train_py), "loss_of")
     assert not (tmp_path / "runs").exists()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "settings"),
+    ("architecture", "settings"),
     [
         ("mixtral", {"finetuning_type": "full"}),
         ("gpt2", {"finetuning_type": "full"}),
         ("llama", {"quantization_bit": 4}),
     ],
 )
-def test_other_kinds_of_run_give_their_logged_loss(tmp_path, models, kind, settings):
-    run = trained_run(tmp_path, models(kind), val_size=3, **settings)
-    evaluate(tmp_path, run / "checkpoint-2", "--max_new_tokens", 2, "--output", "out").succeeded()
-    assert results(tmp_path / "out")[0]["loss"] == pytest.approx(logged(run, "eval_loss")[-1], rel=1e-4)
+def test_other_kinds_of_run_give_their_logged_loss(tmp_path, models, architecture, settings):
+    run = trained_run(tmp_path, models(architecture), val_size=3, **settings)
+    evaluate(tmp_path, run / "checkpoint-2", *SHORT_ANSWERS, "--output", "out").succeeded()
+    assert read_metrics(tmp_path / "out")["loss"] == pytest.approx(logged(run, "eval_loss")[-1], rel=1e-4)
 
 
 def test_plain_text_has_a_loss_and_no_answers(tmp_path, models):
     (tmp_path / "text.jsonl").write_text('{"text": "one two three"}\n')
     evaluate(tmp_path, models(), "--dataset", "text.jsonl", "--output", "out").succeeded()
-    ids = torch.tensor([[*byte_tokenizer().encode("one two three"), 257]])
-    metrics, lines = results(tmp_path / "out")
-    assert metrics["loss"] == pytest.approx(plain(models())(input_ids=ids, labels=ids).loss.item(), rel=1e-4)
-    assert "exact_match" not in metrics and lines[0]["prediction"] is None
+
+    input_ids = torch.tensor([[*byte_tokenizer().encode("one two three"), END_OF_TURN_ID]])
+    expected_loss = plain(models())(input_ids=input_ids, labels=input_ids).loss.item()
+    metrics = read_metrics(tmp_path / "out")
+    assert metrics["loss"] == pytest.approx(expected_loss, rel=1e-4)
+    assert "exact_match" not in metrics
+    assert read_predictions(tmp_path / "out")[0]["prediction"] is None
 
 
 def test_mistakes_are_refused_and_lose_no_answer(tmp_path, run, models):
@@ -137,8 +165,10 @@ def test_mistakes_are_refused_and_lose_no_answer(tmp_path, run, models):
     refused(evaluate(tmp_path, run, "--preview", 1), "measured nothing")
     refused(evaluate(tmp_path, run, "--score", "own.py:other"), "no function other")
     refused(evaluate(tmp_path, run, "--baseline", "own.py"), "metrics.json")
-    refused(evaluate(tmp_path, run, "--max_new_tokens", 2, "--score", "own.py:text"), "finite number")
-    refused(evaluate(tmp_path, run, "--max_new_tokens", 2, "--score", "own.py:read", "--output", "out"), "row 1")
-    assert len((tmp_path / "out/predictions.jsonl").read_text().splitlines()) == 3
+    refused(evaluate(tmp_path, run, *SHORT_ANSWERS, "--score", "own.py:text"), "finite number")
+
+    refused(evaluate(tmp_path, run, *SHORT_ANSWERS, "--score", "own.py:read", "--output", "out"), "row 1")
+    assert len(read_predictions(tmp_path / "out")) == 3
+
     (tmp_path / "out/metrics.json").write_text("{}")
     refused(evaluate(tmp_path, run, "--output", "out"), "earlier evaluation")

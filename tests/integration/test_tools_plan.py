@@ -1,3 +1,5 @@
+"""`zeroloop plan`, checked against the ZeRO paper's arithmetic for models of published sizes."""
+
 import re
 
 import pytest
@@ -6,68 +8,105 @@ from support.harness import flags
 from transformers import Qwen2Config
 
 GIB = 2**30
-# The published sizes of Qwen2.5: hidden, MLP, layers, heads, key heads; and its count of parameters.
-SIZES = {"7B": ((3584, 18944, 28, 28, 4), 7_615_616_512), "32B": ((5120, 27648, 64, 40, 8), 32_763_876_352)}
-COLUMNS = ("gpu", "least", "host", "traffic", "tokens", "redone", "step", "run", "cost", "verdict")
+H100_GIB = 79.6  # what a card sold as 80 GB has
+
+# Qwen2.5's published sizes.
+QWEN_7B = {
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+QWEN_32B = {
+    "hidden_size": 5120,
+    "intermediate_size": 27648,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+}
+QWEN_7B_PARAMETERS = 7_615_616_512
+
+COLUMNS = ("gpu", "min_gpu", "host", "traffic", "micro_batch", "recomputed", "step", "run", "cost", "verdict")
 
 
-def plan(folder, size, *arguments, **settings):
-    names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-    Qwen2Config(vocab_size=152064, **dict(zip(names, SIZES[size][0], strict=True))).save_pretrained(folder / size)
-    return zeroloop(folder, "plan", *arguments, *flags(model_name_or_path=size, **settings))
+def plan(folder, sizes, *arguments, **settings):
+    Qwen2Config(vocab_size=152064, **sizes).save_pretrained(folder / "model")
+    return zeroloop(folder, "plan", *arguments, *flags(model_name_or_path="model", **settings))
 
 
-def table(outcome):
-    def read(cell):
-        return float(cell.split()[0].replace(",", "")) if cell[0].isdigit() else cell
+def read_table(outcome):
+    """The printed table, by config and then by column."""
+    table = {}
+    for line in outcome.succeeded().output.splitlines():
+        if line.startswith("zero"):
+            name, *cells = re.split(r"\s{2,}", line)
+            table[name] = dict(zip(COLUMNS, map(read_cell, cells), strict=True))
+    return table
 
-    rows = [re.split(r"\s{2,}", line) for line in outcome.succeeded().output.splitlines() if line.startswith("zero")]
-    return {name: dict(zip(COLUMNS, map(read, cells), strict=True)) for name, *cells in rows}
+
+def read_cell(cell):
+    """A number without its unit, or else the text."""
+    return float(cell.split()[0].replace(",", "")) if cell[0].isdigit() else cell
 
 
 def test_7b_full_on_two_80_gb_cards_needs_zero3(tmp_path):
-    outcome = plan(
-        tmp_path, "7B", finetuning_type="full", cutoff_len=256, global_batch_size=2, gpus=2, gpu_memory_gib=79.6
-    )  # what an H100 sold as 80 GB has
-    rows, count = table(outcome), SIZES["7B"][1]
-    assert [rows[name]["verdict"] for name in ("zero1", "zero2", "zero3")] == ["too large", "too tight", "fits"]
+    settings = {"finetuning_type": "full", "cutoff_len": 256, "global_batch_size": 2}
+    outcome = plan(tmp_path, QWEN_7B, gpus=2, gpu_memory_gib=H100_GIB, **settings)
+    table = read_table(outcome)
+    assert [table[name]["verdict"] for name in ("zero1", "zero2", "zero3")] == ["too large", "too tight", "fits"]
     assert "Recommended: zero3," in outcome.output
-    assert f"{12 * count / GIB:.2f} GiB under every config" in outcome.output
-    # The ZeRO paper: stage 3 moves the weights three times, of which a rank sends all but its own half.
-    assert rows["zero3"]["traffic"] == pytest.approx(3 * 2 * count / 2 / GIB, abs=0.1)
-    assert rows["zero2_offload"]["host"] - rows["zero2"]["host"] == pytest.approx(16 * count / GIB, abs=0.1)
+
+    # A checkpoint holds three fp32 numbers for each parameter, and offload moves four to the host.
+    assert f"{12 * QWEN_7B_PARAMETERS / GIB:.2f} GiB under every config" in outcome.output
+    offloaded_gib = table["zero2_offload"]["host"] - table["zero2"]["host"]
+    assert offloaded_gib == pytest.approx(16 * QWEN_7B_PARAMETERS / GIB, abs=0.1)
+    # The ZeRO paper: stage 3 moves the bf16 weights three times, and a rank sends all but its own half.
+    assert table["zero3"]["traffic"] == pytest.approx(3 * 2 * QWEN_7B_PARAMETERS / 2 / GIB, abs=0.1)
 
 
 def test_32b_lora_fits_128_gb_of_unified_memory_where_offload_frees_nothing_and_zero3_adds_traffic(tmp_path):
     (tmp_path / "job.yaml").write_text("cutoff_len: 12288\ngradient_accumulation_steps: 8\nlora_dropout: 0.05\n")
-    outcome = plan(tmp_path, "32B", "job.yaml", "--unified", nodes=2, gpu_memory_gib=128e9 / GIB, tflops=100)
-    rows = table(outcome)
-    assert rows["zero1"]["verdict"] == "fits" and "Recommended: zero1," in outcome.output
+    outcome = plan(tmp_path, QWEN_32B, "job.yaml", "--unified", nodes=2, gpu_memory_gib=128e9 / GIB, tflops=100)
+    table = read_table(outcome)
+    assert table["zero1"]["verdict"] == "fits"
+    assert "Recommended: zero1," in outcome.output
     assert "of 16 rows of 12,288 tokens" in outcome.output
+
+    total_gib = {name: row["min_gpu"] + row["host"] for name, row in table.items()}
     for stage in ("zero2", "zero3"):
-        with_offload, without = (rows[name]["least"] + rows[name]["host"] for name in (f"{stage}_offload", stage))
-        assert with_offload > without - 0.3
+        assert total_gib[f"{stage}_offload"] > total_gib[stage] - 0.3
+
     assert "ZeRO-3 only adds traffic" in outcome.output
-    assert rows["zero3"]["traffic"] > 100 * rows["zero1"]["traffic"] and rows["zero3"]["step"] > rows["zero1"]["step"]
+    assert table["zero3"]["traffic"] > 100 * table["zero1"]["traffic"]
+    assert table["zero3"]["step"] > table["zero1"]["step"]
 
 
 def test_time_and_cost_follow_the_steps_and_the_price(tmp_path):
     settings = {"gpu_memory_gib": 140, "tflops": 100, "row_tokens": 256, "rows": 160_000, "price_per_hour": 3}
-    row = table(plan(tmp_path, "7B", num_train_epochs=2, **settings))["zero1"]
-    # LoRA takes about four operations for each weight and token.
-    assert row["step"] == pytest.approx(4 * SIZES["7B"][1] * 16 * 256 / (0.4 * 100e12), rel=0.1)
-    assert (row["run"], row["cost"]) == pytest.approx((row["step"] * 20_000 / 3600, 3 * row["run"]), rel=0.01)
+    row = read_table(plan(tmp_path, QWEN_7B, num_train_epochs=2, **settings))["zero1"]
+    step_flops = 4 * QWEN_7B_PARAMETERS * 16 * 256  # LoRA takes about 4 FLOPs for each parameter and token
+    assert row["step"] == pytest.approx(step_flops / (0.4 * 100e12), rel=0.1)
+    assert row["run"] == pytest.approx(row["step"] * 20_000 / 3600, rel=0.01)
+    assert row["cost"] == pytest.approx(3 * row["run"], rel=0.01)
     assert row["traffic"] == 0
 
 
+def test_steps_are_counted_as_training_counts_them(tmp_path):
+    # In floating point, 1.1 x 50 is a little more than 55.
+    outcome = plan(tmp_path, QWEN_7B, gpu_memory_gib=80, rows=800, num_train_epochs=1.1)
+    assert "55 of 16 rows" in outcome.succeeded().output
+
+
 def test_what_cannot_work_is_never_recommended(tmp_path):
-    outcome = plan(tmp_path, "7B", finetuning_type="full", gpu_memory_gib=24, host_memory_gib=64)
-    assert table(outcome)["zero3_offload"]["verdict"] == "host too small" and "Nothing fits" in outcome.output
-    assert "zero3" not in table(plan(tmp_path, "7B", quantization_bit=4, gpu_memory_gib=24))
+    outcome = plan(tmp_path, QWEN_7B, finetuning_type="full", gpu_memory_gib=24, host_memory_gib=64)
+    assert read_table(outcome)["zero3_offload"]["verdict"] == "host too small"
+    assert "Nothing fits" in outcome.output
+    assert "zero3" not in read_table(plan(tmp_path, QWEN_7B, quantization_bit=4, gpu_memory_gib=24))
 
 
 def test_mistakes_are_refused(tmp_path):
-    refused(plan(tmp_path, "7B"), "--gpu_memory_gib")
-    refused(plan(tmp_path, "7B", gpus=0), "--gpus")
-    refused(plan(tmp_path, "7B", gpu_memory_gib=80, row_tokens=8, trained_tokens=9), "--row_tokens")
+    refused(plan(tmp_path, QWEN_7B), "--gpu_memory_gib")
+    refused(plan(tmp_path, QWEN_7B, gpus=0), "--gpus")
+    refused(plan(tmp_path, QWEN_7B, gpu_memory_gib=80, row_tokens=8, trained_tokens=9), "--row_tokens")
     refused(zeroloop(tmp_path, "plan", "--gpu_memory_gib", 80, "--model_name_or_path", tmp_path), "Cannot load")

@@ -18,7 +18,7 @@ from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.memory import planning, stages
 from zeroloop.memory.device import configure_allocator
 from zeroloop.memory.optimizer_groups import split_large_groups
-from zeroloop.model import generation
+from zeroloop.model import row_losses, sample_answers
 from zeroloop.model.checks import check_adapter_holds_trained_weights
 from zeroloop.model.device import DTYPES, choose_common_precision, measure_flops
 from zeroloop.model.inspection import count_flops
@@ -175,8 +175,8 @@ def prepare(engine: Any, run: Run, rows: Any, held_out: Any) -> None:
 
 def show_answers(run: Run, tokenizer: Any, held_out: Any) -> None:
     if run.settings.show_answers and run.rank == 0:
-        generation.show_answers(run.settings, run.folder, tokenizer, held_out)
+        sample_answers.show_answers(run.settings, run.folder, tokenizer, held_out)
 
 
 def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch], Tensor]) -> None:
-    generation.write_losses(settings, rows, lambda output, batch: summed_loss(output, Batch(**released_fields(batch))))
+    row_losses.write_losses(settings, rows, lambda output, batch: summed_loss(output, Batch(**released_fields(batch))))

@@ -1,18 +1,68 @@
-"""Reading a saved LoRA adapter. PEFT alone would ignore a weight that has no place in the model, or no saved value."""
+"""Reading a saved LoRA adapter, and checking that it fits the model.
+
+PEFT alone would at most warn of a weight that is missing or unexpected, and the model would then answer like its base.
+It would also look on the Hub for a file that the folder lacks.
+"""
+
+import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import deepspeed
-from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
-from safetensors import SafetensorError
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from zeroloop.config import UserError
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PICKLED_ADAPTER_WEIGHTS = "adapter_model.bin"  # PEFT's older format, which it still reads
+MAX_REASON_CHARACTERS = 200  # PEFT's errors list every key
+
+
+def is_adapter_folder(folder: str | Path) -> bool:
+    return Path(folder, ADAPTER_CONFIG).is_file()
+
+
+def read_adapter_config(folder: str) -> PeftConfig:
+    with explain_damage(folder, ADAPTER_CONFIG):
+        return PeftConfig.from_pretrained(folder)
+
+
+def read_adapter_weights(folder: str) -> dict[str, Tensor]:
+    check_weights_file(folder)
+    with explain_damage(folder, ADAPTER_WEIGHTS):
+        return load_peft_weights(folder, "cpu", local_files_only=True)
+
+
+def check_weights_file(folder: str) -> None:
+    """Refuse a missing or truncated weights file. This reads only its header, so it can precede any slow work."""
+    file = Path(folder, ADAPTER_WEIGHTS)
+    if not file.exists() and Path(folder, PICKLED_ADAPTER_WEIGHTS).exists():
+        return  # a pickle has no header, so damage shows only when it is loaded
+    with explain_damage(folder, ADAPTER_WEIGHTS), safe_open(file, framework="pt"):
+        pass
+
+
+@contextmanager
+def explain_damage(folder: str, file_name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError):
+        raise UserError(f"The adapter in {folder} is damaged: it has no readable {file_name}. Copy it again.") from None
+
 
 def load_adapter_weights(model: PeftModel, folder: str) -> None:
-    """Fill the model's new adapters from saved ones, under ZeRO-3 too."""
-    try:
-        saved = load_peft_weights(folder, "cpu", local_files_only=True)
-    except (OSError, ValueError, RuntimeError, SafetensorError):
-        raise UserError(f"{folder} has no readable adapter_model.safetensors. Copy the adapter again.") from None
+    """For training: fill the model's new adapters from saved ones, under ZeRO-3 too.
+
+    The settings made these adapters, so the file must hold exactly their names and shapes.
+    """
+    saved = read_adapter_weights(folder)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with deepspeed.zero.GatheredParameters(trained, modifier_rank=0):
         expected = get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -26,3 +76,24 @@ def load_adapter_weights(model: PeftModel, folder: str) -> None:
                 "Name the base model that it was trained on, and the same lora_target and freeze_ settings."
             )
         set_peft_model_state_dict(model, saved)
+
+
+def attach_adapter(base_model: PreTrainedModel, folder: str, device: str | None = None) -> PeftModel:
+    """For inference and merging: wrap the base model as the adapter's own config says, and load the weights.
+
+    An adapter from another trainer may hold old key names or a copy of the embeddings, which PEFT knows how to load.
+    So here PEFT compares the keys, and its warning becomes an error.
+    """
+    check_weights_file(folder)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
+            return PeftModel.from_pretrained(base_model, folder, torch_device=device)
+    except torch.OutOfMemoryError:  # a RuntimeError, but no fault of the adapter
+        raise
+    except (UserWarning, RuntimeError, ValueError, OSError, SafetensorError) as error:
+        reason = textwrap.shorten(str(error), MAX_REASON_CHARACTERS, placeholder="...").rstrip(".")
+        raise UserError(
+            f"The adapter in {folder} is damaged, or does not fit its base model: {reason}. "
+            "Copy it again, or name the model that it was trained from with --model_name_or_path."
+        ) from None

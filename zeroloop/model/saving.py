@@ -21,8 +21,13 @@ def save_pretrained(model: HFModel, weights: dict[str, Tensor], folder: Path) ->
         save_on_any_rank(model)
         model.save_pretrained(folder, state_dict=weights)
         config_file = folder / "config.json"
-    for file in folder.glob("*.safetensors"):  # safetensors makes them readable by their owner alone
-        shutil.copymode(config_file, file)
+    fix_safetensors_modes(folder, like=config_file)
+
+
+def fix_safetensors_modes(folder: Path, like: Path) -> None:
+    """safetensors makes its files readable by their owner alone. Give them the permissions of an ordinary file."""
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(like, file)
 
 
 def save_on_any_rank(model: PreTrainedModel) -> None:

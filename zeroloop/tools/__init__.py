@@ -1,1 +1,1 @@
-"""The command line and the tools behind it."""
+"""The `zeroloop` command: cli.py dispatches to one module for each subcommand. launch/ is launch.sh's supervisor."""

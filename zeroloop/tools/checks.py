@@ -1,86 +1,118 @@
-"""The checks of `doctor` that need torch, as one rank runs them. Each imports what it needs, since that may fail."""
+"""What each rank of `zeroloop doctor` checks: the packages, its GPU, and then the timed work of smoke_test.py.
+
+Any import of a large library may fail here, and that is a finding. So each is inside the check that needs it.
+"""
 
 import importlib
 import os
 import platform
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import PackageNotFoundError, requires, version
-from typing import Any
 
-from zeroloop.config import Settings, UserError
-from zeroloop.config.project import SHIPPED_PROJECT
+from zeroloop.config import UserError
 from zeroloop.config.units import GIB
-from zeroloop.tools import project
 from zeroloop.tools.launch.layout import NETWORK_CURE
 
-TORCH_CURE = "Install a CUDA build of torch for this GPU, in this Python; on aarch64, use NVIDIA's PyTorch image."
-INSTALL_CURE = "In zeroloop's checkout, with this Python, run: pip install -c constraints.txt ."
-TORCHAO_CURE = "PEFT refuses an old torchao, such as that in NVIDIA's images. Run: pip uninstall torchao"
-NCCL_CURE = "Set NCCL_SOCKET_IFNAME to the nodes' shared interface; NCCL_DEBUG=INFO shows which it takes."
+Check = Callable[[], str]  # returns what it found, or raises
+
+TORCH_FIX = "Install a CUDA build of torch for this GPU, in this Python; on aarch64, use NVIDIA's PyTorch image."
+INSTALL_FIX = "In zeroloop's checkout, with this Python, run: pip install -c constraints.txt ."
+TORCHAO_FIX = "PEFT refuses an old torchao, such as that in NVIDIA's images. Run: pip uninstall torchao"
+NCCL_FIX = "Set NCCL_SOCKET_IFNAME to the nodes' shared interface; NCCL_DEBUG=INFO shows which one NCCL uses."
+BNB_FIX = "Only quantization_bit needs it. Upgrade it, or set BNB_CUDA_VERSION to a CUDA that it was built for."
+NO_GPU_FIX = "Training will use the CPU. If there is a GPU, check nvidia-smi, CUDA_VISIBLE_DEVICES and --gpus all."
+
+STATUS_WIDTH = 5
+NAME_WIDTH = 15
 
 
-def report(name: str, text: str, cure: str | None = None, fatal: bool = True) -> bool:
-    """Print a finding: on a node's first rank, or wherever it is a failure. Returns whether all may go on."""
-    failed, local = bool(cure) and fatal, os.environ.get("LOCAL_RANK", "0")
-    if local == "0" or failed:
-        line = f"{'FAIL' if failed else 'warn' if cure else 'ok':5}{name:15}{text}"
-        print(line + (f" (rank {local})" if local != "0" else "") + (f"\n{'':20}{cure}" if cure else ""), flush=True)
-    return not failed
-
-
-def attempt(name: str, check: Callable[[], str], cure: str, fatal: bool = True) -> bool:
-    try:
-        text = check()
-    except UserError as error:
-        return report(name, "refused", str(error), fatal)
-    except Exception as error:
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        return report(name, reason, TORCHAO_CURE if "torchao" in reason else cure, fatal)
-    return report(name, text)
-
-
-def run(variables: dict[str, Any], gpus: int) -> None:
+def run(variables: Mapping[str, object], num_gpus: int) -> None:
+    """The entry point of a rank's process. `variables` are RANK and its like, and `num_gpus` is nvidia-smi's count."""
     os.environ.update({name: str(value) for name, value in variables.items()})
-    if not (check_packages() and check_gpus(gpus) and check_work()):
+    passed = check_packages() and check_gpus(num_gpus) and check_training()
+    if not passed:
         raise SystemExit(1)
 
 
-def check_packages() -> bool:
-    def load(name: str) -> Callable[[], str]:
-        return lambda: supported(name, str(importlib.import_module(name).__version__))
+def report(name: str, text: str, fix: str | None = None, fatal: bool = True) -> bool:
+    """Print a finding. With a `fix` it is a failure, or a warning if not `fatal`. Returns False for a failure.
 
-    if not attempt("torch", load("torch"), TORCH_CURE):
-        return False  # the others would only repeat it
-    found = [attempt(name, load(name), INSTALL_CURE) for name in ("deepspeed", "transformers", "peft", "datasets")]
+    Any rank prints its failures, but only local rank 0 prints the rest.
+    """
+    if not fix:
+        status = "ok"
+    elif fatal:
+        status = "FAIL"
+    else:
+        status = "warn"
+
+    local_rank = os.environ.get("LOCAL_RANK", "0")
+    line = f"{status:{STATUS_WIDTH}}{name:{NAME_WIDTH}}{text}"
+    if local_rank != "0":
+        line += f" (rank {local_rank})"
+    if fix:
+        line += "\n" + " " * (STATUS_WIDTH + NAME_WIDTH) + fix
+    if local_rank == "0" or status == "FAIL":
+        print(line, flush=True)
+    return status != "FAIL"
+
+
+def run_check(name: str, check: Check, fix: str, fatal: bool = True) -> bool:
+    """Report what the check returns, or what it raises. Returns False for a failure."""
+    try:
+        text = check()
+    except UserError as error:  # its message names its own fix
+        return report(name, "refused", str(error), fatal)
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line}"
+        return report(name, reason, TORCHAO_FIX if "torchao" in reason else fix, fatal)
+    return report(name, text)
+
+
+def check_packages() -> bool:
+    if not check_import("torch", TORCH_FIX):
+        return False  # the other imports would only repeat its error
+    results = [check_import(name, INSTALL_FIX) for name in ("deepspeed", "transformers", "peft", "datasets")]
     # Transformers imports these two whenever they are installed, so a broken one stops every run.
     for name in ("torchvision", "torchao"):
         if is_installed(name):
-            found.append(attempt(name, load(name), f"It does not match this torch. Run: pip uninstall {name}"))
+            results.append(check_import(name, f"It does not match this torch. Run: pip uninstall {name}"))
     if is_installed("bitsandbytes"):
-        cure = "Only quantization_bit needs it. Upgrade it, or set BNB_CUDA_VERSION to a CUDA that it was built for."
-        attempt("bitsandbytes", quantise, cure, fatal=False)
-    return all(found)
+        run_check("bitsandbytes", try_quantization, BNB_FIX, fatal=False)
+    return all(results)
 
 
-def supported(name: str, found: str) -> str:
-    """Another trainer in the same Python may have put its own versions in the place of ours."""
+def check_import(package: str, fix: str) -> bool:
+    return run_check(package, partial(import_supported_version, package), fix)
+
+
+def import_supported_version(package: str) -> str:
+    """Returns the version. Installing another trainer in the same environment may have replaced ours."""
+    installed = str(importlib.import_module(package).__version__)
+    if not is_installed("zeroloop"):  # a bare checkout has no metadata to compare with
+        return installed
+
     from packaging.requirements import Requirement
 
-    for wanted in map(Requirement, (is_installed("zeroloop") and requires("zeroloop")) or ()):
-        if wanted.name == name and not wanted.marker and not wanted.specifier.contains(found, prereleases=True):
-            raise ImportError(f"this is {found}, and zeroloop needs {wanted}")
-    return found
+    for line in requires("zeroloop") or ():
+        requirement = Requirement(line)
+        applies = requirement.name == package and not requirement.marker  # an extra's requirement has a marker
+        if applies and not requirement.specifier.contains(installed, prereleases=True):
+            raise ImportError(f"this is {installed}, and zeroloop needs {requirement}")
+    return installed
 
 
-def is_installed(name: str) -> bool:
+def is_installed(package: str) -> bool:
     try:
-        return bool(version(name))
+        return bool(version(package))
     except PackageNotFoundError:
         return False
 
 
-def quantise() -> str:
+def try_quantization() -> str:
+    """bitsandbytes imports even without a library for this CUDA, and fails only when it is used."""
     import bitsandbytes
     import torch
 
@@ -89,129 +121,59 @@ def quantise() -> str:
     return str(bitsandbytes.__version__)
 
 
-def check_gpus(shown: int) -> bool:
-    """`shown` is the count of nvidia-smi."""
+def check_gpus(num_gpus: int) -> bool:
+    """`num_gpus` is nvidia-smi's count."""
     import torch
 
     if not torch.cuda.is_available():
-        build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
-        if shown:
-            cure = "Update the driver, or install a torch for its CUDA." if torch.version.cuda else TORCH_CURE
-            return report("GPU", f"nvidia-smi shows {shown}, but torch, {build}, sees none", cure)
-        cure = "Training will use the CPU. If there is a GPU, check nvidia-smi, CUDA_VISIBLE_DEVICES and --gpus all."
-        return report("GPU", f"none; torch is {build}, for {platform.machine()}", cure, fatal=False)
-    report(
-        "CUDA",
-        f"{torch.version.cuda}, GPUs: {torch.cuda.device_count()}, kernels: {' '.join(torch.cuda.get_arch_list())}",
-    )
-    number = min(int(os.environ["LOCAL_RANK"]), torch.cuda.device_count() - 1)
+        return report_no_cuda(num_gpus, torch.version.cuda)
 
-    def launch() -> str:
-        card = torch.cuda.get_device_properties(number)
-        torch.cuda.set_device(number)
-        torch.ones(8, device="cuda").add(1).sum().item()  # the list of kernels cannot say which newer GPUs run them
-        free, total = (each / GIB for each in torch.cuda.mem_get_info())
-        memory = (
-            f"{total:.1f} GiB unified with the host's" if card.is_integrated else f"{free:.1f} of {total:.1f} GiB free"
-        )
-        return f"{card.name}, sm_{card.major}{card.minor}, {memory}"
-
-    if not attempt("GPU", launch, f"If it is not full, this torch has no kernels for it. {TORCH_CURE}"):
+    architectures = " ".join(torch.cuda.get_arch_list())
+    report("CUDA", f"{torch.version.cuda}, GPUs: {torch.cuda.device_count()}, kernels: {architectures}")
+    if not run_check("GPU", try_kernel_launch, f"If it is not full, this torch has no kernels for it. {TORCH_FIX}"):
         return False
-    bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return report("bf16", "yes" if bf16 else "no", None if bf16 else "Training will use fp16.", fatal=False)
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return report("bf16", "yes")
+    return report("bf16", "no", "Training will use fp16.", fatal=False)
 
 
-def check_work() -> bool:
-    work = Work()
+def report_no_cuda(num_gpus: int, cuda_version: str | None) -> bool:
+    """Torch sees no GPU. That is a failure only if nvidia-smi does see one."""
+    build = f"built for CUDA {cuda_version}" if cuda_version else "built without CUDA"
+    if not num_gpus:
+        return report("GPU", f"none; torch is {build}, for {platform.machine()}", NO_GPU_FIX, fatal=False)
+    fix = "Update the driver, or install a torch for its CUDA." if cuda_version else TORCH_FIX
+    return report("GPU", f"nvidia-smi shows {num_gpus}, but torch, {build}, sees none", fix)
+
+
+def try_kernel_launch() -> str:
+    """Select this rank's GPU and run a kernel, since torch's list of architectures cannot say which newer ones work."""
+    import torch
+
+    index = min(int(os.environ["LOCAL_RANK"]), torch.cuda.device_count() - 1)
+    gpu = torch.cuda.get_device_properties(index)
+    torch.cuda.set_device(index)
+    torch.ones(8, device="cuda").add(1).sum().item()
+
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    if gpu.is_integrated:
+        memory = f"{total_bytes / GIB:.1f} GiB unified with the host's"
+    else:
+        memory = f"{free_bytes / GIB:.1f} of {total_bytes / GIB:.1f} GiB free"
+    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {memory}"
+
+
+def check_training() -> bool:
+    """Each check builds on those before it, so the first failure ends them."""
+    from zeroloop.tools.smoke_test import SmokeTest
+
+    smoke_test = SmokeTest()
     checks = [
-        ("matrix product", work.multiply, TORCH_CURE),
-        ("attention", work.attend, TORCH_CURE),
-        ("rendezvous", work.connect, NETWORK_CURE),
-        *[("all-reduce", work.reduce, NCCL_CURE)] * (os.environ["WORLD_SIZE"] != "1"),
-        ("engine step", work.step, INSTALL_CURE),
+        ("matrix product", smoke_test.time_matmul, TORCH_FIX),
+        ("attention", smoke_test.time_attention, TORCH_FIX),
+        ("rendezvous", smoke_test.join_ranks, NETWORK_CURE),
     ]
-    return all(attempt(*check) for check in checks)
-
-
-class Work:
-    def __init__(self) -> None:
-        import torch
-
-        from zeroloop.model.device import DTYPES, choose_precision
-
-        self.gpu = torch.cuda.is_available()
-        self.device = torch.device("cuda", torch.cuda.current_device()) if self.gpu else torch.device("cpu")
-        self.precision: Any = choose_precision("auto", self.device)
-        self.dtype = DTYPES[self.precision]
-
-    def seconds(self, action: Callable[[], Any]) -> float:
-        """The best of three, since the first loads kernels. Reading the result waits for the device."""
-        times = []
-        for _ in range(3):
-            start = time.perf_counter()
-            action().flatten()[0].item()
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    def multiply(self) -> str:
-        from zeroloop.model.device import measure_flops
-
-        return f"{measure_flops(self.device, self.dtype) / 1e12:.3g} TFLOP/s in {self.precision}"
-
-    def attend(self) -> str:
-        import torch
-
-        heads, tokens, size = (16, 8192, 128) if self.gpu else (2, 512, 64)
-        x = torch.randn(1, heads, tokens, size, device=self.device, dtype=self.dtype, requires_grad=True)
-        attention = torch.nn.functional.scaled_dot_product_attention
-        seconds = self.seconds(lambda: torch.autograd.grad(attention(x, x, x, is_causal=True).sum(), x)[0])
-        rate = 6 * heads * size * tokens**2 / seconds
-        return f"{seconds * 1e3:.1f} ms for {tokens:,} tokens, forward and back: {rate / 1e12:.3g} TFLOP/s"
-
-    def connect(self) -> str:
-        from zeroloop.config.verbosity import silence_libraries
-        from zeroloop.distributed.context import DistContext
-
-        silence_libraries()
-        self.ranks = DistContext.from_environment()
-        project.shipped("train").init_distributed(self.ranks)
-        return f"ranks: {self.ranks.world_size}, nodes: {len(self.ranks.nodes)}"
-
-    def reduce(self) -> str:
-        import torch
-
-        count, gpu = self.ranks.world_size, all(self.ranks.all_gather_object(self.gpu))
-        x = torch.empty(2**25 if gpu else 2**20, device=self.device)
-        seconds = self.seconds(lambda: (torch.distributed.all_reduce(x.fill_(1)), x)[1])
-        if not (x == count).all():
-            raise UserError("The sum came out wrong. Set NCCL_P2P_DISABLE=1, and check the IOMMU and the driver.")
-        rate = 2 * (count - 1) / count * x.nbytes * 8 / seconds
-        return f"{seconds * 1e3:.1f} ms for {x.nbytes // 2**20} MiB: {rate / 1e9:.3g} Gbit/s"
-
-    def step(self) -> str:
-        """LoRA on a tiny Llama, so that Transformers and PEFT meet what is installed beside them."""
-        import deepspeed
-        import torch
-        from peft import LoraConfig, get_peft_model
-        from transformers import AutoModelForCausalLM, LlamaConfig
-
-        sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-        model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=1, **sizes), dtype=self.dtype)
-        model = get_peft_model(model, LoraConfig(target_modules="all-linear"), autocast_adapter_dtype=False)
-        optimizer = torch.optim.AdamW([each for each in model.to(self.device).parameters() if each.requires_grad], 0.01)
-        zero1 = SHIPPED_PROJECT / "ds_configs" / "zero1.json"
-        config = project.shipped("model_setup").build_ds_config(zero1, Settings(precision=self.precision))
-        config["zero_optimization"]["reduce_bucket_size"] = 2**16
-        config["fp16"]["initial_scale_power"] = 4
-        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-        ids = torch.arange(32, device=self.device)[None]
-        before = engine(input_ids=ids, labels=ids).loss
-        engine.backward(before, scale_wrt_gas=False)
-        engine.step()
-        after = engine(input_ids=ids, labels=ids).loss
-        self.ranks.all_gather_object(None)  # the first rank holds the rendezvous, and must not leave early
-        torch.distributed.destroy_process_group()
-        if not after < before:
-            raise ArithmeticError(f"the loss went from {before.item():.3f} to {after.item():.3f}")
-        return f"ZeRO-1 with LoRA in {self.precision}: the loss fell from {before.item():.3f} to {after.item():.3f}"
+    if os.environ["WORLD_SIZE"] != "1":
+        checks.append(("all-reduce", smoke_test.time_all_reduce, NCCL_FIX))
+    checks.append(("engine step", smoke_test.take_engine_step, INSTALL_FIX))
+    return all(run_check(name, check, fix) for name, check, fix in checks)

@@ -1,152 +1,179 @@
-"""Write a run or a checkpoint as safetensors that from_pretrained opens. It needs no GPU."""
+"""`zeroloop export`: write a run or a checkpoint as safetensors that from_pretrained opens. It needs no GPU."""
 
 import json
 import os
-import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import torch
-from peft import PeftConfig, get_peft_model_state_dict, load_peft_weights
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
-from zeroloop.checkpointing import atomic
+from zeroloop.checkpointing.atomic import commit_folder, draft_folder
 from zeroloop.checkpointing.manifest import FORMAT
-from zeroloop.config import UserError, print_rank0
+from zeroloop.config import Settings, UserError, print_rank0
 from zeroloop.config.verbosity import silence_libraries
 from zeroloop.dataset.chat.template import install_template
+from zeroloop.model import adapters
 from zeroloop.model.device import DTYPES
-from zeroloop.model.generation import load_config, load_tokenizer, with_saved_adapter
+from zeroloop.model.inference import load_config, load_tokenizer
 from zeroloop.model.loading import auto_class, explain_failure, from_pretrained
-from zeroloop.tools import export_weights as weights
-from zeroloop.tools import saved_model as trained
+from zeroloop.model.saving import fix_safetensors_modes
+from zeroloop.tools import export_weights
+from zeroloop.tools.export_shards import SAFETENSORS_METADATA, write_shards
 from zeroloop.tools.flags import Parser
-from zeroloop.tools.saved_model import Trained
+from zeroloop.tools.saved_model import EXPORT_RECORD, SavedModel, add_model_arguments, open_saved_model
+
+DESCRIPTION = "Write a run or a checkpoint as safetensors that from_pretrained opens. It needs no GPU."
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("export", __doc__)
-    trained.add_flags(parser)
-    parser.add_argument("target", type=Path, help="A new folder.")
-    parser.add_argument("--merge", action="store_true", help="Add the adapter to its base, and write a whole model.")
-    parser.add_argument("--dtype", choices=DTYPES, help="Default: the base model's; for an adapter, fp32.")
-    options = parser.parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     target = options.target.expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{options.target} exists, and is left as it is. Name a new folder.")
     silence_libraries()
-    source = trained.find(options)
+    source = open_saved_model(options)
     export(source, target, options.merge, DTYPES.get(options.dtype))
-    kind = ("merged model" if options.merge else "adapter") if source.is_adapter else "model"
-    size = sum(path.stat().st_size for path in target.iterdir())
-    print_rank0(f"Wrote the {kind} of {source.name} to {options.target} ({size / 2**20:,.1f} MiB).")
-    if kind == "merged model" and not options.dtype:
-        dtype = json.loads((target / "config.json").read_text())["dtype"]
-        if dtype != "float32":
-            print_rank0(
-                f"It is rounded to {dtype}, as its base is, which can change an answer. --dtype fp32 keeps it exact."
-            )
+
+    if not source.is_adapter:
+        kind = "model"
+    elif options.merge:
+        kind = "merged model"
+    else:
+        kind = "adapter"
+    size_mib = sum(file.stat().st_size for file in target.iterdir()) / 2**20
+    print_rank0(f"Wrote the {kind} of {source.name} to {options.target} ({size_mib:,.1f} MiB).")
+    if source.is_adapter and options.merge and not options.dtype:
+        warn_if_merge_was_rounded(target)
+
+
+def build_parser() -> Parser:
+    parser = Parser("export", DESCRIPTION)
+    add_model_arguments(parser)
+    parser.add_argument("target", type=Path, help="A new folder.")
+    parser.add_argument("--merge", action="store_true", help="Merge the adapter into its base model, and write that.")
+    parser.add_argument("--dtype", choices=DTYPES, help="Default: the base model's; for an adapter, fp32.")
+    return parser
+
+
+def warn_if_merge_was_rounded(target: Path) -> None:
+    dtype = json.loads((target / "config.json").read_text())["dtype"]
+    if dtype != "float32":
+        print_rank0(
+            f"It is rounded to {dtype}, like its base model, which can change an answer. --dtype fp32 keeps it exact."
+        )
 
 
 @contextmanager
-def as_folder(source: Trained) -> Iterator[str]:
-    """What from_pretrained opens. A checkpoint is exported for the while."""
-    with tempfile.TemporaryDirectory(prefix="zeroloop-") as place:
-        if source.checkpoint:
-            export(source, Path(place, "model"), merge=False, dtype=DTYPES.get(source.settings.precision))
-        yield str(Path(place, "model")) if source.checkpoint else source.name
+def as_pretrained(source: SavedModel) -> Iterator[str]:
+    """A name that from_pretrained opens. For a checkpoint, that is a temporary export."""
+    if not source.checkpoint:
+        yield source.name
+        return
+    with tempfile.TemporaryDirectory(prefix="zeroloop-") as temporary:
+        target = Path(temporary, "model")
+        export(source, target, merge=False, dtype=DTYPES.get(source.settings.precision))
+        yield str(target)
 
 
-def export(source: Trained, target: Path, merge: bool, dtype: torch.dtype | None) -> None:
-    """The folder appears by one rename, so it is whole if it exists."""
+def export(source: SavedModel, target: Path, merge: bool, dtype: torch.dtype | None) -> None:
+    """`target` appears by one rename, so it is complete if it exists."""
+    draft = target.parent / f".{target.name}-{uuid.uuid4().hex[:8]}"  # unique, so that two exports cannot collide
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as place:
-            draft = Path(place, "draft")
-            draft.mkdir()
+        with draft_folder(draft):
             write_tokenizer(source, draft)
             if source.is_adapter and not merge:
                 write_adapter(source, draft, dtype or torch.float32)
             else:
                 write_model(source, draft, dtype)
-            origin = {"format": FORMAT, "identity": source.record.get("identity", {})}
-            (draft / trained.ORIGIN).write_text(json.dumps(origin, indent=1) + "\n")
-            for path in draft.glob("*.safetensors"):  # the library makes them readable by their owner alone
-                shutil.copymode(draft / trained.ORIGIN, path)
-            for path in (*draft.iterdir(), draft):
-                atomic.fsync(path)
-            draft.replace(target)
+            record = {"format": FORMAT, "identity": source.record["identity"]}
+            (draft / EXPORT_RECORD).write_text(json.dumps(record, indent=1) + "\n")
+            fix_safetensors_modes(draft, like=draft / EXPORT_RECORD)
+            commit_folder(draft, target)
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {target}: {error}. Make room, or choose another place.") from None
+        raise UserError(f"Cannot write {target}: {error}. Free some disk space, or choose another folder.") from None
 
 
-def write_tokenizer(source: Trained, target: Path) -> None:
-    settings = source.settings
-    if source.checkpoint:
-        tokenizer = source.model_setup().load_tokenizer(settings)
+def write_tokenizer(source: SavedModel, folder: Path) -> None:
+    if source.checkpoint:  # it holds no tokenizer, so load one as its training did
+        tokenizer = source.import_model_setup().load_tokenizer(source.settings)
     else:
-        tokenizer = load_tokenizer(source.name, settings)
-    tokenizer.chat_template = source.template or tokenizer.chat_template
-    install_template(tokenizer, settings)
-    tokenizer.save_pretrained(target)
+        tokenizer = load_tokenizer(source.name, source.settings)
+    tokenizer.chat_template = source.chat_template or tokenizer.chat_template
+    install_template(tokenizer, source.settings)  # --chat_template, or the built-in one if there is none
+    tokenizer.save_pretrained(folder)
 
 
-def write_adapter(source: Trained, target: Path, dtype: torch.dtype) -> None:
-    base = source.settings.model_name_or_path
+def write_adapter(source: SavedModel, folder: Path, dtype: torch.dtype) -> None:
+    base_name = source.settings.model_name_or_path
     if source.checkpoint:
-        model = with_adapter(source, load(base, source, empty=True))
-        config, tensors = model.active_peft_config, get_peft_model_state_dict(model, save_embedding_layers=False)
+        model = add_trained_adapter(build_on_meta_device(base_name, source.settings), source)
+        adapter_config = model.active_peft_config
+        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
     else:
-        config, tensors = PeftConfig.from_pretrained(source.name), load_peft_weights(source.name, "cpu")
-    config.base_model_name_or_path, config.inference_mode = os.path.abspath(base) if Path(base).is_dir() else base, True
-    config.save_pretrained(target)
-    cast = {
-        name: each.to(dtype if each.is_floating_point() else each.dtype, copy=True) for name, each in tensors.items()
+        adapter_config = adapters.read_adapter_config(source.name)
+        tensors = adapters.read_adapter_weights(source.name)
+
+    adapter_config.base_model_name_or_path = os.path.abspath(base_name) if Path(base_name).is_dir() else base_name
+    adapter_config.inference_mode = True
+    adapter_config.save_pretrained(folder)
+    # Copied even if the dtype stays, since safetensors refuses tensors that share memory.
+    copies = {
+        name: tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+        for name, tensor in tensors.items()
     }
-    save_file(cast, target / "adapter_model.safetensors", {"format": "pt"})
+    save_file(copies, folder / adapters.ADAPTER_WEIGHTS, SAFETENSORS_METADATA)
 
 
 @torch.no_grad()
-def write_model(source: Trained, target: Path, dtype: torch.dtype | None) -> None:
+def write_model(source: SavedModel, folder: Path, dtype: torch.dtype | None) -> None:
+    """A whole model: one that was trained in full, or the base model with the adapter merged."""
     settings = source.settings
-    model = load(settings.model_name_or_path if source.checkpoint or source.is_adapter else source.name, source)
+    needs_base_model = source.checkpoint or source.is_adapter
+    model = load_memory_mapped(settings.model_name_or_path if needs_base_model else source.name, settings)
     dtype = dtype or model.dtype
     if source.is_adapter:
-        rounded_from = DTYPES.get(settings.precision, model.dtype) if settings.quantization_bit else None
-        tensors = weights.merged_tensors(with_adapter(source, model), rounded_from)
+        quantized_from = DTYPES.get(settings.precision, model.dtype) if settings.quantization_bit else None
+        tensors = export_weights.merged_tensors(add_trained_adapter(model, source), quantized_from)
+    elif source.checkpoint:
+        tensors = export_weights.checkpoint_tensors(model, source.checkpoint)
     else:
-        tensors = weights.trained_tensors(model, source.checkpoint)
-    weights.write_shards(model, tensors, dtype, target)
-    model.config.dtype, model.config.architectures = dtype, [type(model).__name__]
-    model.config.save_pretrained(target)
-    model.generation_config.to_json_file(target / "generation_config.json")
-    if model._auto_class:  # it has code of its own, which its config names
-        custom_object_save(model, target)
+        tensors = export_weights.model_tensors(model)
+    write_shards(model, tensors, dtype, folder)
+
+    # The config comes after the weights, since merging may untie the embeddings.
+    model.config.dtype = dtype
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    if model._auto_class:  # a model with remote code, whose config names those files
+        custom_object_save(model, folder)
 
 
-def load(name: str, source: Trained, empty: bool = False) -> Any:
-    """In the dtype of its files, which Transformers then maps rather than reads. An `empty` one has only shapes."""
-    trust = {"trust_remote_code": source.settings.trust_remote_code}
-    config = load_config(name, source.settings)
+def load_memory_mapped(name: str, settings: Settings) -> PreTrainedModel:
+    """Load in the dtype of the files, so that Transformers maps them instead of reading them into memory."""
+    model_config = load_config(name, settings)
     with explain_failure(name, "weights"):
-        if not empty:
-            return from_pretrained(name, config, dtype="auto", **trust)
-        with torch.device("meta"):
-            return auto_class(config).from_config(config, **trust)
+        return from_pretrained(name, model_config, dtype="auto", trust_remote_code=settings.trust_remote_code)
 
 
-def with_adapter(source: Trained, base: Any) -> Any:
-    """The base in PEFT's wrapper, with the trained weights in fp32."""
+def build_on_meta_device(name: str, settings: Settings) -> PreTrainedModel:
+    model_config = load_config(name, settings)
+    with explain_failure(name, "weights"), torch.device("meta"):
+        return auto_class(model_config).from_config(model_config, trust_remote_code=settings.trust_remote_code)
+
+
+def add_trained_adapter(base_model: PreTrainedModel, source: SavedModel) -> PeftModel:
+    """The base model in PEFT's wrapper, with the trained weights in fp32."""
     if not source.checkpoint:
-        return with_saved_adapter(base, source.name, torch_device="cpu")
-    model = source.model_setup().add_adapters(base, SimpleNamespace(**vars(source.settings) | {"precision": "fp32"}))
-    index = weights.index_of(source.checkpoint, model)
-    tensors = {name: index.read(name) for name in index.shapes} | weights.buffers_of(source.checkpoint)
-    model.load_state_dict(tensors, strict=False, assign=True)
+        return adapters.attach_adapter(base_model, source.name, device="cpu")
+    model = source.import_model_setup().add_adapters(base_model, source.settings.with_values(precision="fp32"))
+    export_weights.load_checkpoint_weights(model, source.checkpoint)
     return model

@@ -1,28 +1,36 @@
-"""The tools' own flags, whose mistakes read like those in a setting."""
+"""The subcommands' argument parser. A bad flag raises UserError, as a bad setting does."""
 
 import argparse
 import math
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from zeroloop.config import UserError
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
-        # An abbreviation would stop working on the day that a similar flag is added.
+        # An abbreviated flag would stop working as soon as a similar flag is added.
         super().__init__(f"zeroloop {command}", description=description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
-    def add_number(self, flag: str, kind: type, least: float, default: float | None, help: str) -> None:
-        def read(text: str) -> Any:
-            try:
-                if least <= (value := kind(text)) < math.inf:
-                    return value
-            except ValueError:
-                pass
-            raise argparse.ArgumentTypeError(f"{text} is not a {'whole ' * (kind is int)}number of at least {least}")
+    def add_number(
+        self, flag: str, number_type: type[int] | type[float], minimum: float, default: float | None, help: str
+    ) -> None:
+        """Add a flag that takes a finite number of at least `minimum`."""
+        expected = "whole number" if number_type is int else "number"
 
-        shown = "" if default is None else f" Default: {default}."
-        self.add_argument(flag, type=read, default=default, metavar="N", help=help + shown)
+        def parse(text: str) -> float:
+            error = argparse.ArgumentTypeError(f"{text} is not a {expected} of at least {minimum}")
+            try:
+                value = number_type(text)
+            except ValueError:
+                raise error from None
+            if not minimum <= value < math.inf:  # this also refuses NaN
+                raise error
+            return value
+
+        if default is not None:
+            help += f" Default: {default}."
+        self.add_argument(flag, type=parse, default=default, metavar="N", help=help)

@@ -1,8 +1,8 @@
-"""Answer one prompt, or chat, in the template that the model was trained with."""
+"""`zeroloop generate`: answer one prompt, or chat, in the chat template that the model was trained with."""
 
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from transformers import TextStreamer
@@ -11,69 +11,100 @@ from zeroloop.config import UserError
 from zeroloop.config.verbosity import silence_libraries
 from zeroloop.dataset.chat.template import LAST, said
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
-from zeroloop.dataset.formats import Conversation
+from zeroloop.dataset.formats import Conversation, Message
 from zeroloop.dataset.image_placeholders import PLACEHOLDER
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.record import BadRow
-from zeroloop.model.generation import complete, load_saved, load_tokenizer
-from zeroloop.tools import saved_model as trained
-from zeroloop.tools.export import as_folder
+from zeroloop.model.generation import generate_answers
+from zeroloop.model.inference import load_model, load_tokenizer
+from zeroloop.model.loading import HFModel
+from zeroloop.tools.export import as_pretrained
 from zeroloop.tools.flags import Parser
+from zeroloop.tools.saved_model import add_model_arguments, open_saved_model
+
+DESCRIPTION = "Answer one prompt, or chat, in the chat template that the model was trained with."
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("generate", __doc__)
-    trained.add_flags(parser)
-    parser.add_argument("--prompt", help="Answer this, and end. Without it, each line of input is a turn of one chat.")
-    parser.add_argument("--system", help="A system message.")
-    parser.add_argument("--image", action="append", default=[], help="Show this with the first question. Repeatable.")
-    parser.add_number("--max_new_tokens", int, 1, 512, "The longest answer.")
-    parser.add_number("--temperature", float, 0, 0.0, "Sample at this temperature; 0 takes the likeliest token.")
-    parser.add_number("--seed", int, 0, None, "Makes sampling repeatable.")
-    options = parser.parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     if options.prompt is not None and not options.prompt.strip():
         raise UserError("--prompt is empty. Give a question, or leave the flag out to chat.")
     silence_libraries()
-    source = trained.find(options)
-    with as_folder(source) as name:
-        encoder = ChatTokenizer(load_tokenizer(name, source.settings), source.settings)
-        source.settings.precision = "auto"  # a run in bf16 would crawl on most CPUs
-        chat(load_saved(name, source.settings), encoder, options)
+    source = open_saved_model(options)
+    with as_pretrained(source) as name:
+        settings = source.settings.with_values(precision="auto")  # training's bf16 would be very slow on most CPUs
+        chat_tokenizer = ChatTokenizer(load_tokenizer(name, settings), settings)
+        chat(load_model(name, settings), chat_tokenizer, options)
 
 
-def chat(model: Any, encoder: ChatTokenizer, options: Any) -> None:
-    torch.manual_seed(torch.seed() if options.seed is None else options.seed % 2**64)
-    how: dict[str, Any] = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
-    how["streamer"] = TextStreamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
+def build_parser() -> Parser:
+    parser = Parser("generate", DESCRIPTION)
+    add_model_arguments(parser)
+    parser.add_argument("--prompt", help="Answer this, and exit. Without it, each line of input is a turn of one chat.")
+    parser.add_argument("--system", help="A system message.")
+    parser.add_argument("--image", action="append", default=[], help="An image for the first question. Repeatable.")
+    parser.add_number("--max_new_tokens", int, 1, 512, "The most tokens in an answer.")
+    parser.add_number("--temperature", float, 0, 0.0, "The sampling temperature; 0 is greedy decoding.")
+    parser.add_number("--seed", int, 0, None, "Makes sampling repeatable.")
+    return parser
+
+
+def chat(model: HFModel, chat_tokenizer: ChatTokenizer, options: Namespace) -> None:
+    """Answer --prompt, or else each line of input. The streamer prints the answers."""
+    if options.seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(options.seed % 2**64)  # torch takes no larger seed
+    tokenizer = chat_tokenizer.tokenizer
+    generate_options = {"streamer": TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)}
+    if options.temperature:
+        generate_options |= {"do_sample": True, "temperature": options.temperature}
+
     messages = [said("system", options.system)] if options.system else []
-    images = options.image
-    for question in [options.prompt] if options.prompt else typed_lines():
-        if images and PLACEHOLDER not in question:
-            question = PLACEHOLDER * len(images) + question
-        messages.append(said("user", question, images=images) if images else said("user", question))
-        images, (prompt, how["pictures"]) = [], prompt_of(messages, encoder)
-        (answer,) = complete(model, encoder.tokenizer, [prompt], encoder.stop_ids, options.max_new_tokens, **how)
+    questions = [options.prompt] if options.prompt else read_questions()
+    for turn, question in enumerate(questions):
+        image_files = options.image if turn == 0 else []
+        messages.append(user_message(question, image_files))
+        prompt, images = tokenize_prompt(messages, chat_tokenizer)
+        (answer,) = generate_answers(
+            model, tokenizer, [prompt], chat_tokenizer.stop_ids, options.max_new_tokens, images, **generate_options
+        )
         messages.append(said("assistant", answer.strip()))
 
 
-def prompt_of(messages: list[dict[str, Any]], encoder: ChatTokenizer) -> tuple[list[int], list[ImageRef]]:
-    """The very tokens and images that would precede an answer in training. It teaches `encoder` what ends one."""
-    weighted = [message | {"weight": 1} for message in (*messages, LAST)]
+def user_message(question: str, image_files: list[str]) -> Message:
+    """The images go where the question says <image>, or else before it."""
+    if not image_files:
+        return said("user", question)
+    if PLACEHOLDER not in question:
+        question = PLACEHOLDER * len(image_files) + question
+    return said("user", question, images=image_files)
+
+
+def tokenize_prompt(messages: list[Message], chat_tokenizer: ChatTokenizer) -> tuple[list[int], list[ImageRef]]:
+    """Exactly the tokens and images that would precede the next answer in training.
+
+    So it tokenizes the conversation with a dummy answer, and cuts that off. As a side effect, the token that ends the
+    answer enters `chat_tokenizer.stop_ids`.
+    """
+    with_dummy_answer = [message | {"weight": 1} for message in (*messages, LAST)]
     try:
-        rendered = encoder.render(Conversation(weighted, [], lambda _: None))
-        input_ids, answers = encoder.tokenize(rendered)
+        rendered = chat_tokenizer.render(Conversation(with_dummy_answer, [], lambda _: None))
+        input_ids, answer_spans = chat_tokenizer.tokenize(rendered)
     except BadRow as error:
         raise UserError(f"Cannot make a prompt of this: {error}") from None
-    return input_ids[: answers[-1].start].tolist(), rendered.images
+    return input_ids[: answer_spans[-1].start].tolist(), rendered.images
 
 
-def typed_lines() -> Iterator[str]:
-    if terminal := sys.stdin.isatty():
-        print("Type a message, and Enter. Ctrl-D ends the chat.")
+def read_questions() -> Iterator[str]:
+    """The lines of standard input that are not blank."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        print("Type a message and press Enter. Ctrl-D ends the chat.")
     while True:
         try:
-            line = input("\n> " if terminal else "")
+            line = input("\n> " if interactive else "").strip()
         except EOFError:
             return
-        if line.strip():
-            yield line.strip()
+        if line:
+            yield line

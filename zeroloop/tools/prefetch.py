@@ -1,4 +1,4 @@
-"""Fetch a job's model and datasets, so that it then trains with HF_HUB_OFFLINE=1. Nothing here imports torch.
+"""Download a job's model and datasets, so that it then trains with HF_HUB_OFFLINE=1. Nothing here imports torch.
 
 zeroloop prefetch [recipe.yaml] [--setting value ...]
 """
@@ -18,60 +18,93 @@ from zeroloop.dataset.sources import find_sources
 from zeroloop.run.identity import WEIGHTS
 from zeroloop.tools import cli, project
 
-# Configs, tokenizers, templates and remote code. A repository often holds its weights in several more formats.
+# Configs, tokenizers, templates and remote code. Weights are named one by one, since a repository often has them in
+# several formats.
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 
 
 def main(arguments: Sequence[str]) -> None:
-    settings = read_settings(with_own_settings(arguments), arguments, project.root() / "recipes" / "quickstart.yaml")
-    print_rank0(f"model  {fetch_model(settings.model_name_or_path, weights=not settings.random_weights)}")
-    for names, held_out in ((settings.dataset, False), (settings.eval_dataset, True)):
-        for name in names:
-            # Finding a dataset on the Hub downloads and prepares it, just as training would.
-            print_rank0(f"data   {', '.join(source.label for source in find_sources(name, settings, held_out))}")
-    print_rank0("All is here. Training now works with HF_HUB_OFFLINE=1, given the same Hugging Face cache.")
+    quick_start = project.root() / "recipes" / "quickstart.yaml"
+    settings = read_settings(permissive_settings_class(arguments), arguments, quick_start)
+    model_folder = fetch_model(settings.model_name_or_path, with_weights=not settings.random_weights)
+    print_rank0(f"model  {model_folder}")
+    for name in settings.dataset:
+        fetch_dataset(name, settings, is_eval=False)
+    for name in settings.eval_dataset:
+        fetch_dataset(name, settings, is_eval=True)
+    print_rank0("Everything is downloaded. With the same Hugging Face cache, training works with HF_HUB_OFFLINE=1.")
 
 
-def with_own_settings(arguments: Sequence[str]) -> type[Settings]:
-    """A train.py may add settings, but importing it takes torch. So any that is unknown here is let through."""
+def permissive_settings_class(arguments: Sequence[str]) -> type[Settings]:
+    """Settings, plus a field for every unknown flag or recipe key.
+
+    The user's train.py may add settings, but importing it to find out would import torch.
+    """
     recipe, flags = split_arguments(arguments)
-    try:
-        content = yaml.load(read_text(recipe, "recipe"), yaml.BaseLoader) if recipe else {}
-    except yaml.YAMLError:
-        content = {}  # read_settings says what is wrong with it
-    keys = [key.strip().lower().replace("-", "_") for key in content] if isinstance(content, dict) else []
-    unknown = {name for name in (*keys, *flags) if name.isidentifier()} - {"help", *(f.name for f in fields(Settings))}
+    given = {name for name in (*recipe_keys(recipe), *flags) if name.isidentifier()}
+    known = {"help", *(field.name for field in fields(Settings))}
+    unknown = sorted(given - known)
     if unknown:
-        notice(f"Left for train.py to read: {', '.join(sorted(unknown))}.")
-    return make_dataclass("Own", [(name, str | tuple[str, ...] | bool, "") for name in unknown], bases=(Settings,))
+        notice(f"Unknown settings, left for train.py to read: {', '.join(unknown)}.")
+    extra_fields = [(name, str | tuple[str, ...] | bool, "") for name in unknown]
+    return make_dataclass("PermissiveSettings", extra_fields, bases=(Settings,))
 
 
-def fetch_model(name: str, weights: bool) -> Path:
-    import huggingface_hub
+def recipe_keys(recipe: str | None) -> list[str]:
+    """A malformed recipe has none. `read_settings` will say what is wrong with it."""
+    if not recipe:
+        return []
+    try:
+        content = yaml.load(read_text(recipe, "recipe"), yaml.BaseLoader)
+    except yaml.YAMLError:
+        return []
+    if not isinstance(content, dict):
+        return []
+    return [key.strip().lower().replace("-", "_") for key in content]
 
-    def fetch(patterns: list[str]) -> Path:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
+def fetch_dataset(name: str, settings: Settings, is_eval: bool) -> None:
+    sources = find_sources(name, settings, is_eval)  # downloads and prepares a Hub dataset, just as training would
+    print_rank0(f"data   {', '.join(source.label for source in sources)}")
+
+
+def fetch_model(name: str, with_weights: bool) -> Path:
+    """Returns the model's folder."""
     if Path(name).is_dir():
         return Path(name)
     try:
-        folder = fetch(SMALL_FILES)
-        for whole in WEIGHTS if weights else ():
-            index = folder / f"{whole}.index.json"
-            files = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index.exists() else [whole]
-            folder = fetch(files)
+        folder = download(name, SMALL_FILES)
+        if not with_weights:
+            return folder
+        for weights_name in WEIGHTS:
+            files = weight_files(folder, weights_name)
+            folder = download(name, files)
             if all((folder / file).exists() for file in files):
                 return folder
-    except Exception as error:  # the Hub's client passes on those of the network and the disk
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    except Exception as error:  # the Hub's client lets all kinds of network and disk errors through
+        message = str(error).strip() or type(error).__name__
+        reason = message.splitlines()[0].rstrip(".")
         raise UserError(
             f"{name} is not a folder here, and cannot be fetched: {reason}. "
             "Check the name, the network and the disk; a gated model needs HF_TOKEN."
         ) from None
-    if weights:
-        raise UserError(f"{name} has no {' or '.join(WEIGHTS)}. Name a model in Transformers' format.")
-    return folder
+    raise UserError(f"{name} has no {' or '.join(WEIGHTS)}. Name a model in Transformers' format.")
 
 
-if __name__ == "__main__":  # as launch.sh starts it
+def weight_files(folder: Path, weights_name: str) -> list[str]:
+    """The shards that the index of `weights_name` lists, or else that one file."""
+    index = folder / f"{weights_name}.index.json"
+    if not index.exists():
+        return [weights_name]
+    weight_map = json.loads(index.read_text())["weight_map"]
+    return sorted(set(weight_map.values()))
+
+
+def download(repository: str, patterns: list[str]) -> Path:
+    import huggingface_hub
+
+    return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
+
+
+if __name__ == "__main__":  # launch.sh runs `python -m zeroloop.tools.prefetch`
     cli.main(["prefetch", *sys.argv[1:]])

@@ -1,169 +1,175 @@
-"""What a name on the command line stands for: a run, a checkpoint, final/, an export or any other model."""
+"""The model argument of `export`, `generate` and `evaluate`: a run, a checkpoint, final/, an export or any other model.
+
+`open_saved_model` finds the weights, verifies them, and recovers the settings and chat template of their training.
+"""
 
 import importlib.util
 import os
-from dataclasses import dataclass, fields
+from argparse import Namespace
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
-
-from peft import PeftConfig, load_peft_weights
-from safetensors import SafetensorError
+from types import ModuleType
 
 from zeroloop.checkpointing.atomic import read_json
 from zeroloop.checkpointing.manifest import MANIFEST
 from zeroloop.checkpointing.saved import SavedCheckpoint
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.text import read_text
+from zeroloop.model import adapters
 from zeroloop.run import folder, identity
-from zeroloop.tools import project
+from zeroloop.run.folder import RunRecord
+from zeroloop.tools import project, saved_settings
 from zeroloop.tools.flags import Parser
 
-ORIGIN = "zeroloop.json"  # in an export: the part of run.json that says how to use it
-BY_PATH = ("model_name_or_path", *identity.SEEN_IN_THE_TOKENS)
-OVERRIDES = ("model_name_or_path", "chat_template", "trust_remote_code")
+EXPORT_RECORD = "zeroloop.json"  # in an export: the part of run.json that says how to use it
+OVERRIDABLE_SETTINGS = ("model_name_or_path", "chat_template", "trust_remote_code")
 
 
-@dataclass
-class Trained:
-    name: str  # what from_pretrained opens, or the checkpoint
+@dataclass(frozen=True)
+class SavedModel:
+    name: str  # what from_pretrained opens, or the checkpoint's folder
     checkpoint: SavedCheckpoint | None
-    run: Path | None
-    record: dict[str, Any]  # run.json, or as much of it as has travelled with the weights
-    settings: Any  # those that it was trained with. `model_name_or_path` is the base, if it has one
-    template: str | None  # a checkpoint's, if that was not its base model's own
+    is_adapter: bool
+    run_folder: Path | None  # None unless the weights still lie in their run
+    record: RunRecord  # run.json, or as much of it as has travelled with the weights
+    settings: Settings  # those of its training, so `model_name_or_path` is the base model, if that is known
+    chat_template: str | None  # the text of a checkpoint's template, if that was not its base model's own
 
-    @property
-    def is_adapter(self) -> bool:
-        if self.checkpoint:
-            return self.settings.finetuning_type == "lora"
-        return Path(self.name, "adapter_config.json").is_file()
-
-    def model_setup(self) -> Any:
-        """The run's own model_setup.py, since an edit to it may change what the saved numbers mean."""
-        places = [self.run / folder.CODE] if self.run else []
-        path = next(each / "model_setup.py" for each in (*places, project.root()) if (each / "model_setup.py").exists())
-        spec: Any = importlib.util.spec_from_file_location("saved_model_setup", path)
+    def import_model_setup(self) -> ModuleType:
+        """The run's own copy of model_setup.py, since an edit to it may change what the saved weights mean."""
+        file = project.root() / "model_setup.py"
+        if self.run_folder and (self.run_folder / folder.CODE / file.name).exists():
+            file = self.run_folder / folder.CODE / file.name
+        spec = importlib.util.spec_from_file_location("saved_model_setup", file)
+        assert spec is not None and spec.loader is not None
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
 
-    def check_base(self) -> None:
-        """Trained weights on another base would load, and give nonsense."""
-        base, wanted = self.settings.model_name_or_path, self.record.get("identity", {}).get("model_name_or_path")
-        cure = "Name the one that it was trained from with --model_name_or_path."
-        if self.settings.random_weights:
-            raise UserError(f"{self.name} was trained from random_weights, which are not kept. Train a real model.")
-        if not base:
-            raise UserError(f"{self.name} lies outside its run, so its base model is unknown. {cure}")
-        try:
-            found = identity.model_fingerprint(self.settings)
-        except UserError as error:
-            raise UserError(f"{self.name} needs its base model. {error} {cure}") from None
-        if wanted and found != wanted:
-            raise UserError(f"{base} is not the base model of {self.name}: its config or weights differ. {cure}")
 
-
-def add_flags(parser: Parser) -> None:
+def add_model_arguments(parser: Parser) -> None:
     parser.add_argument("model", help="A run's output_dir, a checkpoint, final/, an export, or any other model.")
     parser.add_argument("--model_name_or_path", metavar="BASE", help="The base model, if it has moved.")
-    parser.add_argument("--chat_template", metavar="FILE", help="A Jinja file, in the place of the one trained with.")
+    parser.add_argument("--chat_template", metavar="FILE", help="A Jinja file to use instead of training's template.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Run the code in the model's repository.")
 
 
-def locate(name: str) -> Path:
-    """A run stands for its final/, or else for its newest checkpoint."""
+def open_saved_model(options: Namespace) -> SavedModel:
+    """`options` holds the arguments of `add_model_arguments`."""
+    path = find_weights(options.model)
+    checkpoint = SavedCheckpoint(path) if is_checkpoint_folder(path) else None
+    run_folder = enclosing_run(path)
+    record = (folder.read_record(run_folder) if run_folder else read_json(path / EXPORT_RECORD)) or {}
+    if checkpoint:
+        verify_checkpoint(checkpoint)
+    run_identity = checkpoint.manifest["identity"] if checkpoint else record.get("identity", {})
+
+    values = saved_settings.saved_values(record, run_identity)
+    if adapters.is_adapter_folder(path):
+        adapters.check_weights_file(str(path))
+        adapter_config = adapters.read_adapter_config(str(path))
+        values["model_name_or_path"] = values["model_name_or_path"] or adapter_config.base_model_name_or_path
+    values = saved_settings.resolve_paths(values, record.get("working_folder", ""))
+
+    # Only a checkpoint needs its template recovered. Anything else has a tokenizer, which carries it.
+    chat_template = None
+    if checkpoint and not options.chat_template:
+        chat_template = recover_chat_template(checkpoint, run_folder, record, values["chat_template"])
+    values["chat_template"] = None  # the file may have changed since
+    values |= {name: getattr(options, name) for name in OVERRIDABLE_SETTINGS if getattr(options, name)}
+
+    name = str(path) if path.exists() else options.model  # a name on the Hub stays as it was typed
+    is_adapter = values["finetuning_type"] == "lora" if checkpoint else adapters.is_adapter_folder(path)
+    settings = saved_settings.build_settings(values)
+    if checkpoint or is_adapter:
+        check_base_model(name, settings, run_identity.get("model_name_or_path"))
+    else:
+        # A model that was merged from a 4-bit run has the quantization's rounding in its weights already.
+        settings = settings.with_values(quantization_bit=None)
+    record = record | {"identity": run_identity}
+    return SavedModel(name, checkpoint, is_adapter, run_folder, record, settings, chat_template)
+
+
+def find_weights(name: str) -> Path:
+    """A run's folder stands for its final/, or else for its newest checkpoint."""
     path = folder.through_latest(Path(name).expanduser())
-    if held := folder.results(path):
-        return path / held[-1]
-    if (path / folder.RECORD).exists():
+    results = folder.results(path)
+    if results:
+        return path / results[-1]
+    if is_run_folder(path):
         raise UserError(f"The run in {path} has no checkpoint and no final/ yet. Wait, or stop it, which saves.")
-    if not path.exists() and path.parent.name and (path.parent / folder.RECORD).exists():  # pruned, or still to come
-        others = ", ".join(folder.results(path.parent)) or "nothing yet"
-        raise UserError(f"The run in {path.parent} has no {path.name}. Name what it has: {others}.")
+    if not path.exists() and path.parent.name and is_run_folder(path.parent):  # it was pruned, or is still to come
+        available = ", ".join(folder.results(path.parent)) or "nothing yet"
+        raise UserError(f"The run in {path.parent} has no {path.name}. Name what it has: {available}.")
     return path
 
 
-def find(options: Any) -> Trained:
-    path = locate(options.model)
-    checkpoint = SavedCheckpoint(path) if (path / MANIFEST).exists() or any(path.glob("*_states.pt")) else None
-    parent = path.resolve().parent
-    run = parent if (checkpoint or path.resolve().name == folder.FINAL) and (parent / folder.RECORD).exists() else None
-    record = (folder.read_record(run) if run else read_json(path / ORIGIN)) or {}
-    if checkpoint:
-        verify(checkpoint)
-    defining = checkpoint.manifest["identity"] if checkpoint else record.get("identity", {})
-
-    values = identity.values_of(Settings()) | record.get("settings", {})
-    values |= {name: value for name, value in defining.items() if name not in BY_PATH}
-    if (path / "adapter_config.json").is_file():
-        named = base_of_adapter(path)
-        values["model_name_or_path"] = values["model_name_or_path"] or named
-    values, template = anchored(values, record), None
-    if checkpoint and not options.chat_template:  # anything else has a tokenizer, which carries the template
-        template = template_of(checkpoint, run, record, values["chat_template"])
-    values |= {"chat_template": None} | {name: value for name in OVERRIDES if (value := getattr(options, name))}
-    name, settings = str(path) if path.exists() else options.model, SimpleNamespace(**values)
-    trained = Trained(name, checkpoint, run, record | {"identity": defining}, settings, template)
-    if checkpoint or trained.is_adapter:
-        trained.check_base()
-    else:
-        trained.settings.quantization_bit = None  # a merged model has that rounding in its weights
-    return trained
+def is_run_folder(path: Path) -> bool:
+    return (path / folder.RECORD).exists()
 
 
-def base_of_adapter(path: Path) -> str | None:
-    """Its weights are tried here too, since PEFT would look on the Hub for those that are missing."""
-    try:
-        load_peft_weights(str(path), "cpu", local_files_only=True)
-        return PeftConfig.from_pretrained(str(path)).base_model_name_or_path
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError):
-        raise UserError(
-            f"The adapter in {path} is damaged: its adapter_config.json or adapter_model.safetensors cannot be read. "
-            "Copy it again."
-        ) from None
+def is_checkpoint_folder(path: Path) -> bool:
+    """DeepSpeed's files count too, so that a checkpoint which has lost its manifest is reported as damaged."""
+    return (path / MANIFEST).exists() or any(path.glob("*_states.pt"))
 
 
-def template_of(checkpoint: SavedCheckpoint, run: Path | None, record: dict[str, Any], file: str | None) -> str | None:
-    """None stands for the base model's own. A manifest from the first release lacks it, and then the run is asked."""
-    manifest, cure = checkpoint.manifest, "--chat_template gives another."
+def enclosing_run(path: Path) -> Path | None:
+    """The run of which `path` is a checkpoint or the final/. An export that lies in a run's folder is neither."""
+    path = path.resolve()
+    is_result = is_checkpoint_folder(path) or path.name == folder.FINAL
+    return path.parent if is_result and is_run_folder(path.parent) else None
+
+
+def verify_checkpoint(checkpoint: SavedCheckpoint) -> None:
+    """Verify the checksums of the files that an export reads."""
+    fix = "Copy it from the node that wrote it or from a backup, or name an earlier checkpoint."
+    manifest = checkpoint.manifest
+    if not manifest:
+        raise UserError(f"{checkpoint.path} has no valid {MANIFEST}, which zeroloop writes last. {fix}")
+    shard_files = {shard["file"] for shard in manifest["shards"]}
+    for name in sorted({manifest["client_state"], *shard_files}):
+        fault = checkpoint.file_fault(name)
+        if fault:
+            raise UserError(f"{checkpoint.path / name} {fault}. {fix}")
+
+
+def recover_chat_template(
+    checkpoint: SavedCheckpoint, run_folder: Path | None, record: RunRecord, template_file: str | None
+) -> str | None:
+    """The text of the template that the checkpoint was trained with, or None for the base model's own."""
+    manifest = checkpoint.manifest
     if "chat_template" in manifest:
         return manifest["chat_template"]
-    if not run:
-        notice(f"{checkpoint.path} lies outside its run, so it gets its base model's template. {cure}")
-    elif record["identity"] == manifest["identity"] and (kept := run / folder.FINAL / "chat_template.jinja").is_file():
-        return read_text(kept, "chat template")
-    elif file and not os.path.isfile(file):
-        raise UserError(f"{checkpoint.path} was trained with {file}, which is gone. Name a copy with --chat_template.")
-    elif file:
-        notice(f"{file} is read again, so it must be as it was in training. {cure}")
-        return read_text(file, "chat template")
-    return None
 
-
-def anchored(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """A run's relative paths start from the folder in which it was started."""
-
-    def anchor(name: Any) -> Any:
-        if isinstance(name, list):
-            return list(map(anchor, name))
-        there = os.path.join(record.get("working_folder", ""), name or "")
-        return (
-            os.path.normpath(there)
-            if name and os.path.exists(os.path.dirname(there) if "*" in name else there)
-            else name
+    # The first release did not keep it in the manifest. Try the run's final/, and then the file that the run named.
+    hint = "--chat_template gives another."
+    if not run_folder:
+        notice(f"{checkpoint.path} lies outside its run, so it gets its base model's template. {hint}")
+        return None
+    final_template = run_folder / folder.FINAL / "chat_template.jinja"
+    if record["identity"] == manifest["identity"] and final_template.is_file():
+        return read_text(final_template, "chat template")
+    if not template_file:
+        return None
+    if not os.path.isfile(template_file):
+        raise UserError(
+            f"{checkpoint.path} was trained with {template_file}, which is gone. Name a copy with --chat_template."
         )
+    notice(f"{template_file} is read again, so it must be as it was in training. {hint}")
+    return read_text(template_file, "chat template")
 
-    paths = {each.name for each in fields(Settings) if each.metadata.get("path")}
-    return {name: anchor(value) if name in paths else value for name, value in values.items()}
 
-
-def verify(checkpoint: SavedCheckpoint) -> None:
-    cure = "Copy it from the node that wrote it or from a backup, or name an earlier checkpoint."
-    if not checkpoint.manifest:
-        raise UserError(f"{checkpoint.path} has no sound {MANIFEST}, which zeroloop writes last. {cure}")
-    for name in sorted(
-        {checkpoint.manifest["client_state"], *(each["file"] for each in checkpoint.manifest["shards"])}
-    ):
-        if fault := checkpoint.file_fault(name):
-            raise UserError(f"{checkpoint.path / name} {fault}. {cure}")
+def check_base_model(name: str, settings: Settings, expected_fingerprint: str | None) -> None:
+    """Trained weights would load on another base model of the same shape, and give nonsense."""
+    base_name = settings.model_name_or_path
+    fix = "Name the one that it was trained from with --model_name_or_path."
+    if settings.random_weights:
+        raise UserError(f"{name} was trained from random_weights, which are not kept. Train a real model.")
+    if not base_name:
+        raise UserError(f"{name} lies outside its run, so its base model is unknown. {fix}")
+    try:
+        fingerprint = identity.model_fingerprint(settings)
+    except UserError as error:
+        raise UserError(f"{name} needs its base model. {error} {fix}") from None
+    if expected_fingerprint and fingerprint != expected_fingerprint:
+        raise UserError(f"{base_name} is not the base model of {name}: its config or weights differ. {fix}")
