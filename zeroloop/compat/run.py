@@ -39,6 +39,7 @@ class Run:
     keeps_folder = alias("lifecycle.folder.is_writer")
     finished = alias("lifecycle.finished")
     opened = alias("lifecycle.owns_folder")
+    signalled = alias("lifecycle.stop_signal.received_at")
     status = alias("lifecycle.status")
     trial = alias("lifecycle.trial")
     journal = alias("lifecycle.metrics")
