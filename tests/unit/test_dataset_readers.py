@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support.dataset import chat, load, texts, write_jsonl
 
 from zeroloop.config import UserError
-from zeroloop.dataset import json_reader as jsonrows
-from zeroloop.dataset import readers as files
+from zeroloop.dataset.readers import json_reader as jsonrows
+from zeroloop.dataset.readers import files
 from zeroloop.dataset.record import MAX_ROW_CHARACTERS
 
 PAIRS = [("Café, s\u2019il vous plaît?", "007"), ('Say "NA";\nthen stop', "NA"), ("  spaced ", "1.50")]

@@ -8,7 +8,7 @@ from typing import Any
 
 from zeroloop.config import Settings
 from zeroloop.dataset.image_placeholders import IMAGE_PARTS, PLACEHOLDER, listed_images, place_images
-from zeroloop.dataset.json_reader import embedded
+from zeroloop.dataset.readers.json_reader import embedded
 from zeroloop.dataset.record import BadRow, Record, plain, shown, tidy
 
 Message = dict[str, Any]

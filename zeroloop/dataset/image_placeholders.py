@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from zeroloop.dataset.json_reader import embedded
+from zeroloop.dataset.readers.json_reader import embedded
 from zeroloop.dataset.record import BadRow, Record
 
 PLACEHOLDER = "<image>"

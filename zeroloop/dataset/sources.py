@@ -13,7 +13,7 @@ from typing import Any
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.messages import did_you_mean
 from zeroloop.config.text import read_text
-from zeroloop.dataset.readers import SUFFIXES, numbered, read_file, suffix
+from zeroloop.dataset.readers.files import SUFFIXES, numbered, read_file, suffix
 from zeroloop.dataset.record import plain
 
 # `datasets` leaves the result of each `map` or `shuffle` as a cache file beside the rows that it saved.

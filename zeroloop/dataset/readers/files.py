@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from zeroloop.config import UserError, notice
-from zeroloop.dataset.json_reader import BLOCK, read_json
+from zeroloop.dataset.readers.json_reader import BLOCK, read_json
 from zeroloop.dataset.record import MAX_ROW_CHARACTERS, BadRow, plain, too_large, unique
 
 COLUMNAR = (".parquet", ".arrow")
