@@ -1,23 +1,28 @@
-"""The released `zeroloop.rows`, which is now `zeroloop.dataset`."""
+"""The names that release 0.1.0 exported as `zeroloop.rows`, with their released parameter names."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from zeroloop.config import Settings
+from zeroloop.dataset import report as dataset_report
 from zeroloop.dataset.cache import tokenize_dataset
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer as Encoder
 from zeroloop.dataset.formats import Conversation
 from zeroloop.dataset.formats import parse_example as recognise
-from zeroloop.dataset.packing import assign_micro_batches as deal
-from zeroloop.dataset.packing import prefetch as ahead
-from zeroloop.dataset.packing import seeded_permutation as shuffled
+from zeroloop.dataset.packing import assign_micro_batches
+from zeroloop.dataset.prefetch import prefetch as ahead
 from zeroloop.dataset.record import BadRow, Record
-from zeroloop.dataset.report import preview_rows
-from zeroloop.dataset.report import print_dataset_report as report
+from zeroloop.dataset.shuffle import seeded_permutation as shuffled
 from zeroloop.dataset.store import IGNORE_INDEX as UNTRAINED
 from zeroloop.dataset.store import TokenizedDataset
+from zeroloop.dataset.tokenization import EncodeFunction
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 __all__ = [
     "UNTRAINED",
@@ -44,11 +49,28 @@ class Rows(TokenizedDataset):
     def trained(self) -> np.ndarray:
         return self.num_targets
 
+    def select(self, indices: np.ndarray) -> Rows:
+        return cast(Rows, super().select(indices))  # it copies self, class included
 
-def prepare(encode: Any, encoder: Encoder, settings: Settings, held_out: bool = False) -> Rows:
-    dataset: Any = tokenize_dataset(encode, encoder, settings, held_out)
+
+def prepare(encode: EncodeFunction, encoder: Encoder, settings: Settings, held_out: bool = False) -> Rows:
+    dataset = tokenize_dataset(encode, encoder, settings, is_eval=held_out)
     dataset.__class__ = Rows
-    return dataset
+    return cast(Rows, dataset)
+
+
+def deal(lengths: np.ndarray, rank: int, ranks: int, budget: int) -> list[list[int]]:
+    return assign_micro_batches(lengths, rank, world_size=ranks, max_tokens=budget)
+
+
+def report(rows: TokenizedDataset, held_out: TokenizedDataset | None) -> None:
+    dataset_report.print_dataset_report(train_dataset=rows, eval_dataset=held_out)
+
+
+def preview_rows(
+    rows: TokenizedDataset, tokenizer: PreTrainedTokenizerBase | ProcessorMixin, settings: Settings
+) -> None:
+    dataset_report.preview_rows(rows, tokenizer, settings)
 
 
 def stopping_at_damage(steps: Iterator[T], run: Any) -> Iterator[T]:

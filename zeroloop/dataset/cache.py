@@ -1,110 +1,116 @@
-"""Prepared rows are kept under a key of all that made them, so that an edit is never served stale tokens."""
+"""The token cache: a dataset is tokenized once, and reused until anything that decides its tokens changes.
 
-import ast
+An entry is the folder tokens/KEY/rows-HASH. KEY covers what is known beforehand: the content of the data, the
+tokenizer, the chat template, the code and the libraries. Which settings and image files matter is known only after
+`encode` has run, so those are saved in the entry's metadata, and compared at each lookup.
+"""
+
 import hashlib
-import inspect
 import json
 import os
 import shutil
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from filelock import FileLock
 
+from zeroloop.checkpointing.atomic import commit_folder, draft_folder
 from zeroloop.config import Settings, UserError
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
-from zeroloop.dataset.images import stamp
-from zeroloop.dataset.sources import find_sources, hash_file
-from zeroloop.dataset.store import TokenizedDataset, read_facts
-from zeroloop.dataset.workers import Encode, Job, write_rows
+from zeroloop.dataset.code_hashes import code_hashes
+from zeroloop.dataset.image_files import file_stamp
+from zeroloop.dataset.record import Json
+from zeroloop.dataset.sources import Source, find_sources
+from zeroloop.dataset.store import Metadata, TokenizedDataset, read_metadata
+from zeroloop.dataset.tokenization import EncodeFunction, TokenizationJob
+
+TOKENIZING_LIBRARIES = ("transformers", "tokenizers", "jinja2")
+
+
+class CacheEntry(NamedTuple):
+    folder: Path
+    metadata: Metadata
 
 
 def tokenize_dataset(
-    encode: Encode, encoder: ChatTokenizer, settings: Settings, held_out: bool = False
+    encode: EncodeFunction, chat_tokenizer: ChatTokenizer, settings: Settings, is_eval: bool = False
 ) -> TokenizedDataset:
-    """The rows of `dataset`, or of `eval_dataset`, through `encode(record, encoder, settings)` or from the cache."""
-    names = settings.eval_dataset if held_out else settings.dataset
-    sources = [source for name in names for source in find_sources(name, settings, held_out)]
-    if settings.preview_file and any(source.is_at(settings.preview_file) for source in sources):
+    """Run `encode(record, chat_tokenizer, settings)` over every row, or load the result from the cache.
+
+    The rows are those of `settings.dataset`, or of `settings.eval_dataset` if `is_eval`.
+    """
+    names = settings.eval_dataset if is_eval else settings.dataset
+    sources = [source for name in names for source in find_sources(name, settings, is_eval)]
+    if settings.preview_file and any(source.is_same_file(settings.preview_file) for source in sources):
         raise UserError(f"preview_file is {settings.preview_file}, which would overwrite the data. Name another file.")
-    libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
-    key = digest([[source.identity() for source in sources], encoder.identity, code_of(encode), libraries])
-    root = cache_root(settings) / key
-    folders = [source.folders(settings) for source in sources]
+
+    key_folder = cache_root(settings) / cache_key(sources, encode, chat_tokenizer)
+    media_folders = [source.media_folders(settings) for source in sources]
     try:
-        found = look_up(root, settings, folders)
-        if not found:
-            root.mkdir(parents=True, exist_ok=True)
-            with FileLock(root / "lock"):  # nodes may share this disk
-                found = look_up(root, settings, folders) or fill(root, Job(sources, encode, encoder, settings))
+        entry = find_entry(key_folder, settings, media_folders)
+        if entry is None:
+            key_folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(key_folder / "lock"):  # several nodes may share this disk
+                entry = find_entry(key_folder, settings, media_folders)  # another may have made it during the wait
+                if entry is None:
+                    entry = create_entry(key_folder, TokenizationJob(sources, encode, chat_tokenizer, settings))
     except OSError as error:
         raise UserError(
-            f"Cannot keep the tokens in {root.parent}: {error}. Make room, or set token_cache_dir."
+            f"Cannot write the token cache in {key_folder.parent}: {error}. Make room, or set token_cache_dir."
         ) from None
-    folder, facts = found
-    return TokenizedDataset(folder, facts | {"sources": [source.label for source in sources]}, encoder.processor)
+
+    source_labels = [source.label for source in sources]
+    return TokenizedDataset(entry.folder, entry.metadata, source_labels, chat_tokenizer.processor)
 
 
 def cache_root(settings: Settings) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (
-        Path(settings.token_cache_dir or os.environ.get("ZEROLOOP_CACHE") or home / "zeroloop").expanduser() / "tokens"
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = settings.token_cache_dir or os.environ.get("ZEROLOOP_CACHE") or user_cache / "zeroloop"
+    return Path(folder).expanduser() / "tokens"
+
+
+def cache_key(sources: list[Source], encode: EncodeFunction, chat_tokenizer: ChatTokenizer) -> str:
+    return hash_json(
+        {
+            "data": [source.identity() for source in sources],
+            "tokenizer": chat_tokenizer.identity,
+            "function": encode.__qualname__,
+            "code": code_hashes(encode),
+            "libraries": [version(name) for name in TOKENIZING_LIBRARIES],
+        }
     )
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+def hash_json(value: Json) -> str:
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def code_of(encode: Encode) -> list[str]:
-    """The digests of this folder, of the file that defines `encode`, and of the user's files that it imports."""
-    own = Path(inspect.getfile(encode)).resolve()
-    loaded = (getattr(inspect.getmodule(value), "__file__", None) for value in encode.__globals__.values())
-    found = {own, *(path for name in loaded if name and (path := Path(name).resolve()).parent == own.parent)}
-    waiting = list(found)
-    while waiting:
-        new = set(imported_by(waiting.pop(), own.parent)) - found
-        found |= new
-        waiting += new
-    return [encode.__qualname__, *sorted(map(hash_file, {*found, *Path(__file__).parent.rglob("*.py")}))]
-
-
-def imported_by(path: Path, home: Path) -> Iterator[Path]:
-    """The files in and below `home` that a file's imports name. Its globals cannot say whence a constant came."""
-    for node in ast.walk(ast.parse(path.read_bytes(), path)) if path.suffix == ".py" else ():
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            place, parts = path.parents[level - 1] if level else home, f"{module}.{alias.name}".strip(".").split(".")
-            for part in parts if parts[0] != "zeroloop" else ():
-                yield from filter(Path.is_file, (place / f"{part}.py", place / part / "__init__.py"))
-                place /= part
-
-
-def look_up(root: Path, settings: Settings, folders: list[list[str]]) -> tuple[Path, dict[str, Any]] | None:
-    """The entry that was made with the same values of every setting that its making read, and the same images."""
-    for folder in sorted(root.glob("rows-*")):
-        facts = read_facts(folder)
-        if (
-            facts
-            and all(repr(getattr(settings, name, None)) == value for name, value in facts["settings"].items())
-            and facts["folders"] in (None, folders)
-            and all(stamp(path) == was for path, was in facts["files"].items())
-        ):
-            return folder, facts
+def find_entry(key_folder: Path, settings: Settings, media_folders: list[list[str]]) -> CacheEntry | None:
+    for folder in sorted(key_folder.glob("rows-*")):
+        metadata = read_metadata(folder)
+        if metadata and is_up_to_date(metadata, settings, media_folders):
+            return CacheEntry(folder, metadata)
     return None
 
 
-def fill(root: Path, job: Job) -> tuple[Path, dict[str, Any]]:
-    """Write under a name that no reader looks for, so that a killed preparation leaves nothing half-valid."""
-    partial = root / "partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        facts = write_rows(job, partial)
-        folder = root / f"rows-{digest([facts['settings'], facts['folders']])}"
-        shutil.rmtree(folder, ignore_errors=True)  # a damaged entry, or one whose images have changed
-        return partial.rename(folder), facts
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+def is_up_to_date(metadata: Metadata, settings: Settings, media_folders: list[list[str]]) -> bool:
+    """Whether the settings and the image files that tokenizing read are still the same."""
+    for name, saved_value in metadata["settings_read"].items():
+        if repr(getattr(settings, name, None)) != saved_value:
+            return False
+    if metadata["media_folders"] not in (None, media_folders):
+        return False
+    return all(file_stamp(path) == saved_stamp for path, saved_stamp in metadata["image_stamps"].items())
+
+
+def create_entry(key_folder: Path, job: TokenizationJob) -> CacheEntry:
+    """Tokenize into a draft folder, and then rename it, so that a killed process leaves no half-written entry."""
+    with draft_folder(key_folder / "draft") as draft:
+        metadata = job.write_dataset(draft)
+        entry_hash = hash_json([metadata["settings_read"], metadata["media_folders"]])
+        folder = key_folder / f"rows-{entry_hash}"
+        shutil.rmtree(folder, ignore_errors=True)  # an entry that is damaged, or whose images have changed
+        commit_folder(draft, folder)
+    return CacheEntry(folder, metadata)

@@ -1,306 +1,181 @@
-"""From a row of any known shape to a conversation in OpenAI's form, or to plain text."""
+"""From a row in any known format (OpenAI, ShareGPT, Alpaca, prompt and completion) to a conversation or plain text."""
 
-import json
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from zeroloop.config import Settings
-from zeroloop.dataset.image_placeholders import IMAGE_PARTS, PLACEHOLDER, listed_images, place_images
-from zeroloop.dataset.readers.json_reader import embedded
-from zeroloop.dataset.record import BadRow, Record, plain, shown, tidy
+from zeroloop.dataset.columns import columns_from_settings, find_columns
+from zeroloop.dataset.image_placeholders import PLACEHOLDER, attach_images, read_image_column
+from zeroloop.dataset.messages import Message, Tool, as_text, check_turn_order, parse_messages, parse_tools
+from zeroloop.dataset.readers.json_reader import parse_if_string
+from zeroloop.dataset.record import BadRow, ColumnMap, Json, Record, excerpt, normalize_name
 
-Message = dict[str, Any]
-
-# The keys are those of dataset_info.json's `columns`. Of several names, the first that a row has is used.
-COLUMNS = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("instruction", "prompt", "question", "problem", "query", "input"),
-    "query": ("input", "context"),
-    "response": ("output", "response", "completion", "answer", "solution"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "text": ("text",),
-}
-NAMED_BY_SETTING = ("messages", "prompt", "query", "response", "system", "text")
-ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt"),
-    "function": ("function_call", "tool_call"),
-    "observation": ("tool", "observation", "function", "function_response", "ipython"),
-}
-MAY_FOLLOW = {
-    "system": ("start", "system"),
-    "user": ("start", "system", "assistant", "tool"),
-    "assistant": ("system", "user", "tool"),
-    "tool": ("assistant", "tool"),
-}
+MAX_COLUMNS_LISTED = 20  # in an error message
 
 
 @dataclass
 class Conversation:
-    """Each message has a `role`, its `content` as a string, and a `weight`, which is 0 for an untrained answer.
-
-    One that has `images` has an <image> in its content for each.
-    """
+    """A chat example in OpenAI's format. `Message` lists the keys of a message."""
 
     messages: list[Message]
-    tools: list[dict[str, Any]]
-    note: Callable[[str], None]  # counts the row under a remark in the report
-    record: Record = field(default_factory=lambda: Record({}))  # the row, which knows where its images lie
+    tools: list[Tool]
+    note: Callable[[str], None]  # counts the row under a remark in the dataset report
+    record: Record = field(default_factory=lambda: Record({}))  # the source row, which image paths are relative to
 
 
-def named_columns(settings: Settings) -> dict[str, str]:
-    return {part: plain(name) for part in NAMED_BY_SETTING if (name := getattr(settings, f"{part}_column"))}
+class RowParts:
+    """A row's values by the part that they play, such as "prompt" or "response", whatever their columns are called."""
 
+    def __init__(self, record: Record, column_map: ColumnMap) -> None:
+        self.column_map = column_map
+        self.columns = find_columns(record, column_map)
+        self.values = {part: record[name] for part, name in self.columns.items()}
 
-def known_columns(settings: Settings) -> set[str]:
-    return {*named_columns(settings).values(), *(name for names in COLUMNS.values() for name in names)}
+    def __contains__(self, part: str) -> bool:
+        return part in self.values
+
+    def text(self, part: str) -> str:
+        return as_text(self.values[part], self.columns[part])
+
+    def messages(self, part: str) -> list[Message]:
+        return parse_messages(self.values[part], self.columns[part], self.column_map)
 
 
 def parse_example(record: Record, settings: Settings, answer: str | None = None) -> Conversation | str:
     """The row as a conversation, or as a string if it is plain text.
 
-    `answer` names a column that holds the answer, such as `chosen`, in place of the usual one.
+    `answer` names a column to take the answer from in place of the usual one, such as `chosen` in a preference pair.
     """
-    named = named_columns(settings) | dict(record.names)
+    column_map = columns_from_settings(settings) | dict(record.column_map)
     if answer:
-        named["response"] = named.get(plain(answer), plain(answer))  # dataset_info.json may give it another name
-    images = listed_images(record, named)
-    content = read_content(record, named, bool(answer), images)
-    if isinstance(content, str):
+        answer_column = normalize_name(answer)
+        column_map["response"] = column_map.get(answer_column, answer_column)  # dataset_info.json may rename it
+
+    images = read_image_column(record, column_map)
+    example = parse_content(record, RowParts(record, column_map), len(images), is_preference=bool(answer))
+    if isinstance(example, str):
         if images:
             raise BadRow("the row has images, but only plain text. Give a question and an answer about them.")
-    elif images or any("images" in message for message in content.messages):
-        place_images(content.messages, images)
-    return content
+    elif images or any("images" in message for message in example.messages):
+        attach_images(example.messages, images)
+    return example
 
 
-def read_content(record: Record, named: Mapping[str, str], one_of_many: bool, images: list[Any]) -> Conversation | str:
-    """If the answer is `one_of_many`, as in a preference pair, it may hold its question too, and is never left out."""
-    column = find_columns(record, named)
-    value = {part: record[name] for part, name in column.items()}
-    if "text" in named and not one_of_many:
-        return as_text(value["text"], column["text"])
-    declared = "prompt" in record.names and "chosen" not in named  # how dataset_info.json declares plain text
-    if declared and not value.keys() & {"response", "messages"}:
-        return as_text(value["prompt"], column["prompt"])
-    if "messages" in value and "prompt" not in named:
-        messages = read_messages(value["messages"], column["messages"], named)
-        if "response" in named:
-            messages = answered(messages, value["response"], column["response"], named)
-    elif {"prompt", "response"} <= value.keys():
-        messages = asked(value, column, named)
-        if isinstance(value["prompt"], str) and not any(PLACEHOLDER in message["content"] for message in messages):
-            # A table of images, questions and answers has no placeholders, and only one place for its images.
-            messages[0]["content"] = PLACEHOLDER * len(images) + messages[0]["content"]
-        messages = answered(messages, value["response"], column["response"], named)
-    elif one_of_many:
-        if not isinstance(value["response"], list):
-            raise BadRow(f"{column['response']} has no question. Add a prompt column, or name it with prompt_column.")
-        messages = read_messages(value["response"], column["response"], named)
-    elif "text" in value:
-        if unused := [column[part] for part in ("prompt", "response") if value.get(part, "") != ""]:
-            record.note(f"are plain text, without their {unused[0]}; to train a pair, set prompt_ and response_column")
-        return as_text(value["text"], column["text"])
+def parse_content(record: Record, parts: RowParts, num_images: int, is_preference: bool) -> Conversation | str:
+    """Detect the row's format and parse it. A preference answer is never ignored in favour of a text column."""
+    column_map = parts.column_map
+
+    # Plain text, because a setting or dataset_info.json says so. The latter says it by a prompt with no response.
+    if "text" in column_map and not is_preference:
+        return parts.text("text")
+    has_answer = "response" in parts or "messages" in parts or "chosen" in column_map
+    if "prompt" in record.column_map and not has_answer:
+        return parts.text("prompt")
+
+    if "messages" in parts and "prompt" not in column_map:  # OpenAI or ShareGPT
+        messages = parts.messages("messages")
+        if "response" in column_map:
+            messages = with_response(messages, parts)
+    elif "prompt" in parts and "response" in parts:  # Alpaca, Dolly, or prompt and completion
+        messages = with_response(parse_prompt(parts, num_images), parts)
+    elif is_preference:  # there is no prompt, so the answer must be a whole conversation
+        if not isinstance(parts.values["response"], list):
+            column = parts.columns["response"]
+            raise BadRow(f"{column} has no question. Add a prompt column, or name it with prompt_column.")
+        messages = parts.messages("response")
+    elif "text" in parts:
+        note_ignored_columns(record, parts)
+        return parts.text("text")
     else:
+        columns = ", ".join(list(record)[:MAX_COLUMNS_LISTED]) or "none"
         raise BadRow(
-            f"the row's columns ({', '.join(list(record)[:20]) or 'none'}) fit no known shape. "
+            f"the row's columns ({columns}) fit no known format. "
             "It needs messages, conversations, instruction and output, prompt and completion, question and answer, "
             "or text. Name other columns with prompt_column and response_column, messages_column or text_column."
         )
-    system = as_text(value.get("system", ""), "system")
-    if system.strip() and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, {"role": "system", "content": system, "weight": 1.0})
-    elif system.strip() and system.strip() != messages[0]["content"].strip():
-        record.note(f"have two system messages; that in the {column['system']} column is left out")
-    check_order(messages)
-    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
-        record.note("have an empty question")
-    if any(map(says_nothing, messages)):
-        record.note("have an empty answer, which teaches the model to say nothing")
-    return Conversation(messages, read_tools(value.get("tools")), record.note, record)
+
+    messages = with_system_message(messages, parts, record)
+    check_turn_order(messages)
+    note_empty_messages(record, messages)
+    return Conversation(messages, parse_tools(parts.values.get("tools")), record.note, record)
 
 
-def says_nothing(message: Message) -> bool:
-    trained = message["role"] == "assistant" and message["weight"]
-    return bool(trained) and not message["content"].strip() and not message.keys() & {"tool_calls", "reasoning_content"}
+def text_message(role: str, content: str) -> Message:
+    return {"role": role, "content": content, "weight": 1.0}
 
 
-def find_columns(record: Record, named: Mapping[str, str]) -> dict[str, str]:
-    """Which column plays which part. One that was named must be there, unless its part is optional."""
-    column = {part: name for part, name in named.items() if part in COLUMNS}
-    for part, names in COLUMNS.items():
-        if part in named:
-            if part in ("query", "system", "history", "tools") and named[part] not in record:
-                del column[part]
-            continue
-        present = [name for name in names if name in record and name not in column.values()]
-        if filled := [name for name in present if record[name] not in ("", [])] or present[:1]:
-            column[part] = filled[0]
-            if unused := [name for name in filled[1:] if name != "input" and record[name] != record[filled[0]]]:
-                record.note(f"have both {filled[0]} and {unused[0]}; {filled[0]} is used, unless {part}_column is set")
-    return column
-
-
-def as_text(value: Any, what: str) -> str:
-    if isinstance(value, dict | list | bytes):
-        raise BadRow(f"{what} must be text, but it is {shown(value)}. Save it as a string.")
-    if isinstance(value, float) and value != value:
-        return ""  # pandas writes an empty cell as NaN
-    return json.dumps(value) if isinstance(value, bool) else str(value)
-
-
-def asked(value: Mapping[str, Any], column: Mapping[str, str], named: Mapping[str, str]) -> list[Message]:
-    """The messages before the answer, in a row that has a column for each part."""
-    if isinstance(value["prompt"], list):  # only the completion of such a row is to be learnt
-        return [message | {"weight": 0.0} for message in read_messages(value["prompt"], column["prompt"], named)]
-    if column["prompt"] == "input" and value["prompt"] == "":
+def parse_prompt(parts: RowParts, num_images: int) -> list[Message]:
+    """The messages before the response: any history, and then the question."""
+    prompt = parts.values["prompt"]
+    if isinstance(prompt, list):  # a prompt that is a conversation; only the completion is trained
+        return [message | {"weight": 0.0} for message in parts.messages("prompt")]
+    if parts.columns["prompt"] == "input" and prompt == "":
         raise BadRow("the row has no instruction, and its input is empty. Add the question.")
-    history = embedded(value.get("history"), "history") or []
+
+    history = parse_if_string(parts.values.get("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadRow(f"history must be a list of [question, answer] pairs, but it is {shown(history)}.")
-    parts = [as_text(value[part], column[part]) for part in ("prompt", "query") if part in value]
-    earlier = [as_text("" if text is None else text, "history") for pair in history for text in pair]
-    texts = [*earlier, "\n".join(filter(None, parts))]
-    return [{"role": ("user", "assistant")[at % 2], "content": text, "weight": 1.0} for at, text in enumerate(texts)]
+        raise BadRow(f"history must be a list of [question, answer] pairs, but it is {excerpt(history)}.")
+    question_texts = [parts.text(part) for part in ("prompt", "query") if part in parts]
 
+    messages = []
+    for pair in history:
+        for role, value in zip(("user", "assistant"), pair, strict=True):
+            content = "" if value is None else as_text(value, "history")
+            messages.append(text_message(role, content))
+    messages.append(text_message("user", "\n".join(text for text in question_texts if text)))
 
-def answered(messages: list[Message], answer: Any, what: str, named: Mapping[str, str]) -> list[Message]:
-    first = answer[0] if isinstance(answer, list) and answer else answer
-    if not (isinstance(first, dict) and {"role", "from", named.get("role_tag")} & set(map(plain, first))):
-        return [*messages, {"role": "assistant", "content": as_text(answer, what), "weight": 1.0}]
-    rest = read_messages(answer if isinstance(answer, list) else [answer], what, named)
-    return messages + rest if rest and rest[0]["role"] == "assistant" else rest  # else it repeats the prompt
-
-
-def read_messages(written: Any, what: str, tags: Mapping[str, str]) -> list[Message]:
-    items = embedded(written, what)
-    if not isinstance(items, list):
-        raise BadRow(f"{what} must be a list of messages, but it is {shown(written)}.")
-    messages: list[Message] = []
-    for number, item in enumerate(items, 1):
-        message, last = read_message(item, f"message {number}", tags), messages[-1] if messages else {}
-        if last.get("role") == "assistant" and "tool_calls" in message and not message["content"]:
-            if message["weight"] < last["weight"] or "reasoning_content" in message:
-                raise BadRow(
-                    f"message {number} is a tool call with a weight or reasoning of its own, but it is part of the "
-                    "turn before it. Move those to that turn."
-                )
-            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]  # ShareGPT splits one turn up
-        elif message["role"] != "system" or message["content"] or "role" in item:
-            messages.append(message)
+    # A table of images, questions and answers has no placeholders. Its images go before the first question.
+    has_placeholders = any(PLACEHOLDER in message["content"] for message in messages)
+    if isinstance(prompt, str) and not has_placeholders:
+        messages[0]["content"] = PLACEHOLDER * num_images + messages[0]["content"]
     return messages
 
 
-def read_message(item: Any, what: str, tags: Mapping[str, str]) -> Message:
-    fields = tidy(item, what)
+def with_response(prompt_messages: list[Message], parts: RowParts) -> list[Message]:
+    """The prompt followed by the response, which may be text, one message, or a list of messages."""
+    response = parts.values["response"]
+    items = response if isinstance(response, list) else [response]
+    if not items or not is_message(items[0], parts.column_map):
+        return [*prompt_messages, text_message("assistant", parts.text("response"))]
 
-    def take(*names: str) -> Any:
-        return next((fields[name] for name in names if name in fields), None)
-
-    written, content = (
-        take(tags.get("role_tag", "role"), "from"),
-        take(tags.get("content_tag", "content"), "value", "text"),
-    )
-    by_tag = [role for role in ROLES if tags.get(f"{role}_tag") == plain(written)]
-    role = next(iter(by_tag or [role for role, names in ROLES.items() if plain(written) in names]), None)
-    if role is None:
-        found = f"no role, only {', '.join(fields)}" if written is None else f"the unknown role {shown(written)}"
-        raise BadRow(f"{what} has {found}. Use system, user, assistant or tool, or map it in dataset_info.json's tags.")
-    calls, reasoning = take("tool_calls", "function_call"), take("reasoning_content", "thinking", "reasoning")
-    images: list[Any] = []
-    if role == "function":
-        calls, content = content, ""
-    elif role == "observation" and isinstance(content, dict | list) and not is_parts(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    elif isinstance(content, list):
-        content, thought, called, images = read_parts(content, what)
-        calls, reasoning = calls or called, reasoning or thought
-    calls = embedded(calls, f"the tool call of {what}")
-    if content is None and not calls:
-        raise BadRow(f"{what} has no content, only {', '.join(fields)}. Add it, or remove the message.")
-    message = {name: fields[name] for name in ("name", "tool_call_id") if fields.get(name)}
-    message["role"] = {"function": "assistant", "observation": "tool"}.get(role, role)
-    message["content"] = as_text("" if content is None else content, f"the content of {what}")
-    message["weight"] = read_weight(take("weight", "loss_weight"), what)
-    if calls:
-        message["tool_calls"] = [read_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
-    if images:
-        message["images"] = images
-    if reasoning:
-        message["reasoning_content"] = as_text(reasoning, f"the reasoning of {what}")
-    return message
+    response_messages = parse_messages(items, parts.columns["response"], parts.column_map)
+    if response_messages and response_messages[0]["role"] == "assistant":
+        return prompt_messages + response_messages
+    return response_messages  # the response repeats the prompt, so it is the whole conversation
 
 
-def is_parts(content: Any) -> bool:
-    kinds = ("text", *IMAGE_PARTS)
-    return bool(content) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
+def is_message(value: Json, column_map: ColumnMap) -> bool:
+    role_keys = ("role", "from", column_map.get("role_tag"))
+    return isinstance(value, dict) and any(normalize_name(key) in role_keys for key in value)
 
 
-def read_parts(parts: list[Any], what: str) -> tuple[str, str, list[Any], list[Any]]:
-    """The text, reasoning, tool calls and images in a list of content parts. None is an image of the row's column."""
-    text, reasoning, calls, images = "", "", [], dict[int, Any]()
-    for part in parts:
-        fields = {"text": part} if isinstance(part, str) else tidy(part, f"a part of {what}")
-        kind = plain(fields.get("type", "image" if fields.keys() & IMAGE_PARTS else "text"))
-        value = next((fields[name] for name in ("text", "value", "content", kind) if name in fields), None)
-        if kind in IMAGE_PARTS:
-            held = (fields[name] for name in ("image_url", "image", "url", "path", "value") if name in fields)
-            images[text.count(PLACEHOLDER)] = next(held, None)
-            text += PLACEHOLDER
-        elif value is not None and kind in ("text", "input_text", "output_text"):
-            text += as_text(value, f"a part of {what}")
-        elif value is not None and kind in ("reasoning", "thinking"):
-            reasoning += as_text(value, f"a part of {what}")
-        elif value is not None and kind == "tool_call":
-            calls.append(embedded(value, f"the tool call of {what}"))
-        else:
-            raise BadRow(f"{what} has the part {shown(part)}, and only text and images can be trained. Remove it.")
-    return text, reasoning, calls, [images.get(at) for at in range(text.count(PLACEHOLDER))] if images else []
+def with_system_message(messages: list[Message], parts: RowParts, record: Record) -> list[Message]:
+    """Put the system column's text first, unless the messages already start with a system message."""
+    system = as_text(parts.values.get("system", ""), "system")
+    if not system.strip():
+        return messages
+    if not messages or messages[0]["role"] != "system":
+        return [text_message("system", system), *messages]
+    if system.strip() != messages[0]["content"].strip():
+        record.note(f"have two system messages; the one in the {parts.columns['system']} column is ignored")
+    return messages
 
 
-def read_weight(written: Any, what: str) -> float:
-    try:
-        weight = 1.0 if written in (None, "") else float(written)
-    except (TypeError, ValueError, OverflowError):
-        weight = -1.0
-    if not 0 <= weight < math.inf:
-        raise BadRow(f"the weight of {what} is {shown(written)}. Give 0 to leave it untrained, or 1.")
-    return weight
+def note_ignored_columns(record: Record, parts: RowParts) -> None:
+    """Report a row that is trained as plain text, although it also has half of a prompt and response pair."""
+    ignored = [parts.columns[part] for part in ("prompt", "response") if parts.values.get(part, "") != ""]
+    if ignored:
+        record.note(f"are plain text, without their {ignored[0]}; to train a pair, set prompt_ and response_column")
 
 
-def read_call(written: Any, what: str) -> dict[str, Any]:
-    call = tidy(written, f"a tool call of {what}")
-    function = tidy(call.get("function", call), f"a tool call of {what}")
-    # OpenAI holds the arguments as a JSON string, which a template's `tojson` would encode a second time.
-    arguments = embedded(function.get("arguments", function.get("parameters")), f"the arguments in {what}") or {}
-    if not isinstance(function.get("name"), str) or not isinstance(arguments, dict):
-        raise BadRow(f"a tool call of {what} is {shown(written)}. It needs a name, and an object of arguments.")
-    identity = {"id": call["id"]} if "id" in call else {}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def note_empty_messages(record: Record, messages: list[Message]) -> None:
+    if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+        record.note("have an empty question")
+    if any(is_empty_trained_answer(message) for message in messages):
+        record.note("have an empty answer, which teaches the model to say nothing")
 
 
-def read_tools(written: Any) -> list[dict[str, Any]]:
-    tools = embedded(written, "tools") or []
-    tools = [embedded(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow(f"tools must be a list of function schemas, but it is {shown(written)}.")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-
-
-def check_order(messages: list[Message]) -> None:
-    roles = ["start", *(message["role"] for message in messages)]
-    for number, message in enumerate(messages, 1):
-        greeting = number == 1 and message["role"] == "assistant" and not message["weight"]
-        if roles[number - 1] not in MAY_FOLLOW[message["role"]] and not greeting:
-            place = "comes first" if number == 1 else f"follows one from the {roles[number - 1]}"
-            raise BadRow(
-                f"the conversation is out of order: message {number}, from the {message['role']}, {place}. "
-                "After any system message, user and assistant take turns, and a tool answers the assistant."
-            )
-    if "assistant" not in roles:
-        raise BadRow(f"the conversation has no answer to train, only: {', '.join(roles[1:]) or 'nothing'}. Add one.")
+def is_empty_trained_answer(message: Message) -> bool:
+    if message["role"] != "assistant" or not message["weight"]:
+        return False
+    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)

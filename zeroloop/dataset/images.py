@@ -1,170 +1,124 @@
-"""An image that a row names: finding it, reading its header, and later decoding it as a viewer would show it."""
+"""A reference to an image, and decoding it.
+
+The token cache stores references, not pixels. An image is decoded when a batch that holds it is collated. Pillow is an
+optional dependency, so it is imported only where it is used.
+"""
+
+from __future__ import annotations
 
 import base64
 import hashlib
 import io
 import json
-import os
-import re
-import stat
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, unquote_to_bytes
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from zeroloop.config import UserError, require
-from zeroloop.dataset.record import BadRow, Record, shown
+from zeroloop.config import UserError
 
-DECODERS = 8  # threads; Pillow releases the interpreter while it decodes
-ORIENTATION, SIDEWAYS = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and its values that swap width and height
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")  # EPS would run Ghostscript
+if TYPE_CHECKING:
+    from PIL.Image import Image as PILImage
+    from torch import Tensor
+
+DECODE_THREADS = 8  # Pillow releases the GIL while it decodes
+# Only these decoders may run on a user's file. Pillow's full list has EPS, which would run Ghostscript.
+ALLOWED_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 
 
 class DamagedImage(UserError):
-    """An image whose header was good when the rows were prepared, and whose pixels cannot be had now."""
+    """An image whose header was valid when the dataset was tokenized, but whose pixels cannot be decoded."""
+
+
+class ImageProcessing(Protocol):
+    """What the holder of an ImageRef can ask of the model's processor. `image_processor.Processor` implements it."""
+
+    def pixels(self, images: Sequence[ImageRef], input_ids: Tensor | None = None) -> dict[str, Tensor]: ...
+
+    def within(self, sequence: Mapping[str, Any]) -> list[ImageRef]: ...
 
 
 @dataclass
 class ImageRef:
-    row: str  # the file and line that name it
-    path: str  # empty if the row holds the image itself
-    content: str  # in that case the encoded file, in base64
-    digest: str
-    size: Sequence[int]  # width and height, when upright
-    tokens: int = 0  # that the model fills with it
-    processor: Any = field(default=None, repr=False, compare=False)  # what makes tensors of it
+    row: str  # the file and line of the row that has this image
+    path: str  # empty if the image is embedded in the row
+    content: str  # an embedded image's file, in base64
+    digest: str  # of the file's bytes
+    size: Sequence[int]  # (width, height), after EXIF rotation
+    tokens: int = 0  # how many image tokens it takes in the sequence
+    # None only while the reference is being made, or is serialized.
+    processor: ImageProcessing = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
 
     @property
     def name(self) -> str:
         return self.path or f"the image in {self.row}"
 
-    def decode(self) -> Any:
-        """Upright, in 8-bit RGB, and on white where it is transparent."""
+    def decode(self) -> PILImage:
+        """The image as a viewer shows it: rotated by its EXIF tag, in 8-bit RGB, and white where it is transparent."""
         from PIL import ImageOps
 
         try:
-            raw = Path(self.path).read_bytes() if self.path else base64.b64decode(self.content)
-            with opened(raw) as image:
-                upright = as_rgb(ImageOps.exif_transpose(image))
-            if digest_of(raw) != self.digest or upright.size != tuple(self.size):
+            file_bytes = Path(self.path).read_bytes() if self.path else base64.b64decode(self.content)
+            with open_image(file_bytes) as image:
+                rgb_image = to_rgb(ImageOps.exif_transpose(image))
+            if image_digest(file_bytes) != self.digest or rgb_image.size != tuple(self.size):
                 raise ValueError("it is not what it was when the rows were prepared")
-        except Exception as error:  # each of Pillow's decoders fails in ways of its own
+        except Exception as error:  # each of Pillow's decoders raises its own kinds of error
             raise DamagedImage(
-                f"{self.row}: the image {self.path or 'in this row'} is damaged ({reason(error)}). "
+                f"{self.row}: the image {self.path or 'in this row'} is damaged ({describe_error(error)}). "
                 "Put a good copy in its place, and start again."
             ) from None
-        return upright
+        return rgb_image
 
 
-def dump_pictures(pictures: Sequence[ImageRef]) -> bytes:
-    return json.dumps([vars(each) | {"processor": None} for each in pictures]).encode() if pictures else b""
+def serialize_images(images: Sequence[ImageRef]) -> bytes:
+    """The references as JSON, without their processor. No images take no bytes."""
+    if not images:
+        return b""
+    return json.dumps([vars(image) | {"processor": None} for image in images]).encode()
 
 
-def load_pictures(raw: bytes, processor: Any) -> list[ImageRef]:
-    return [ImageRef(**each | {"processor": processor}) for each in json.loads(raw)]
+def deserialize_images(serialized: bytes, processor: ImageProcessing | None) -> list[ImageRef]:
+    return [ImageRef(**fields | {"processor": processor}) for fields in json.loads(serialized)]
 
 
-def digest_of(raw: bytes) -> str:
-    return hashlib.sha256(raw).hexdigest()[:32]
-
-
-def stamp(path: str) -> list[int] | None:
-    """What changes when a file does, or None if there is no such file."""
-    try:
-        found = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return [found.st_size, found.st_mtime_ns] if stat.S_ISREG(found.st_mode) else None
-
-
-def reason(error: Exception) -> str:
-    if type(error).__name__ == "UnidentifiedImageError":  # its message is the address of a buffer
-        return "its format is unknown"
-    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+def image_digest(file_bytes: bytes) -> str:
+    """This enters the row digests, so it must never change."""
+    return hashlib.sha256(file_bytes).hexdigest()[:32]
 
 
 @contextmanager
-def opened(raw: bytes) -> Iterator[Any]:
+def open_image(file_bytes: bytes) -> Iterator[PILImage]:
+    """Open an image lazily: only its header is read until its pixels are used."""
     from PIL import Image
 
-    Image.init()
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # at twice that size it is an error
-    with Image.open(io.BytesIO(raw), formats=[name for name in FORMATS if name in Image.ID]) as image:
+    Image.init()  # registers the decoders, which fills Image.ID
+    # Pillow warns of a very large image, and raises at twice that size. The error is enough.
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    formats = [name for name in ALLOWED_FORMATS if name in Image.ID]
+    with Image.open(io.BytesIO(file_bytes), formats=formats) as image:
         yield image
 
 
-def as_rgb(image: Any) -> Any:
+def to_rgb(image: PILImage) -> PILImage:
     from PIL import Image
 
-    if image.mode.startswith("I"):  # `convert` would clip 16 bits to 255, and leave a white page
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):  # 16-bit greyscale, which `convert` would clip at 255 to a white image
+        high_bytes = np.asarray(image).clip(0, 2**16 - 1) >> 8
+        image = Image.fromarray(high_bytes.astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def read_header(record: Record, written: Any) -> ImageRef:
-    """`written` is a path, a data URL, bytes, or an object that holds one of those."""
-    pillow = require("PIL.Image", "images", "A row with an image")
-    path = ""
-    try:
-        source = source_of(written)
-        if isinstance(source, str):
-            path = locate(source, record)
-        raw = source if isinstance(source, bytes) else Path(path).read_bytes()
-        with opened(raw) as image:
-            # A PNG's own getexif decodes every pixel, in case the tags come after them.
-            early = image.format == "PNG" and b"eXIf" not in raw
-            tags = pillow.Image.getexif(image) if early else image.getexif()
-            turned = tags.get(ORIENTATION) in SIDEWAYS and image.format != "TIFF"  # whose size Pillow has turned
-            size = image.size[::-1] if turned else image.size
-            if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's second frame is a preview
-                record.note("have an image of several pages or frames, of which only the first is used")
-    except BadRow:
-        raise
-    except pillow.DecompressionBombError:
-        limit = 2 * pillow.MAX_IMAGE_PIXELS
-        raise BadRow(f"the image {path or 'in it'} has more than the limit of {limit:,} pixels. Shrink it.") from None
-    except Exception as error:
-        raise BadRow(
-            f"the image {path or 'in it'} cannot be read: {reason(error)}. Save it again as JPEG, PNG, WebP or TIFF."
-        ) from None
-    return ImageRef(record.place, path, "" if path else base64.b64encode(raw).decode(), digest_of(raw), size)
-
-
-def source_of(written: Any) -> str | bytes:
-    """A path, or the encoded file itself."""
-    if isinstance(written, dict) and (held := [written[key] for key in ("bytes", "path", "url") if written.get(key)]):
-        return source_of(held[0])
-    if isinstance(written, bytes):
-        return written
-    if not isinstance(written, str) or not written.strip():
-        raise BadRow(f"an image is {shown(written)}. Give a path or a data URL.")
-    name = written.strip()
-    if name.startswith("data:"):
-        kind, _, body = name.partition(",")
-        return base64.b64decode(body + "==") if kind.endswith(";base64") else unquote_to_bytes(body)
-    if name.startswith("file://"):
-        return unquote(name.removeprefix("file://"))
-    if re.match(r"[A-Za-z][\w+.-]+://", name):
-        raise BadRow(
-            f"the image {shown(name)} is a URL, and nothing that data names is ever fetched. "
-            "Download it, and give its path instead."
-        )
-    return name
-
-
-def locate(name: str, record: Record) -> str:
-    spellings = dict.fromkeys([os.path.expanduser(name), name.replace("\\", "/")])  # as saved on Windows
-    tried = dict.fromkeys(os.path.join(folder, each) for each in spellings for folder in record.folders)
-    for path in tried:
-        record.files[path] = stamp(path)  # a miss too, since a file that appears there changes the rows
-        if record.files[path]:
-            return path
-    where = " or ".join(path[:300] for path in tried)
-    raise BadRow(f"the image {shown(name)} is missing: there is no {where}. Correct its path, or set media_dir.")
+def describe_error(error: Exception) -> str:
+    """Why an image could not be read, in a few words."""
+    if type(error).__name__ == "UnidentifiedImageError":  # its own message only gives the address of a buffer
+        return "its format is unknown"
+    description = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return description.rstrip(".")

@@ -1,97 +1,78 @@
-"""Which rank takes which rows, in which micro-batches. Every rank works out the same plan on its own."""
+"""Sequence packing: which of a step's rows go to which rank, and into which micro-batch.
+
+The assignment is deterministic, so every rank computes it on its own, with no communication.
+"""
 
 import bisect
-import hashlib
 import heapq
-import time
-from collections.abc import Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
-T = TypeVar("T")
-
 # The row length at which attention costs about as much as the rest of a model of a few billion parameters.
-ATTENTION_PARITY = 32768
-
-
-@lru_cache(maxsize=2)
-def seeded_permutation(count: int, key: str) -> np.ndarray:
-    """The numbers below `count` in an order that depends on `key` alone.
-
-    NumPy's generators may change between releases, and a saved run must go on with the same rows. SHAKE cannot.
-    """
-    draws = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * count), "<u8")
-    order = np.argsort(draws, kind="stable")
-    order.flags.writeable = False  # callers share it
-    return order
+ATTENTION_PARITY_LENGTH = 32768
 
 
 def cost(lengths: np.ndarray) -> np.ndarray:
-    return lengths * (1 + lengths / ATTENTION_PARITY)
+    """Each row's relative compute time: linear in its length for the matmuls, and quadratic for attention."""
+    return lengths * (1 + lengths / ATTENTION_PARITY_LENGTH)
 
 
-def assign_micro_batches(lengths: np.ndarray, rank: int, ranks: int, budget: int) -> list[list[int]]:
-    """This rank's micro-batches, as positions in `lengths`. Every rank gets as many, so some may be empty.
+def assign_micro_batches(lengths: np.ndarray, rank: int, world_size: int, max_tokens: int) -> list[list[int]]:
+    """This rank's micro-batches, each a list of indices into `lengths`, which holds every row's number of tokens.
 
-    A micro-batch holds at most `budget` tokens, unless it is a single row.
+    A micro-batch has at most `max_tokens` tokens, unless it is a single row. ZeRO's collectives need the same number
+    of micro-batches on every rank, so some may be empty.
     """
-    sizes = lengths.tolist()
-    hands = spread(np.argsort(-lengths, kind="stable").tolist(), cost(lengths).tolist(), ranks)
-    packed = [pack(hand, sizes, budget) for hand in hands]
-    count = max(map(len, packed))
-    even = spread(hands[rank], sizes, count)
-    if all(len(part) < 2 or sum(sizes[row] for row in part) <= budget for part in even):
-        return even
-    parts = packed[rank]
-    while len(parts) < count and len(fullest := max(parts, key=len)) > 1:  # real rows are better than filler
-        parts.remove(fullest)
-        parts += spread(fullest, sizes, 2)
-    return parts + [[] for _ in range(count - len(parts))]
+    row_lengths = lengths.tolist()
+    longest_first = np.argsort(-lengths, kind="stable").tolist()
+    rows_by_rank = balance(longest_first, cost(lengths).tolist(), world_size)
+    packed_by_rank = [pack_best_fit(rows, row_lengths, max_tokens) for rows in rows_by_rank]
+    num_micro_batches = max(len(packed) for packed in packed_by_rank)
+
+    def fits(rows: list[int]) -> bool:
+        return len(rows) <= 1 or sum(row_lengths[row] for row in rows) <= max_tokens
+
+    # Micro-batches of about equal size are the first choice, but they may not fit.
+    balanced = balance(rows_by_rank[rank], row_lengths, num_micro_batches)
+    if all(fits(rows) for rows in balanced):
+        return balanced
+
+    # Otherwise use the tight packing. If it has too few micro-batches, split some, since an empty one is wasted work.
+    micro_batches = packed_by_rank[rank]
+    while len(micro_batches) < num_micro_batches:
+        most_rows = max(micro_batches, key=len)
+        if len(most_rows) <= 1:
+            break
+        micro_batches.remove(most_rows)
+        micro_batches += balance(most_rows, row_lengths, 2)
+    num_empty = num_micro_batches - len(micro_batches)
+    return micro_batches + [[] for _ in range(num_empty)]
 
 
-def spread(rows: Sequence[int], weights: Sequence[float], count: int) -> list[list[int]]:
-    """Give each row, heaviest first, to the lightest of `count` parts."""
-    parts: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0.0, index) for index in range(count)]
+def balance(rows: Sequence[int], weights: Sequence[float], num_bins: int) -> list[list[int]]:
+    """Greedy load balancing: each row goes to the bin with the least weight so far. Pass the heaviest rows first."""
+    bins: list[list[int]] = [[] for _ in range(num_bins)]
+    loads = [(0.0, bin_index) for bin_index in range(num_bins)]  # a min-heap
     for row in rows:
-        load, index = loads[0]
-        parts[index].append(row)
-        heapq.heapreplace(loads, (load + weights[row], index))
-    return parts
+        load, bin_index = loads[0]
+        bins[bin_index].append(row)
+        heapq.heapreplace(loads, (load + weights[row], bin_index))
+    return bins
 
 
-def pack(rows: Sequence[int], sizes: Sequence[int], budget: int) -> list[list[int]]:
-    """Put each row, longest first, into the fullest part with room for it."""
-    parts: list[list[int]] = []
-    rooms: list[tuple[int, int]] = []  # each part's free tokens and its number, in order
+def pack_best_fit(rows: Sequence[int], lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
+    """Best-fit bin packing: each row goes to the fullest bin that has room for it. Pass the longest rows first."""
+    bins: list[list[int]] = []
+    free_space: list[tuple[int, int]] = []  # (free tokens, bin index) for each bin, kept sorted
     for row in rows:
-        at = bisect.bisect_left(rooms, (sizes[row], 0))
-        room, index = rooms.pop(at) if at < len(rooms) else (budget, len(parts))
-        if index == len(parts):
-            parts.append([])
-        parts[index].append(row)
-        bisect.insort(rooms, (room - sizes[row], index))
-    return parts
-
-
-def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
-    """`items`, made in a thread while the caller is busy. Its errors are raised here, and closing this ends it."""
-    source, pool = iter(items), ThreadPoolExecutor(1, thread_name_prefix="rows")
-
-    def take(pause: float = 0) -> list[T]:
-        time.sleep(pause)
-        for item in source:
-            return [item]
-        return []
-
-    try:
-        waiting = [pool.submit(take) for _ in range(depth)]
-        while taken := waiting.pop(0).result():
-            # The GPU idles until the caller has started on this item, so with another in hand, leave it the GIL.
-            waiting.append(pool.submit(take, 0.005 if all(each.done() for each in waiting) else 0))
-            yield taken[0]
-    finally:
-        pool.shutdown(cancel_futures=True)
+        best_fit = bisect.bisect_left(free_space, (lengths[row], 0))
+        if best_fit < len(free_space):
+            free_tokens, bin_index = free_space.pop(best_fit)
+        else:
+            free_tokens = max_tokens
+            bin_index = len(bins)
+            bins.append([])
+        bins[bin_index].append(row)
+        bisect.insort(free_space, (free_tokens - lengths[row], bin_index))
+    return bins

@@ -1,94 +1,130 @@
-"""One row of a source, as it was written, and where it stands."""
+"""A raw row of a dataset (`Record`), the error for a malformed one (`BadRow`), and the limits on a row's size."""
 
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from zeroloop.config import UserError
 
+# A value from a data file, of unknown shape: anything that JSON can hold, or bytes from a Parquet or Arrow file.
+Json: TypeAlias = Any
+# The `columns` and `tags` of LLaMA-Factory's dataset_info.json, such as {"prompt": "frage", "role_tag": "who"}.
+ColumnMap: TypeAlias = Mapping[str, str]
+# A file's [size, modification time], or None if there is no such file.
+FileStamp: TypeAlias = list[int] | None
+
 MAX_ROW_CHARACTERS = 2**24  # about four million tokens
 MAX_NESTING = 100
+MAX_EXCERPT_CHARACTERS = 60
 
 
 class BadRow(UserError):
-    """A malformed row. Its file and line are added to the message, and `skip_bad_rows` skips it."""
+    """A malformed row. The pipeline adds its file and line to the message, or skips it if `skip_bad_rows` is set."""
 
 
-def too_large() -> BadRow:
-    return BadRow(f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it.")
+class Record(dict[str, Json]):
+    """One row's columns. Column names are case-insensitive, and a column that holds null counts as absent.
 
+    `values` is the row as it was read; a bare list is taken as its `messages`. `names` is its source's column map.
+    """
 
-def too_deep() -> BadRow:
-    return BadRow(f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
+    def __init__(self, values: Json, names: ColumnMap | None = None) -> None:
+        if isinstance(values, list):
+            values = {"messages": values}
+        super().__init__(normalize_fields(values, "a row"))
+        self.column_map = names or {}
+        self.notes: list[str] = []  # the remarks under which the dataset report counts this row
+        self.location = "a row"  # its file and line, for error messages
+        self.media_folders = [os.curdir]  # where a relative image path is looked up, in order
+        self.image_stamps: dict[str, FileStamp] = {}  # every image path that was tried; the cache depends on them
 
-
-class Record(dict[str, Any]):
-    """A row's columns, by their names in lower case, which may be asked for in any. A null is left out."""
-
-    def __init__(self, values: Any, names: Mapping[str, str] | None = None) -> None:
-        super().__init__(tidy({"messages": values} if isinstance(values, list) else values, "a row"))
-        self.names = names or {}  # dataset_info.json's `columns` and `tags`
-        self.notes: list[str] = []
-        self.place, self.folders = "a row", [os.curdir]  # its file and line, and where its relative paths start
-        self.files: dict[str, list[int] | None] = {}  # the images that were looked for, on which the cache depends
-
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> Json:
         if name not in self:
-            raise BadRow(f"the row has no {name}, only {', '.join(self) or 'nulls'}. Add it, or name another column.")
-        return self[plain(name)]
+            columns = ", ".join(self) or "nulls"
+            raise BadRow(f"the row has no {name}, only {columns}. Add it, or name another column.")
+        return self[normalize_name(name)]
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(plain(name))
+        return super().__contains__(normalize_name(name))
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return super().get(plain(name), default)
+    def get(self, name: str, default: Json = None) -> Json:
+        return super().get(normalize_name(name), default)
 
     def note(self, remark: str) -> None:
-        """Count this row under `remark` in the report."""
+        """Count this row under `remark` in the dataset report."""
         if remark not in self.notes:
             self.notes.append(remark)
 
     def drop(self, reason: str) -> list[Any]:
-        """No sequences, so that `return record.drop(reason)` leaves the row out and counts it."""
+        """Use as `return record.drop(reason)` in `encode`: the row gives no sequences, and the report says why."""
         self.notes = [f"dropped, since {reason}"]
         return []
 
 
-def plain(name: Any) -> str:
-    """A key or role without the case, spaces and byte-order marks that editors leave in it."""
+def normalize_name(name: object) -> str:
+    """A key or role in lower case, without the spaces and byte-order marks that editors leave in it."""
     return str(name).replace("\ufeff", "").strip().lower()
 
 
-def tidy(values: Any, what: str) -> dict[str, Any]:
-    if not isinstance(values, dict):
-        raise BadRow(f"{what} must be an object with named fields, but this one is {shown(values)}.")
-    return unique((plain(name), value) for name, value in values.items() if value is not None)
+def normalize_fields(value: Json, description: str) -> dict[str, Json]:
+    """A JSON object with its keys normalized and its nulls removed. `description` names it in an error."""
+    if not isinstance(value, dict):
+        raise BadRow(f"{description} must be an object with named fields, but this one is {excerpt(value)}.")
+    return dict_without_conflicts((normalize_name(name), item) for name, item in value.items() if item is not None)
 
 
-def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def dict_without_conflicts(pairs: Iterable[tuple[str, Json]]) -> dict[str, Json]:
+    """Like `dict(pairs)`, except that a key with two different values is an error."""
+    fields: dict[str, Json] = {}
     for name, value in pairs:
-        if found.setdefault(name, value) is not value and found[name] != value:
-            raise BadRow(f"{name!r} stands twice, as {shown(found[name])} and as {shown(value)}. Keep one.")
-    return found
+        first_value = fields.setdefault(name, value)
+        if first_value is not value and first_value != value:  # `is` comes first, since NaN != NaN
+            raise BadRow(f"{name!r} appears twice, as {excerpt(first_value)} and as {excerpt(value)}. Keep one.")
+    return fields
 
 
-def shown(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace").decode()
-    return text if len(text) <= 60 else text[:57] + "..."
+def is_nan(value: Json) -> bool:
+    """pandas writes an empty cell as NaN."""
+    return isinstance(value, float) and value != value
 
 
-def check_limits(value: Any) -> int:
-    """The characters in a row's strings, and the bytes of the images that it holds."""
-    level, size, held = [value], 0, 0
+def excerpt(value: Json) -> str:
+    """The start of a value as JSON, for an error message. A character that cannot be printed becomes `?`."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = text.encode(errors="replace").decode()
+    if len(text) <= MAX_EXCERPT_CHARACTERS:
+        return text
+    return text[: MAX_EXCERPT_CHARACTERS - 3] + "..."
+
+
+def row_too_long() -> BadRow:
+    return BadRow(f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it.")
+
+
+def row_too_deep() -> BadRow:
+    return BadRow(f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
+
+
+def check_limits(row: Json) -> int:
+    """Raise if a row is too long or too deeply nested. Returns its size: characters of text plus bytes of images."""
+    num_characters = 0
+    num_bytes = 0
+    level = [row]  # the walk is breadth first, so that deep nesting cannot overflow the stack
     for _ in range(MAX_NESTING + 1):
-        size += sum(len(item) for item in level if isinstance(item, str))
-        held += sum(len(item) for item in level if isinstance(item, bytes))
-        if size > MAX_ROW_CHARACTERS:
-            raise too_large()
-        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        if not nested:
-            return size + held
-        level = [item for items in nested for item in items]
-    raise too_deep()
+        containers: list[Iterable[Json]] = []
+        for item in level:
+            if isinstance(item, str):
+                num_characters += len(item)
+            elif isinstance(item, bytes):
+                num_bytes += len(item)
+            elif isinstance(item, dict):
+                containers.append(item.values())
+            elif isinstance(item, list):
+                containers.append(item)
+        if num_characters > MAX_ROW_CHARACTERS:
+            raise row_too_long()
+        if not containers:
+            return num_characters + num_bytes
+        level = [item for container in containers for item in container]
+    raise row_too_deep()

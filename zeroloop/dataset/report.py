@@ -1,123 +1,137 @@
-"""Showing the work: what became of the rows, and which of their tokens are trained."""
+"""What the user sees of a tokenized dataset: the report before every run, and the preview of its loss masks."""
+
+from __future__ import annotations
 
 import itertools
 import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from zeroloop.config import Settings, UserError, print_rank0
 from zeroloop.dataset.images import ImageRef
-from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset
+from zeroloop.dataset.record import Json
+from zeroloop.dataset.row_counts import RowCounts
+from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset, TokenSequence
 
-SKIPPED = "dropped as malformed"
-EXAMPLES = 3
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-
-@dataclass
-class Tally:
-    read: int = 0
-    counts: dict[str, int] = field(default_factory=dict)
-    places: dict[str, list[tuple[int, str]]] = field(default_factory=dict)  # the first few: source and line
-
-    def count(self, remarks: Iterable[str], source: int, place: str) -> None:
-        self.add(Tally(1, dict.fromkeys(remarks, 1), {remark: [(source, place)] for remark in remarks}))
-
-    def add(self, other: "Tally") -> None:
-        self.read += other.read
-        for remark, count in other.counts.items():
-            self.counts[remark] = self.counts.get(remark, 0) + count
-            self.places[remark] = (self.places.get(remark, []) + other.places[remark])[:EXAMPLES]
-
-    def lines(self, sources: Sequence[str]) -> list[str]:
-        lines = []
-        for remark, count in self.counts.items():
-            places = [f"{sources[source]}, {at}" if len(sources) > 1 else at for source, at in self.places[remark]]
-            lines.append(f"  {count:,} {remark} [{'; '.join(places)}{'; ...' if count > EXAMPLES else ''}]")
-        return lines
+MAX_SOURCES_LISTED = 3
+GREEN = "\033[32m"
+RESET_COLOUR = "\033[0m"
+REPEATED_TOKEN = re.compile(r"(<[^<>]+>)\1{3,}")
 
 
-def print_dataset_report(rows: TokenizedDataset, held_out: TokenizedDataset | None) -> None:
-    """Print what was kept, cut and dropped, how long the rows are, and how much of them is trained."""
-    lines = origin(rows)
-    if held_out and held_out.facts is not rows.facts:
-        lines += origin(held_out)
-    lines.append(statistics("Training", rows))
-    if held_out:
-        lines.append(statistics("Held out", held_out))
-        if seen := int(np.isin(held_out.entries["digest"], rows.entries["digest"]).sum()):
-            lines.append(f"  {seen:,} of them also occur in training, which flatters eval_loss")
-    if rows.has_images or (held_out and held_out.has_images):
-        lines.append(f"Images are {rows.processor.resizing()}")
+def print_dataset_report(train_dataset: TokenizedDataset, eval_dataset: TokenizedDataset | None) -> None:
+    """Print how many rows were kept, truncated and dropped, how long they are, and what share of tokens is trained."""
+    lines = describe_sources(train_dataset)
+    # An eval set that val_size split off the training set shares its metadata, and has no sources of its own.
+    if eval_dataset and eval_dataset.metadata is not train_dataset.metadata:
+        lines += describe_sources(eval_dataset)
+
+    lines.append(describe_lengths("Training", train_dataset))
+    if eval_dataset:
+        lines.append(describe_lengths("Held out", eval_dataset))
+        num_leaked = int(np.isin(eval_dataset.entries["digest"], train_dataset.entries["digest"]).sum())
+        if num_leaked:
+            lines.append(f"  {num_leaked:,} of them also occur in training, which flatters eval_loss")
+
+    has_images = train_dataset.has_images or (eval_dataset and eval_dataset.has_images)
+    if has_images and train_dataset.processor:
+        lines.append(f"Images are {train_dataset.processor.describe_resizing()}")
     print_rank0("\n".join(lines))
 
 
-def origin(rows: TokenizedDataset) -> list[str]:
-    sources, tally = rows.facts["sources"], Tally(**rows.facts["tally"])
-    names = ", ".join(sources[:EXAMPLES]) + (f" and {len(sources) - EXAMPLES} more" if sources[EXAMPLES:] else "")
-    kept = rows.facts["kept"]
-    return [
-        f"Read {tally.read:,} rows from {names}: {kept:,} kept, {tally.read - kept:,} dropped",
-        *tally.lines(sources),
-    ]
+def describe_sources(dataset: TokenizedDataset) -> list[str]:
+    labels = dataset.source_labels
+    sources = ", ".join(labels[:MAX_SOURCES_LISTED])
+    if len(labels) > MAX_SOURCES_LISTED:
+        sources += f" and {len(labels) - MAX_SOURCES_LISTED} more"
+
+    row_counts = RowCounts(**dataset.metadata["row_counts"])
+    num_kept = dataset.metadata["num_rows"]
+    num_dropped = row_counts.num_read - num_kept
+    summary = f"Read {row_counts.num_read:,} rows from {sources}: {num_kept:,} kept, {num_dropped:,} dropped"
+    return [summary, *row_counts.format_remarks(labels)]
 
 
-def statistics(title: str, rows: TokenizedDataset) -> str:
-    median, most, nearly_all, longest = np.percentile(rows.lengths, [50, 90, 99, 100], method="inverted_cdf")
+def describe_lengths(title: str, dataset: TokenizedDataset) -> str:
+    num_tokens = dataset.lengths.sum()
+    trained_share = dataset.num_targets.sum() / num_tokens
+    median, p90, p99, longest = np.percentile(dataset.lengths, [50, 90, 99, 100], method="inverted_cdf")
     return (
-        f"{title}: {len(rows):,} rows, {rows.lengths.sum():,} tokens, {rows.num_targets.sum() / rows.lengths.sum():.0%} "
-        f"trained. Length: median {median:,}, 90% {most:,}, 99% {nearly_all:,}, longest {longest:,}"
+        f"{title}: {len(dataset):,} rows, {num_tokens:,} tokens, {trained_share:.0%} trained. "
+        f"Length: median {median:,}, 90% {p90:,}, 99% {p99:,}, longest {longest:,}"
     )
 
 
-def preview_rows(rows: TokenizedDataset, tokenizer: Any, settings: Settings) -> None:
-    """Do what `preview` and `preview_file` ask, on the first rank alone."""
-    show_rows(rows, settings.preview, tokenizer)
+def preview_rows(
+    dataset: TokenizedDataset, tokenizer: PreTrainedTokenizerBase | ProcessorMixin, settings: Settings
+) -> None:
+    """On rank 0, print the first `preview` rows, and write every row to `preview_file` if that is set."""
+    for index in range(min(settings.preview, len(dataset))):
+        print_rank0(f"\n--- Row {index + 1}: {dataset.lengths[index]:,} tokens, {dataset.num_targets[index]:,} trained")
+        for sequence in dataset[index]:
+            print_rank0(printable(highlight_targets(sequence, tokenizer)))
     if settings.preview_file and os.environ.get("RANK", "0") == "0":
-        save_rows(rows, settings.preview_file)
+        write_preview_file(dataset, settings.preview_file)
 
 
-def show_rows(rows: TokenizedDataset, count: int, tokenizer: Any) -> None:
-    """Print the first rows, with the trained tokens between ⟦ and ⟧, and in green on a terminal."""
-    opening, closing = ("\033[32m⟦", "⟧\033[0m") if sys.stdout.isatty() else ("⟦", "⟧")
-    for index in range(min(count, len(rows))):
-        print_rank0(f"\n--- Row {index + 1}: {rows.lengths[index]:,} tokens, {rows.num_targets[index]:,} trained")
-        for sequence in rows[index]:
-            trained = sequence["labels"] != IGNORE_INDEX
-            trained[0] = False  # nothing predicts the first token
-            pieces = []
-            for marked, run in itertools.groupby(
-                zip(trained, sequence["input_ids"].tolist(), strict=True), lambda pair: pair[0]
-            ):
-                text = tokenizer.decode([token for _, token in run], clean_up_tokenization_spaces=False)
-                text = counted(text) if "images" in sequence else text
-                pieces.append(opening + text + closing if marked else text)
-            encoding = sys.stdout.encoding or "utf-8"
-            print_rank0("".join(pieces).encode(encoding, "backslashreplace").decode(encoding))
+def highlight_targets(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBase | ProcessorMixin) -> str:
+    """The decoded sequence, with its trained tokens between ⟦ and ⟧, and in green on a terminal."""
+    is_target = sequence["labels"] != IGNORE_INDEX  # [T]
+    is_target[0] = False  # nothing comes before the first token to predict it
+    tokens = zip(is_target, sequence["input_ids"].tolist(), strict=True)
+
+    pieces = []
+    for is_trained, group in itertools.groupby(tokens, key=lambda token: token[0]):
+        token_ids = [token_id for _, token_id in group]
+        text = tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+        if "images" in sequence:
+            text = counted(text)
+        if is_trained:
+            text = f"⟦{text}⟧"
+            if sys.stdout.isatty():
+                text = GREEN + text + RESET_COLOUR
+        pieces.append(text)
+    return "".join(pieces)
+
+
+def printable(text: str) -> str:
+    """The text with an escape sequence for each character that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def counted(text: str) -> str:
-    """A run of hundreds of image tokens as one, with their count."""
-    return re.sub(r"(<[^<>]+>)\1{3,}", lambda same: f"{same[1]}*{same[0].count(same[1])}", text)
+    """Shorten each run of image tokens to one token and its count, such as <|image_pad|>*729."""
+
+    def shorten(match: re.Match[str]) -> str:
+        token = match[1]
+        return f"{token}*{match[0].count(token)}"
+
+    return REPEATED_TOKEN.sub(shorten, text)
 
 
-def as_json(value: Any) -> Any:
-    return value.name if isinstance(value, ImageRef) else value.tolist()
+def as_json(value: np.ndarray | ImageRef) -> Json:
+    """The `default` that `json.dumps` needs for a sequence: an array becomes a list, and an image its name."""
+    if isinstance(value, ImageRef):
+        return value.name
+    return value.tolist()
 
 
-def save_rows(rows: TokenizedDataset, path: str) -> None:
-    """Write each sequence as a JSON line of its columns."""
+def write_preview_file(dataset: TokenizedDataset, path: str) -> None:
+    """Write each sequence as a line of JSON."""
     try:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with open(path, "w") as file:
-            for index in range(len(rows)):
-                for sequence in rows[index]:
+            for index in range(len(dataset)):
+                for sequence in dataset[index]:
                     file.write(json.dumps(sequence, default=as_json) + "\n")
     except OSError as error:
         raise UserError(f"Cannot write preview_file {path}: {error.strerror}. Name another file.") from None
-    print_rank0(f"Wrote {len(rows):,} rows to {path}")
+    print_rank0(f"Wrote {len(dataset):,} rows to {path}")

@@ -1,4 +1,9 @@
-"""What a name in `dataset` stands for: files, a Hugging Face dataset, or an entry of dataset_info.json."""
+"""Resolving a name in `dataset` to its sources: files, a Hugging Face dataset, or an entry of dataset_info.json.
+
+dataset_info.json is LLaMA-Factory's list of named datasets. Nothing here imports torch.
+"""
+
+from __future__ import annotations
 
 import glob
 import hashlib
@@ -6,189 +11,251 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.messages import did_you_mean
 from zeroloop.config.text import read_text
-from zeroloop.dataset.readers.files import SUFFIXES, numbered, read_file, suffix
-from zeroloop.dataset.record import plain
+from zeroloop.dataset.readers.arrow_reader import number_rows
+from zeroloop.dataset.readers.files import data_suffix, read_file
+from zeroloop.dataset.readers.text import BLOCK_BYTES, SUFFIXES
+from zeroloop.dataset.record import ColumnMap, Json, normalize_name
 
-# `datasets` leaves the result of each `map` or `shuffle` as a cache file beside the rows that it saved.
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+DEFAULT_DATASET_DIR = "data"  # where LLaMA-Factory keeps dataset_info.json
+
+# Files that have a data file's suffix but are not data. `datasets` writes a cache-*.arrow for each `map` or `shuffle`.
 NOT_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|requirements)\.txt|cache-[0-9a-f]{16}.*\.arrow", re.I
 )
-HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
-# name, name:split or name:config:split. A slice has colons of its own, inside its brackets.
-HUB_NAME = re.compile(r"([^:\[\]]+)(?::([^:\[\]]+))??(?::((?:[^:\[\]]|\[[^\]]*\])+))?")
+HIDDEN_PATH = re.compile(r"(^|/)(\.|__)")
+EVAL_FILE_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
+# name, name:split or name:config:split. A split may have a slice, with colons of its own: train[10:20].
+DATASET_SPEC = re.compile(r"(?P<name>[^:\[\]]+)(?::(?P<config>[^:\[\]]+))??(?::(?P<split>(?:[^:\[\]]|\[[^\]]*\])+))?")
+HUB_REPO_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 @dataclass
 class Source:
-    """A file, or one split of a `datasets` dataset."""
+    """A data file, or one split of a Hugging Face dataset."""
 
-    label: str
-    dataset: Any = None
-    names: dict[str, str] = field(default_factory=dict)  # dataset_info.json's `columns` and `tags`
+    label: str  # the file's path, or name:config:split
+    hf_dataset: Dataset | None = None  # None for a file
+    column_map: ColumnMap = field(default_factory=dict)
 
-    def rows(self, known: Collection[str]) -> Iterator[tuple[str, Any]]:
-        if self.dataset is None:
-            return read_file(Path(self.label), {*known, *self.names.values()})
-        return numbered(undecoded(self.dataset))
+    def rows(self, known_columns: Collection[str]) -> Iterator[tuple[str, Json]]:
+        """Yield (location, row). A malformed row is yielded as a BadRow."""
+        if self.hf_dataset is None:
+            return read_file(Path(self.label), {*known_columns, *self.column_map.values()})
+        return number_rows(without_media_decoding(self.hf_dataset))
 
-    def folders(self, settings: Settings) -> list[str]:
-        """Where a relative image path may start, in order. LLaMA-Factory's start beside dataset_info.json."""
-        name = self.label if self.dataset is None else self.label.split(":")[0]
-        own = name if os.path.isdir(name) else os.path.dirname(name) if self.dataset is None else os.curdir
-        listed = settings.dataset_dir or ("data" if self.names else None)
-        return [os.path.abspath(folder) for folder in (settings.media_dir, own, listed) if folder is not None]
+    def media_folders(self, settings: Settings) -> list[str]:
+        """The folders in which a relative image path is looked up, in order."""
+        folders = []
+        if settings.media_dir is not None:
+            folders.append(settings.media_dir)
 
-    def is_at(self, path: str) -> bool:
+        if self.hf_dataset is None:
+            folders.append(os.path.dirname(self.label))
+        else:
+            name = self.label.split(":")[0]
+            folders.append(name if os.path.isdir(name) else os.curdir)
+
+        # In LLaMA-Factory, image paths are relative to the folder of dataset_info.json.
+        if settings.dataset_dir or self.column_map:
+            folders.append(settings.dataset_dir or DEFAULT_DATASET_DIR)
+        return [os.path.abspath(folder) for folder in folders]
+
+    def is_same_file(self, path: str) -> bool:
         return os.path.exists(path) and os.path.exists(self.label) and os.path.samefile(path, self.label)
 
-    def identity(self) -> list[Any]:
-        """All that decides its rows, and nothing of where it lies."""
-        if self.dataset is None:
-            return [self.names, suffix(Path(self.label)), hash_file(Path(self.label))]
-        files = [hash_file(Path(each["filename"])) for each in self.dataset.cache_files]
-        return [self.names, str(self.dataset.split), files or self.dataset._fingerprint]
+    def identity(self) -> list[Json]:
+        """This source's part of the cache key. It covers the content and not the path, so a moved file still hits."""
+        if self.hf_dataset is None:
+            path = Path(self.label)
+            return [self.column_map, data_suffix(path), hash_file(path)]
+        file_hashes = [hash_file(Path(file["filename"])) for file in self.hf_dataset.cache_files]
+        return [self.column_map, str(self.hf_dataset.split), file_hashes or self.hf_dataset._fingerprint]
 
 
-def undecoded(dataset: Any) -> Any:
-    """The dataset with its images and other media as their files' paths and bytes. `cast` would copy all of it."""
-    dataset = dataset.with_format(None)  # a copy, with features of its own
-    waiting = [dataset.info.features]
-    while waiting:
-        feature = waiting.pop()
+def find_sources(name: str, settings: Settings, is_eval: bool) -> list[Source]:
+    """Resolve one name. An entry of dataset_info.json is tried first, then a local path, then the Hugging Face Hub."""
+    dataset_dir = Path(settings.dataset_dir or DEFAULT_DATASET_DIR)
+    split = settings.eval_dataset_split if is_eval else settings.dataset_split
+    split_does_not_apply = (
+        f"The split {split} does not apply to {name}, which is read as it is. To use fewer rows, set max_samples."
+    )
+
+    dataset_info = {} if Path(name).is_file() else read_dataset_info(dataset_dir / "dataset_info.json")
+    if name in dataset_info:
+        if split:
+            notice(split_does_not_apply)
+        return sources_from_dataset_info(name, dataset_info[name], dataset_dir)
+
+    local_paths = [Path(name)]
+    if settings.dataset_dir:
+        local_paths.append(dataset_dir / name)
+    for path in local_paths:
+        needs_datasets = split or settings.dataset_config or (path / "dataset_dict.json").exists()
+        if needs_datasets and path.is_dir():
+            return [load_hf_dataset(str(path), settings.dataset_config, split, is_eval=is_eval)]
+        if files := find_files(path, warn_of_eval_files=not is_eval):
+            if split:
+                all_names = settings.eval_dataset if is_eval else settings.dataset
+                if len(all_names) == 1:
+                    raise UserError(split_does_not_apply)
+                notice(split_does_not_apply)  # the split may be meant for one of the other names
+            return [Source(str(file)) for file in files]
+
+    spec = DATASET_SPEC.fullmatch(name)
+    if spec and (Path(spec["name"]).is_dir() or could_be_on_hub(spec["name"])):
+        config = spec["config"] or settings.dataset_config
+        hint = did_you_mean(name, dataset_info)
+        return [load_hf_dataset(spec["name"], config, spec["split"] or split, is_eval=is_eval, hint=hint)]
+
+    nearby_files = [str(path) for folder in (Path(name).parent, dataset_dir) for path in folder.glob("*")]
+    hint = did_you_mean(name, [*nearby_files, *dataset_info]) or " Check the path."
+    raise UserError(f"No data file matches {name}.{hint}")
+
+
+def could_be_on_hub(name: str) -> bool:
+    """A name with a data file's suffix is a mistyped path, so the Hub is not asked for it."""
+    is_file_name = data_suffix(Path(name)) in (*SUFFIXES, ".xlsx", ".zip")
+    return bool(HUB_REPO_ID.fullmatch(name)) and not is_file_name
+
+
+def find_files(path: Path, warn_of_eval_files: bool) -> list[Path]:
+    """The data files that a file name, a folder or a glob pattern stands for, sorted."""
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        files = data_files_in_folder(path)
+        eval_files = [file for file in files if EVAL_FILE_NAME.search(str(file.relative_to(path)))]
+        if eval_files and warn_of_eval_files:
+            notice(f"All of {path} is trained on, {min(eval_files)} too. To hold it out, name the files one by one.")
+    else:
+        matches = map(Path, glob.glob(str(path), recursive=True))
+        files = [file for file in matches if not NOT_DATA.fullmatch(file.name)]
+    # A broken symlink is kept, so that reading it fails and its rows are not left out silently.
+    return sorted((file for file in files if file.is_file() or not file.exists()), key=str)
+
+
+def data_files_in_folder(folder: Path) -> list[Path]:
+    files = []
+    for path in folder.rglob("*"):
+        is_hidden = HIDDEN_PATH.search(str(path.relative_to(folder)))
+        if data_suffix(path) in SUFFIXES and not is_hidden and not NOT_DATA.fullmatch(path.name):
+            files.append(path)
+    if not files:
+        raise UserError(f"The folder {folder} holds no data. Its files must end in one of {', '.join(SUFFIXES)}.")
+    return files
+
+
+def read_dataset_info(path: Path) -> dict[str, Json]:
+    """The entries of dataset_info.json by name, or none if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        entries = json.loads(read_text(path, "dataset list"))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Fix it.") from None
+    return entries if isinstance(entries, dict) else {}
+
+
+def sources_from_dataset_info(name: str, entry: Json, dataset_dir: Path) -> list[Source]:
+    entry_label = f"{name} in {dataset_dir / 'dataset_info.json'}"
+    try:
+        columns_and_tags = {**entry.get("columns", {}), **entry.get("tags", {})}
+    except (AttributeError, TypeError):
+        raise UserError(f"{entry_label} must be an object, and so must its columns and tags.") from None
+    column_map = {key: normalize_name(value) for key, value in columns_and_tags.items() if value}
+    if "kto_tag" in column_map:
+        raise UserError(
+            f"{entry_label} marks some answers as unwanted (kto_tag). Save the wanted ones to a file, and name it."
+        )
+    if "num_samples" in entry:
+        raise UserError(f"{entry_label} sets num_samples. Remove it, and set max_samples instead.")
+
+    if "hf_hub_url" in entry:
+        source = load_hf_dataset(
+            entry["hf_hub_url"], entry.get("subset"), entry.get("split"), data_dir=entry.get("folder")
+        )
+        return [replace(source, column_map=column_map)]
+    if "file_name" in entry:
+        path = dataset_dir / str(entry["file_name"])
+        files = find_files(path, warn_of_eval_files=False)
+        if not files:
+            raise UserError(f"{entry_label} names {path}, which does not exist. Correct its file_name.")
+        return [Source(str(file), column_map=column_map) for file in files]
+    raise UserError(f"{entry_label} has neither file_name nor hf_hub_url. Download the data, and give its file_name.")
+
+
+def load_hf_dataset(
+    name: str,
+    config: str | None,
+    split: str | None,
+    *,
+    is_eval: bool = False,
+    data_dir: str | None = None,
+    hint: str = "",
+) -> Source:
+    """Load one split with `datasets`, from the Hub or a folder. If that fails, `hint` ends the error message."""
+    import datasets  # slow to import, and not needed for plain files
+
+    try:
+        if Path(name, "dataset_dict.json").exists():
+            dataset = datasets.load_from_disk(name)
+        else:
+            dataset = datasets.load_dataset(name, config, data_dir=data_dir, split=split)
+    except Exception as error:  # `datasets` passes on the errors of the network, the Hub and each file format
+        reason = str(error).strip().rstrip(".")
+        hint = hint or " Check the name, the config, the split and the network."
+        raise UserError(f"{name} is not a file here, and `datasets` cannot load it: {reason}.{hint}") from None
+
+    if isinstance(dataset, datasets.DatasetDict):
+        split = split or default_split(dataset, is_eval)
+        if split not in dataset:
+            raise UserError(
+                f"{name} has no split {split}, only {', '.join(dataset)}. Name one, as in {name}:{min(dataset)}."
+            )
+        dataset = dataset[split]
+    label = ":".join(part for part in (name, config, split) if part)
+    return Source(label, dataset)
+
+
+def default_split(splits: Collection[str], is_eval: bool) -> str:
+    if is_eval:
+        for split in ("validation", "test"):
+            if split in splits:
+                return split
+    return "train"
+
+
+def without_media_decoding(dataset: Dataset) -> Dataset:
+    """A view of the dataset that gives images and other media as paths and bytes. `cast` would copy all the data."""
+    dataset = dataset.with_format(None)  # a shallow copy with its own features, which are then safe to change
+    features = [dataset.info.features]
+    while features:
+        feature = features.pop()
         if isinstance(feature, dict):
-            waiting += feature.values()
-        elif hasattr(feature, "feature"):
-            waiting.append(feature.feature)
+            features += feature.values()
+        elif hasattr(feature, "feature"):  # a list of some feature
+            features.append(feature.feature)
         elif type(feature).__name__ in ("Image", "Video", "Audio"):
             feature.decode = False
     return dataset
 
 
 def hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
+    sha256 = hashlib.sha256()
     try:
         with path.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
+            while block := file.read(BLOCK_BYTES):
+                sha256.update(block)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-    return digest.hexdigest()
-
-
-def find_sources(name: str, settings: Settings, held_out: bool) -> list[Source]:
-    folder = Path(settings.dataset_dir or "data")  # where LLaMA-Factory keeps it
-    entries = {} if Path(name).is_file() else registry(folder / "dataset_info.json")
-    split = settings.eval_dataset_split if held_out else settings.dataset_split
-    unsplit = f"The split {split} does not apply to {name}, which is read as it is. To use fewer rows, set max_samples."
-    if name in entries:
-        if split:
-            notice(unsplit)
-        return registered(name, entries[name], folder)
-    for path in [Path(name), *([folder / name] if settings.dataset_dir else [])]:
-        if (split or settings.dataset_config or (path / "dataset_dict.json").exists()) and path.is_dir():
-            return [from_datasets(str(path), settings.dataset_config, split, held_out)]
-        if files := files_at(path, held_out):
-            if split and len(settings.eval_dataset if held_out else settings.dataset) == 1:
-                raise UserError(unsplit)
-            if split:  # it is meant for another of the names
-                notice(unsplit)
-            return [Source(str(file)) for file in files]
-    parts = HUB_NAME.fullmatch(name)
-    if parts and (
-        Path(parts[1]).is_dir() or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", parts[1]) and not is_path(parts[1]))
-    ):
-        config = parts[2] or settings.dataset_config
-        return [from_datasets(parts[1], config, parts[3] or split, held_out, did_you_mean(name, entries))]
-    beside = [str(path) for parent in (Path(name).parent, folder) for path in parent.glob("*")]
-    raise UserError(f"No data file matches {name}.{did_you_mean(name, [*beside, *entries]) or ' Check the path.'}")
-
-
-def is_path(name: str) -> bool:
-    """Whether a name that matches nothing was meant as a file, so that the Hub need not be asked."""
-    return suffix(Path(name)) in (*SUFFIXES, ".xlsx", ".zip")
-
-
-def files_at(path: Path, held_out: bool) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        visible = (each for each in path.rglob("*") if not re.search(r"(^|/)(\.|__)", str(each.relative_to(path))))
-        found = [each for each in visible if suffix(each) in SUFFIXES and not NOT_DATA.fullmatch(each.name)]
-        if not found:
-            raise UserError(f"The folder {path} holds no data. Its files must end in one of {', '.join(SUFFIXES)}.")
-        if not held_out and (doubtful := [each for each in found if HELD_OUT.search(str(each.relative_to(path)))]):
-            notice(f"All of {path} is trained on, {min(doubtful)} too. To hold it out, name the files one by one.")
-    else:
-        found = [each for each in map(Path, glob.glob(str(path), recursive=True)) if not NOT_DATA.fullmatch(each.name)]
-    # A link to nothing stays, so that reading it fails instead of leaving its rows out.
-    return sorted((each for each in found if each.is_file() or not each.exists()), key=str)
-
-
-def registry(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        entries = json.loads(read_text(path, "dataset list"))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Mend it.") from None
-    return entries if isinstance(entries, dict) else {}
-
-
-def registered(name: str, entry: Any, folder: Path) -> list[Source]:
-    where = f"{name} in {folder / 'dataset_info.json'}"
-    try:
-        mapped = {**entry.get("columns", {}), **entry.get("tags", {})}
-    except (AttributeError, TypeError):
-        raise UserError(f"{where} must be an object, and so must its columns and tags.") from None
-    names = {key: plain(value) for key, value in mapped.items() if value}
-    if "kto_tag" in names:
-        raise UserError(
-            f"{where} marks some answers as unwanted (kto_tag). Save the wanted ones to a file, and name it."
-        )
-    if "num_samples" in entry:
-        raise UserError(f"{where} sets num_samples. Remove it, and set max_samples instead.")
-    if "hf_hub_url" in entry:
-        sources = [
-            from_datasets(entry["hf_hub_url"], entry.get("subset"), entry.get("split"), False, "", entry.get("folder"))
-        ]
-    elif "file_name" in entry:
-        sources = [Source(str(file)) for file in files_at(folder / str(entry["file_name"]), True)]
-    else:
-        raise UserError(f"{where} has neither file_name nor hf_hub_url. Download the data, and give its file_name.")
-    if not sources:
-        raise UserError(
-            f"{where} names {folder / str(entry['file_name'])}, which does not exist. Correct its file_name."
-        )
-    return [Source(source.label, source.dataset, names) for source in sources]
-
-
-def from_datasets(
-    name: str, config: str | None, split: str | None, held_out: bool, hint: str = "", folder: str | None = None
-) -> Source:
-    import datasets
-
-    try:
-        if Path(name, "dataset_dict.json").exists():
-            found = datasets.load_from_disk(name)
-        else:
-            found = datasets.load_dataset(name, config, data_dir=folder, split=split)
-    except Exception as error:  # `datasets` passes on the errors of the network, the Hub and each file format
-        raise UserError(
-            f"{name} is not a file here, and `datasets` cannot load it: {str(error).strip().rstrip('.')}."
-            f"{hint or ' Check the name, the config, the split and the network.'}"
-        ) from None
-    if isinstance(found, datasets.DatasetDict):
-        split = split or next((each for each in ("validation", "test") if held_out and each in found), "train")
-        if split not in found:
-            raise UserError(
-                f"{name} has no split {split}, only {', '.join(found)}. Name one, as in {name}:{min(found)}."
-            )
-        found = found[split]
-    return Source(":".join(filter(None, [name, config, split])), found)
+    return sha256.hexdigest()

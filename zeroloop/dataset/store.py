@@ -1,189 +1,155 @@
-"""Prepared rows on disk: one flat file per column, and an index with an entry per row."""
+"""A tokenized dataset on disk, and reading it through memory maps. `store_writer.py` writes it.
 
+A row is one sequence, or several that stay together, such as a preference pair. The dataset is a folder of flat files:
+
+    column-NAME     one value per token, for all sequences in order: input_ids, labels and any of your own columns
+    lengths         one int32 per sequence: its number of tokens
+    index           one INDEX_ENTRY per row
+    images          each sequence's image references, as JSON
+    image-bytes     one int64 per sequence: how many bytes of `images` are its own
+    metadata.json   see Metadata
+"""
+
+import copy
 import hashlib
 import json
-import os
-from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from copy import copy
-from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
-from zeroloop.config import UserError
-from zeroloop.dataset.images import DECODERS, dump_pictures, load_pictures
-from zeroloop.dataset.record import BadRow
+from zeroloop.dataset.image_processor import Processor
+from zeroloop.dataset.images import DECODE_THREADS, deserialize_images
+from zeroloop.dataset.record import FileStamp, Json
 
-IGNORE_INDEX = -100
-ENTRY = np.dtype(
-    [(name, "<i4") for name in ("sequences", "length", "trained", "longest", "largest_id")] + [("digest", "S16")]
+IGNORE_INDEX = -100  # the label of a token that is not trained, as in PyTorch and Transformers
+
+# `input_ids` [T], unshifted `labels` [T], any other per-token arrays [T], and perhaps `images`, a list of ImageRef.
+TokenSequence: TypeAlias = dict[str, Any]
+
+METADATA_FILE = "metadata.json"
+INDEX_ENTRY = np.dtype(
+    [
+        ("num_sequences", "<i4"),
+        ("num_tokens", "<i4"),
+        ("num_targets", "<i4"),
+        ("longest_sequence", "<i4"),
+        ("largest_id", "<i4"),
+        ("digest", "S16"),  # of the row's content
+    ]
 )
-READ_AS = {"b": np.bool_, "i": np.int64, "f": np.float32}  # in the order in which one kind can hold another
+# The dtype in which a column is returned, by NumPy's letter for its kind. Each kind can hold those before it.
+DTYPE_BY_KIND = {"b": np.bool_, "i": np.int64, "f": np.float32}
 
 
-def stored_as(column: str) -> str:
-    """A column of the user's may be whole in one row and fractional in the next; a double holds both."""
+class Metadata(TypedDict):
+    num_rows: int
+    file_sizes: dict[str, int]  # in bytes, to detect a truncated file
+    column_kinds: dict[str, str]  # keys of DTYPE_BY_KIND
+    row_counts: dict[str, Json]  # the fields of a RowCounts, for the dataset report
+    stop_ids: list[int]  # the tokens that end an answer
+    # What the tokens depend on besides the cache key. A cache entry is valid while these are unchanged.
+    settings_read: dict[str, str]  # the repr of each setting that was read
+    image_stamps: dict[str, FileStamp]
+    media_folders: list[list[str]] | None  # of each source; None if no image file was looked up
+
+
+def storage_dtype(column: str) -> str:
+    """A user's column may be an integer in one row and a fraction in the next, so it is stored as float64."""
     return "<i4" if column in ("input_ids", "labels") else "<f8"
 
 
-@dataclass
-class Block:
-    """Some rows, ready to be appended to each file."""
-
-    files: dict[str, bytearray] = field(default_factory=dict)
-    kinds: dict[str, str] = field(default_factory=dict)
-
-    def add(self, row: Sequence[Mapping[str, Any]]) -> bool:
-        """Append a row, unless none of its tokens is trained."""
-        sequences = [checked(sequence) for sequence in row]
-        trained = sum(np.count_nonzero(sequence["labels"][1:] != IGNORE_INDEX) for sequence in sequences)
-        if not trained:
-            return False
-        # Saved runs are recognised by this digest, so what enters it must never change.
-        digest, lengths = hashlib.sha256(), [len(sequence["input_ids"]) for sequence in sequences]
-        for sequence, length, given in zip(sequences, lengths, row, strict=True):
-            self.widen({name: values.dtype.kind.replace("u", "i") for name, values in sequence.items()})
-            for name in sorted(sequence):
-                raw = sequence[name].astype(stored_as(name)).tobytes()
-                digest.update(f"{name} {length}\n".encode() + raw)
-                self.append(f"column-{name}", raw)
-            pictures = given.get("images", ())
-            digest.update("".join(picture.digest for picture in pictures).encode())
-            self.append("images", listed := dump_pictures(pictures))
-            self.append("image-bytes", len(listed).to_bytes(8, "little"))
-        largest = max(max(sequence["input_ids"].max(), sequence["labels"].max()) for sequence in sequences)
-        entry = len(sequences), sum(lengths), trained, max(lengths), largest, digest.digest()[:16]
-        self.append("index", np.array([entry], ENTRY).tobytes())
-        self.append("lengths", np.array(lengths, "<i4").tobytes())
-        return True
-
-    def append(self, name: str, raw: bytes) -> None:
-        self.files.setdefault(name, bytearray()).extend(raw)
-
-    def widen(self, kinds: dict[str, str]) -> None:
-        if kinds and kinds != self.kinds:
-            if self.kinds and kinds.keys() != self.kinds.keys():
-                raise UserError(
-                    f"data.py gave one sequence {sorted(self.kinds)} and another {sorted(kinds)}. Give all the same."
-                )
-            self.kinds = {
-                name: max(kind, self.kinds.get(name, "b"), key=list(READ_AS).index) for name, kind in kinds.items()
-            }
-
-
-def checked(sequence: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    arrays = {name: np.asarray(values) for name, values in sequence.items() if name != "images"}
-    shapes = {values.shape for values in arrays.values()}
-    numeric = all(values.dtype.kind in "biuf" and name.isidentifier() for name, values in arrays.items())
-    aligned = len(shapes) == 1 and all(len(shape) == 1 and shape[0] for shape in shapes)
-    if not ({"input_ids", "labels"} <= arrays.keys() and numeric and aligned):
-        found = ", ".join(f"{name}: {values.dtype}{list(values.shape)}" for name, values in arrays.items())
-        raise BadRow(
-            f"data.py made a sequence of {found}. It needs input_ids and labels, and a number per token in each column."
-        )
-    for name, ids in (
-        ("input_ids", arrays["input_ids"]),
-        ("labels", arrays["labels"][arrays["labels"] != IGNORE_INDEX]),
-    ):
-        if len(odd := ids[(ids < 0) | (ids % 1 != 0)]):
-            raise BadRow(
-                f"data.py made a sequence whose {name} holds {odd[0]}, which is no token. "
-                f"Mark an untrained token with {IGNORE_INDEX} in labels, and keep other numbers in a column of their own."
-            )
-    return arrays
-
-
-class Writer(ExitStack):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.folder, self.columns, self.files = folder, Block(), dict[str, Any]()
-
-    def write(self, block: Block) -> None:
-        self.columns.widen(block.kinds)
-        for name, raw in block.files.items():
-            if name not in self.files:
-                self.files[name] = self.enter_context((self.folder / name).open("wb"))
-            self.files[name].write(raw)
-
-    def finish(self, facts: dict[str, Any]) -> dict[str, Any]:
-        sizes = {name: file.tell() for name, file in self.files.items()}
-        for file in self.files.values():
-            file.flush()
-            os.fsync(file.fileno())
-        facts = facts | {"sizes": sizes, "kinds": self.columns.kinds, "kept": sizes["index"] // ENTRY.itemsize}
-        (self.folder / "facts.json").write_text(json.dumps(facts))
-        return facts
-
-
-def read_facts(folder: Path) -> dict[str, Any] | None:
-    """What is known of a folder's rows, if the folder is whole."""
+def read_metadata(folder: Path) -> Metadata | None:
+    """Returns None if any of the folder's files is missing or has the wrong size."""
     try:
-        facts: dict[str, Any] = json.loads((folder / "facts.json").read_text())
-        return facts if all((folder / name).stat().st_size == size for name, size in facts["sizes"].items()) else None
+        metadata: Metadata = json.loads((folder / METADATA_FILE).read_text())
+        is_complete = all((folder / name).stat().st_size == size for name, size in metadata["file_sizes"].items())
     except (OSError, ValueError):
         return None
+    return metadata if is_complete else None
+
+
+def offsets_from_sizes(sizes: np.ndarray) -> np.ndarray:
+    """[N] sizes -> [N + 1] offsets, so that item i spans offsets[i] to offsets[i + 1]."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 class TokenizedDataset:
-    """Prepared rows, mapped from the cache. `rows[i]` is a list of sequences, each a dict of per-token arrays.
+    """Tokenized rows, memory-mapped from the cache. `dataset[i]` is row i's list of sequences.
 
-    A sequence with images also lists them under `images`. They are decoded only when a batch is made of it.
+    A sequence with images lists references to them under `images`. They are decoded when it is collated.
     """
 
-    def __init__(self, folder: Path, facts: dict[str, Any], processor: Any = None) -> None:
-        self.facts, self.stop_ids, self.processor = facts, set(facts["stop_ids"]), processor
-        self.has_images = facts["sizes"]["images"] > 0
-        if self.has_images:
-            self.pictures = np.memmap(folder / "images", np.uint8, "r")
-            self.picture_bounds = np.concatenate([[0], np.cumsum(np.fromfile(folder / "image-bytes", "<i8"))])
-        # Plain views, since slicing a memmap is several times slower.
-        self.columns = {
-            name: np.asarray(np.memmap(folder / f"column-{name}", stored_as(name), "r")) for name in facts["kinds"]
-        }
-        self.bounds = np.concatenate([[0], np.cumsum(np.fromfile(folder / "lengths", "<i4"), dtype=np.int64)])
-        entries = np.fromfile(folder / "index", ENTRY)
-        self.choose(entries, np.cumsum(entries["sequences"], dtype=np.int64) - entries["sequences"])
+    def __init__(
+        self, folder: Path, metadata: Metadata, source_labels: list[str], processor: Processor | None = None
+    ) -> None:
+        self.metadata = metadata
+        self.source_labels = source_labels
+        self.processor = processor
+        self.stop_ids = set(metadata["stop_ids"])
 
-    def choose(self, entries: np.ndarray, first_sequence: np.ndarray) -> None:
-        self.entries, self.first_sequence = entries, first_sequence
-        self.lengths = entries["length"].astype(np.int64)  # tokens in each row
-        self.num_targets = entries["trained"].astype(np.int64)  # of those, the ones that are predicted and trained
-        self.longest = int(entries["longest"].max(initial=0))  # the longest single sequence
+        self.columns: dict[str, np.ndarray] = {}  # each [total tokens]
+        for name in metadata["column_kinds"]:
+            mapped = np.memmap(folder / f"column-{name}", storage_dtype(name), "r")
+            self.columns[name] = np.asarray(mapped)  # a plain view, since slicing a memmap is several times slower
+        self.token_offsets = offsets_from_sizes(np.fromfile(folder / "lengths", "<i4"))  # [total sequences + 1]
+
+        self.has_images = metadata["file_sizes"]["images"] > 0
+        if self.has_images:
+            self.image_refs = np.memmap(folder / "images", np.uint8, "r")
+            self.image_offsets = offsets_from_sizes(np.fromfile(folder / "image-bytes", "<i8"))
+
+        entries = np.fromfile(folder / "index", INDEX_ENTRY)
+        self.set_rows(entries, first_sequence=offsets_from_sizes(entries["num_sequences"])[:-1])
+
+    def set_rows(self, entries: np.ndarray, first_sequence: np.ndarray) -> None:
+        """Set which of the stored rows this dataset holds, and everything that follows from that."""
+        self.entries = entries  # [rows] of INDEX_ENTRY
+        self.first_sequence = first_sequence  # [rows], each row's first sequence in the files
+        self.lengths = entries["num_tokens"].astype(np.int64)  # [rows]
+        self.num_targets = entries["num_targets"].astype(np.int64)  # [rows], the tokens that count in the loss
+        self.longest = int(entries["longest_sequence"].max(initial=0))  # the length of the longest single sequence
         self.largest_id = int(entries["largest_id"].max(initial=0))
-        self.fingerprint = hashlib.sha256(entries["digest"].tobytes()).hexdigest()  # of the content, in order
+        # A hash of the rows' content and order. A resumed run is matched by it, so its definition must never change.
+        self.fingerprint = hashlib.sha256(entries["digest"].tobytes()).hexdigest()
 
     def select(self, indices: np.ndarray) -> "TokenizedDataset":
-        """These rows alone, in the order of the files."""
-        chosen, indices = copy(self), np.sort(indices)
-        chosen.choose(self.entries[indices], self.first_sequence[indices])
-        return chosen
+        """A view of these rows only. They keep the order that they have in this dataset."""
+        indices = np.sort(indices)
+        subset = copy.copy(self)
+        subset.set_rows(self.entries[indices], self.first_sequence[indices])
+        return subset
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def __getitem__(self, index: int) -> list[dict[str, Any]]:
-        first, kinds = self.first_sequence[index], self.facts["kinds"]
-        bounds = self.bounds[first : first + self.entries["sequences"][index] + 1].tolist()
-        sequences: list[dict[str, Any]] = [
-            {name: values[start:end].astype(READ_AS[kinds[name]]) for name, values in self.columns.items()}
-            for start, end in pairwise(bounds)
-        ]
-        for number, sequence in enumerate(sequences, first) if self.has_images else ():
-            if listed := self.pictures[slice(*self.picture_bounds[number : number + 2])].tobytes():
-                sequence["images"] = load_pictures(listed, self.processor)
-        return sequences
+    def __getitem__(self, index: int) -> list[TokenSequence]:
+        first = int(self.first_sequence[index])
+        num_sequences = int(self.entries["num_sequences"][index])
+        return [self.read_sequence(sequence_index) for sequence_index in range(first, first + num_sequences)]
+
+    def read_sequence(self, sequence_index: int) -> TokenSequence:
+        start, end = self.token_offsets[sequence_index : sequence_index + 2].tolist()
+        sequence: TokenSequence = {}
+        for name, kind in self.metadata["column_kinds"].items():
+            sequence[name] = self.columns[name][start:end].astype(DTYPE_BY_KIND[kind])
+
+        if self.has_images:
+            start, end = self.image_offsets[sequence_index : sequence_index + 2].tolist()
+            if end > start:
+                sequence["images"] = deserialize_images(self.image_refs[start:end].tobytes(), self.processor)
+        return sequence
 
     def check_images(self) -> None:
-        """Decode every image now, so that a damaged one is known."""
+        """Decode every image once, so that a damaged one raises DamagedImage before training starts."""
+        if not self.has_images:
+            return
 
-        def check(index: int) -> None:
+        def decode_row(index: int) -> None:
             for sequence in self[index]:
-                for picture in sequence.get("images", ()):
-                    picture.decode()
+                for image in sequence.get("images", ()):
+                    image.decode()
 
-        with ThreadPoolExecutor(DECODERS) as pool:
-            list(pool.map(check, range(len(self)) if self.has_images else ()))
+        with ThreadPoolExecutor(DECODE_THREADS) as pool:
+            list(pool.map(decode_row, range(len(self))))  # reading the results raises any thread's error

@@ -1,4 +1,4 @@
-"""Running `encode` over every row on all cores, in the order of the files and in bounded memory."""
+"""The worker processes that tokenize: a parallel `map` that keeps its order and needs bounded memory."""
 
 import itertools
 import multiprocessing
@@ -11,166 +11,77 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tqdm import tqdm
+from zeroloop.config import UserError
 
-from zeroloop.config import Settings, UserError
-from zeroloop.dataset.chat.tokenizer import ChatTokenizer
-from zeroloop.dataset.formats import known_columns
-from zeroloop.dataset.record import BadRow, Record, check_limits
-from zeroloop.dataset.report import SKIPPED, Tally
-from zeroloop.dataset.sources import Source
-from zeroloop.dataset.store import Block, Writer
+Chunk = TypeVar("Chunk")
+Result = TypeVar("Result")
 
-Encode = Callable[[Record, ChatTokenizer, Any], list[dict[str, Any]]]
-Chunk = list[tuple[int, str, Any]]  # each row's source, place and values
+CHUNKS_BEFORE_FORKING = 4  # a dataset this small is done before workers could start
+PENDING_CHUNKS_PER_WORKER = 3
+PARENT_CHECK_SECONDS = 0.5
 
-CHUNK_CHARACTERS = 2**17
-CHUNKS_IN_PROCESS = 4  # fewer are done before workers could start
-
-
-class Watched:
-    """The settings, noting which are read. The cache depends on those alone, whichever an edited data.py uses."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._read = settings, dict[str, str]()
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._settings, name)
-        self._read[name] = repr(value)
-        setattr(self, name, value)
-        return value
-
-
-@dataclass
-class Result:
-    block: Block = field(default_factory=Block)
-    tally: Tally = field(default_factory=Tally)
-    stop_ids: set[int] = field(default_factory=set)
-    settings: dict[str, str] = field(default_factory=dict)
-    files: dict[str, list[int] | None] = field(default_factory=dict)
-
-
-class Job:
-    def __init__(self, sources: list[Source], encode: Encode, encoder: ChatTokenizer, settings: Settings) -> None:
-        self.sources, self.encode, self.encoder = sources, encode, encoder
-        self.workers = settings.preprocessing_num_workers or usable_cores()
-        self.folders = [source.folders(settings) for source in sources]
-        self.settings: Any = Watched(settings)
-        encoder.stop_ids.clear()
-
-    def chunks(self) -> Iterator[Chunk]:
-        chunk: Chunk = []
-        size = 0
-        for number, source in enumerate(self.sources):
-            place = None
-            for place, values in source.rows(known_columns(self.settings)):
-                try:
-                    size += 100 + check_limits(values)
-                except BadRow as error:
-                    values = error
-                chunk.append((number, place, values))
-                if size >= CHUNK_CHARACTERS:
-                    yield chunk
-                    chunk, size = [], 0
-            if place is None:
-                raise UserError(f"{source.label} is empty: it holds no rows. Fill it, or leave it out.")
-        yield chunk
-
-    def run(self, chunk: Chunk) -> Result:
-        result = Result(stop_ids=self.encoder.stop_ids, settings=self.settings._read)
-        for number, place, values in chunk:
-            source = self.sources[number]
-            try:
-                if isinstance(values, BadRow):
-                    raise values
-                record = Record(values, source.names)
-                record.place, record.folders = f"{source.label}, {place}", self.folders[number]
-                record.files = result.files
-                row = self.encode(record, self.encoder, self.settings)
-                if self.encoder.processor:
-                    self.encoder.processor.check(row)
-                if not result.block.add(row) and (row or not record.notes):
-                    record.drop("no token is trained")
-                result.tally.count(record.notes, number, place)
-            except BadRow as error:
-                if not self.settings.skip_bad_rows:
-                    raise UserError(f"{source.label}, {place}: {error} To skip such rows, set skip_bad_rows.") from None
-                result.tally.count([SKIPPED], number, f"{place} ({str(error).split('. ')[0].rstrip('.')})")
-            except OSError as error:  # of a file that an edit reads, which must not pass for the cache's
-                what = f"{error.filename}: {error.strerror}" if error.filename else f"a file: {error}"
-                raise UserError(f"{source.label}, {place}: data.py cannot use {what}. Check its path.") from None
-        return result
+worker_function: Callable[[Any], Any]  # in a worker process, the function that is being mapped
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def write_rows(job: Job, folder: Path) -> dict[str, Any]:
-    """Prepare the job's rows into `folder`, and return the facts that are saved with them."""
-    total = Result()
-    quiet = os.environ.get("LOCAL_RANK", "0") != "0"
-    bar = tqdm(desc="Preparing", unit=" rows", delay=1, leave=False, disable=quiet)
-    with Writer(folder) as writer, closing(results(job)) as done, bar:
-        for result in done:
-            writer.write(result.block)
-            total.tally.add(result.tally)
-            total.stop_ids |= result.stop_ids
-            total.settings |= result.settings
-            total.files |= result.files
-            bar.update(result.tally.read)
-        if not writer.files:
-            labels = [source.label for source in job.sources]
-            raise UserError("\n".join([f"No row of {', '.join(labels)} is left to use.", *total.tally.lines(labels)]))
-        facts = {"tally": vars(total.tally), "stop_ids": sorted(total.stop_ids), "settings": total.settings}
-        return writer.finish(facts | {"files": total.files, "folders": job.folders if total.files else None})
+def parallel_map(
+    function: Callable[[Chunk], Result], chunks: Iterator[Chunk], num_workers: int
+) -> Generator[Result, None, None]:
+    """Yield `function(chunk)` for each chunk, in order. Closing the generator ends the workers."""
+    if num_workers == 1 or multiprocessing.current_process().daemon:  # a daemon process may not have children
+        yield from map(function, chunks)
+        return
 
+    # The first chunks run in this process. That also fills caches which the workers inherit, such as Jinja's.
+    yield from map(function, itertools.islice(chunks, CHUNKS_BEFORE_FORKING))
 
-def results(job: Job) -> Generator[Result, None, None]:
-    chunks = job.chunks()
-    # The first chunks also warm up what the workers inherit, such as the compiled template.
-    alone = job.workers == 1 or multiprocessing.current_process().daemon
-    yield from map(job.run, itertools.islice(chunks, None if alone else CHUNKS_IN_PROCESS))
-    # Forked, since an edited `encode` need not be importable, and a new process would spend seconds on imports.
-    pool = ProcessPoolExecutor(job.workers, multiprocessing.get_context("fork"), start_worker, (job, os.getpid()))
-    waiting: deque[Future[Result]] = deque()
+    # Workers are forked, since an edited `encode` may not be picklable, and spawning would spend seconds on imports.
+    pool = ProcessPoolExecutor(
+        num_workers,
+        mp_context=multiprocessing.get_context("fork"),
+        initializer=init_worker,
+        initargs=(function, os.getpid()),
+    )
+    pending: deque[Future[Result]] = deque()
     try:
         for chunk in chunks:
-            waiting.append(pool.submit(run_in_worker, chunk))
-            if len(waiting) > 3 * job.workers:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
+            pending.append(pool.submit(run_in_worker, chunk))
+            if len(pending) > PENDING_CHUNKS_PER_WORKER * num_workers:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
     except BrokenProcessPool:
         raise UserError(
-            "A tokenising process was killed, perhaps for memory. Lower preprocessing_num_workers."
+            "A tokenizing process was killed, perhaps because memory ran out. Lower preprocessing_num_workers."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-worker_job: Job
+def init_worker(function: Callable[[Any], Any], parent_pid: int) -> None:
+    global worker_function
+    worker_function = function
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and ends the workers
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # in place of any handler that was inherited from the parent
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # image processors use torch, whose thread pool does not survive a fork
+    threading.Thread(target=exit_with_parent, args=(parent_pid,), daemon=True).start()
 
 
-def start_worker(job: Job, parent: int) -> None:
-    global worker_job
-    worker_job = job
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends the workers
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if torch := sys.modules.get("torch"):  # an image processor uses it, and its pool of threads does not survive a fork
-        torch.set_num_threads(1)
-
-    def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
+def exit_with_parent(parent_pid: int) -> None:
+    """A parent that is killed cannot end its workers, so each worker watches for that itself."""
+    while os.getppid() == parent_pid:
+        time.sleep(PARENT_CHECK_SECONDS)
+    os._exit(1)
 
 
-def run_in_worker(chunk: Chunk) -> Result:
-    return worker_job.run(chunk)
+def run_in_worker(chunk: object) -> Any:
+    return worker_function(chunk)

@@ -1,154 +1,213 @@
-"""Where the answers stand in a rendered conversation.
+"""Finding the assistant's answers in a rendered conversation, which gives the loss mask.
 
-Comparing ever longer prefixes fails on templates that rewrite earlier turns, and searching for an answer's text finds
-its copies. So the conversation is rendered a second time with a tag at the end of each piece of text, and removing the
-tags must give back the true rendering. An answer runs from the generation prompt that follows the previous message's
-tag, through the first end-of-turn token after its own last tag. A tag that is missing shows what the template dropped.
+The two usual methods are unreliable. Rendering ever longer prefixes fails on templates that rewrite earlier turns, and
+searching for an answer's text also finds copies of it. So the conversation is rendered a second time, with a unique tag
+at the end of each piece of text:
+
+    <|im_start|>user\\nHi[tag 0]<|im_end|>\\n<|im_start|>assistant\\nHello[tag 1]<|im_end|>\\n
+
+Removing the tags must give the real rendering back. An answer then starts after the generation prompt that follows the
+previous message's tag, and ends with the first end-of-turn token after its own last tag. A missing tag shows that the
+template has dropped that piece of text.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from zeroloop.dataset.chat.template import Template
-from zeroloop.dataset.chat.turns import Turns
-from zeroloop.dataset.formats import Message
+from zeroloop.dataset.chat.template import ChatTemplate
+from zeroloop.dataset.chat.turns import TurnFormat
+from zeroloop.dataset.messages import Message, Tool
 from zeroloop.dataset.record import BadRow
 
-TAG = re.compile(r"zqx(\d+)(text|thought|call\d+)xqz")
-THOUGHT_END = "</think>"
+# A tag holds its message's index, and its kind: "text", "thought" for reasoning, or "call0", "call1" for tool calls.
+TAG = re.compile(r"zqx(?P<index>\d+)(?P<kind>text|thought|call\d+)xqz")
+THINK_START = "<think>"
+THINK_END = "</think>"
+
+# positions[message index][kind] is where that tag was, as a character offset in the text without tags.
+TagPositions: TypeAlias = dict[int, dict[str, int]]
 
 
 class Answer(NamedTuple):
-    """An assistant's turn, from after the generation prompt through the end-of-turn token."""
+    """The span of an assistant's turn: from after the generation prompt through the end-of-turn token."""
 
     start: int
-    end: int
+    end: int  # exclusive
     weight: float
 
 
-def tag(index: int, kind: str) -> str:
-    return f"zqx{index}{kind}xqz"
-
-
-def with_tag(text: str, index: int, kind: str) -> str:
-    body = text.rstrip()  # inside the white space, which the template may trim
-    return body + tag(index, kind) + text[len(body) :]
-
-
-def tagged(message: Message, index: int) -> tuple[Message, list[str]]:
-    """The message with its tags, and their kinds."""
-    message, kinds = dict(message), []
-
-    def add(text: str, kind: str) -> str:
-        kinds.append(kind)
-        return with_tag(text, index, kind)
-
-    thought, end, answer = "", "", message["content"]
-    if message["role"] == "assistant" and THOUGHT_END in answer:
-        thought, end, answer = answer.rpartition(THOUGHT_END)
-        thought = add(thought, "thought") if thought.replace("<think>", "").strip() else thought
-    if "reasoning_content" in message and message["reasoning_content"].strip():
-        message["reasoning_content"] = add(message["reasoning_content"], "thought")
-    if answer.strip() or not (kinds or "tool_calls" in message):
-        answer = add(answer, "text")
-    message["content"] = thought + end + answer
-    if "tool_calls" in message:
-        message["tool_calls"] = [
-            call | {"function": call["function"] | {"name": add(call["function"]["name"], f"call{number}")}}
-            for number, call in enumerate(message["tool_calls"])
-        ]
-    return message, kinds
-
-
-def untagged(text: str) -> tuple[str, dict[int, dict[str, int]]]:
-    """The text without tags, and where each message's tags first stood in it, by kind."""
-    places: dict[int, dict[str, int]] = defaultdict(dict)
-    removed = 0
-    for found in TAG.finditer(text):
-        places[int(found[1])].setdefault(found[2], found.start() - removed)
-        removed += len(found[0])
-    return TAG.sub("", text), places
-
-
-def inexact(problem: str) -> BadRow:
-    return BadRow(f"it cannot be masked exactly, since the chat template {problem}. Change the row or chat_template.")
-
-
 def find_answers(
-    messages: list[Message], tools: Sequence[Any], template: Template, turns: Turns, note: Callable[[str], None]
+    messages: list[Message],
+    tools: Sequence[Tool],
+    template: ChatTemplate,
+    turn_format: TurnFormat,
+    note: Callable[[str], None],
 ) -> tuple[str, list[Answer]]:
-    """The rendered conversation, and its answers in characters."""
+    """Returns the rendered conversation, and its answers as character spans. `note` adds a remark to the report."""
     text = template.render(messages, tools)
-    marked, kinds = zip(*map(tagged, messages, range(len(messages))), strict=True)
-    again, places = untagged(template.render(marked, tools))
-    if again != text:
-        raise inexact("writes it differently when a message's last word changes")
+
+    tagged_messages = []
+    tag_kinds = []
     for index, message in enumerate(messages):
-        for kind in kinds[index]:
-            if kind not in places[index] and (kind != "text" or message["content"].strip()):
-                report_loss(kind, index, messages, note)
-    answers, asked = [], 0
+        tagged_message, kinds = add_tags(message, index)
+        tagged_messages.append(tagged_message)
+        tag_kinds.append(kinds)
+    untagged_text, positions = remove_tags(template.render(tagged_messages, tools))
+    if untagged_text != text:
+        raise unmaskable_row("writes it differently when a message's last word changes")
+    check_nothing_dropped(messages, tag_kinds, positions, note)
+
+    answers = []
+    question_index = 0  # of the latest user message
     for index, message in enumerate(messages):
-        asked = index if message["role"] == "user" else asked
-        if message["role"] != "assistant" or index == 0:
+        if message["role"] == "user":
+            question_index = index
+        if message["role"] != "assistant" or index == 0:  # an opening greeting has no prompt, and is never trained
             continue
-        if "text" not in places[index - 1] or not places[index]:
-            raise inexact(f"leaves out message {index + bool(places[index - 1])}")
-        prompt = prompt_after(marked, index, asked, tools, template)
-        length = turns.shared(prompt, text, places[index - 1]["text"])
-        start, last = places[index - 1]["text"] + length, max(places[index].values())
-        if not turns.optional.endswith(prompt[length:]) or start > min(places[index].values()):
-            raise inexact(f"does not put its generation prompt before message {index + 1}")
-        stop = turns.stop.search(text, last)
-        end = stop.end() if stop else len(text)
-        if not stop and not (turns.open_ended and index == len(messages) - 1):
-            raise inexact(f"writes no end-of-turn token after message {index + 1}")
-        if not stop:
+        if "text" not in positions[index - 1] or not positions[index]:
+            missing_index = index if positions[index - 1] else index - 1
+            raise unmaskable_row(f"leaves out message {missing_index + 1}")
+
+        prompt = generation_prompt_before(index, question_index, tagged_messages, tools, template)
+        start = find_answer_start(text, prompt, index, positions, turn_format)
+        end_of_turn = turn_format.end_of_turn.search(text, max(positions[index].values()))
+        if end_of_turn:
+            end = end_of_turn.end()
+        elif turn_format.last_turn_is_open and index == len(messages) - 1:
+            end = len(text)
             note(
                 "end without an end-of-turn token, since the chat template writes none after the last answer; "
                 "to train it, give a chat_template that does"
             )
+        else:
+            raise unmaskable_row(f"writes no end-of-turn token after message {index + 1}")
         answers.append(Answer(start, end, message["weight"]))
-    check_apart(answers, messages, places)
+
+    check_no_overlap(answers, messages, positions)
     return text, answers
 
 
-def prompt_after(marked: Sequence[Message], index: int, asked: int, tools: Sequence[Any], template: Template) -> str:
-    """What a model would be shown, between the previous message's text and its own turn.
+def make_tag(index: int, kind: str) -> str:
+    return f"zqx{index}{kind}xqz"
 
-    Only the messages that can matter are rendered, so that a long conversation costs no more per turn than a short one.
+
+def add_tags(message: Message, index: int) -> tuple[Message, list[str]]:
+    """A copy of the message with a tag after its reasoning, its text and each call's name; and those tags' kinds."""
+    tagged = dict(message)
+    kinds = []
+
+    def with_tag(text: str, kind: str) -> str:
+        kinds.append(kind)
+        stripped = text.rstrip()  # the tag goes before trailing white space, so the template can still trim that
+        return stripped + make_tag(index, kind) + text[len(stripped) :]
+
+    # Reasoning is either in the content, before </think>, or in a field of its own.
+    inline_reasoning = ""
+    text = message["content"]
+    if message["role"] == "assistant" and THINK_END in text:
+        reasoning, _, text = text.rpartition(THINK_END)
+        if reasoning.replace(THINK_START, "").strip():
+            reasoning = with_tag(reasoning, "thought")
+        inline_reasoning = reasoning + THINK_END
+    if message.get("reasoning_content", "").strip():
+        tagged["reasoning_content"] = with_tag(message["reasoning_content"], "thought")
+
+    # Blank text is tagged only if the message would otherwise have no tag at all.
+    has_other_tags = bool(kinds) or "tool_calls" in message
+    if text.strip() or not has_other_tags:
+        text = with_tag(text, "text")
+    tagged["content"] = inline_reasoning + text
+
+    if "tool_calls" in message:
+        tagged["tool_calls"] = []
+        for call_index, call in enumerate(message["tool_calls"]):
+            function = call["function"] | {"name": with_tag(call["function"]["name"], f"call{call_index}")}
+            tagged["tool_calls"].append(call | {"function": function})
+    return tagged, kinds
+
+
+def remove_tags(tagged_text: str) -> tuple[str, TagPositions]:
+    """The text without its tags, and where they were. If the template repeats a tag, the first counts."""
+    positions: TagPositions = defaultdict(dict)
+    num_removed = 0
+    for tag in TAG.finditer(tagged_text):
+        positions[int(tag["index"])].setdefault(tag["kind"], tag.start() - num_removed)
+        num_removed += len(tag[0])
+    return TAG.sub("", tagged_text), positions
+
+
+def check_nothing_dropped(
+    messages: list[Message], tag_kinds: list[list[str]], positions: TagPositions, note: Callable[[str], None]
+) -> None:
+    """Raise if the template has dropped a piece of a message. It may drop blank text, and earlier turns' reasoning."""
+    for index, message in enumerate(messages):
+        for kind in tag_kinds[index]:
+            is_blank_text = kind == "text" and not message["content"].strip()
+            if kind in positions[index] or is_blank_text:
+                continue
+            if kind != "thought":
+                piece = "the text" if kind == "text" else "a tool call"
+                raise unmaskable_row(f"leaves out {piece} of message {index + 1} (from the {message['role']})")
+            if index == len(messages) - 1:
+                raise BadRow(
+                    "the chat template leaves out the answer's reasoning. To train it, give a chat_template that "
+                    "keeps it; to train without it, set drop_reasoning."
+                )
+            note(
+                "lose the reasoning of earlier turns, as the chat template intends; "
+                "to train it, end a row with each answer"
+            )
+
+
+def generation_prompt_before(
+    index: int, question_index: int, tagged_messages: Sequence[Message], tools: Sequence[Tool], template: ChatTemplate
+) -> str:
+    """What the template writes at inference time between the previous message's text and answer `index`.
+
+    Only the messages that can affect it are rendered: the system message, the latest question, and the previous message
+    or, after tool results, all since their call. So a conversation's cost stays linear in its number of turns.
     """
-    first = index - 1
-    while marked[first]["role"] == "tool":
-        first -= 1
-    needed = {asked, *range(first, index), *([0] if marked[0]["role"] == "system" else [])}
-    prompted = template.render([marked[at] for at in sorted(needed)], tools, prompt=True)
-    _, found, prompt = prompted.partition(tag(index - 1, "text"))
-    if not found:
-        raise inexact(f"leaves out message {index} when it prompts for an answer")
+    first_index = index - 1
+    while tagged_messages[first_index]["role"] == "tool":
+        first_index -= 1
+    needed_indices = {question_index, *range(first_index, index)}
+    if tagged_messages[0]["role"] == "system":
+        needed_indices.add(0)
+
+    context = [tagged_messages[needed] for needed in sorted(needed_indices)]
+    rendered = template.render(context, tools, add_generation_prompt=True)
+    _, previous_tag, prompt = rendered.partition(make_tag(index - 1, "text"))
+    if not previous_tag:
+        raise unmaskable_row(f"leaves out message {index} when it prompts for an answer")
     return TAG.sub("", prompt)
 
 
-def report_loss(kind: str, index: int, messages: list[Message], note: Callable[[str], None]) -> None:
-    if kind != "thought":
-        what = "the text" if kind == "text" else "a tool call"
-        raise inexact(f"leaves out {what} of message {index + 1} (from the {messages[index]['role']})")
-    if index == len(messages) - 1:
-        raise BadRow(
-            "the chat template leaves out the answer's reasoning. To train it, give a chat_template that keeps it; "
-            "to train without it, set drop_reasoning."
-        )
-    note("lose the reasoning of earlier turns, as the chat template intends; to train it, end a row with each answer")
+def find_answer_start(text: str, prompt: str, index: int, positions: TagPositions, turn_format: TurnFormat) -> int:
+    """Where answer `index` starts in `text`: after as much of its generation prompt as the template has written."""
+    previous_end = positions[index - 1]["text"]
+    num_matched = turn_format.common_prefix_length(prompt, text, previous_end)
+    start = previous_end + num_matched
+
+    only_optional_end_is_missing = turn_format.optional_prompt_end.endswith(prompt[num_matched:])
+    first_own_tag = min(positions[index].values())
+    if not only_optional_end_is_missing or start > first_own_tag:
+        raise unmaskable_row(f"does not put its generation prompt before message {index + 1}")
+    return start
 
 
-def check_apart(answers: list[Answer], messages: list[Message], places: dict[int, dict[str, int]]) -> None:
-    """No answer may overlap another, or take in what someone else said."""
-    others = [
-        at for index, message in enumerate(messages) if message["role"] != "assistant" for at in places[index].values()
-    ]
-    spans = sorted([*((answer.start, answer.end) for answer in answers), *((at, at) for at in others)])
-    if any(end > start for (_, end), (start, _) in pairwise(spans)):
-        raise inexact("puts another message inside an answer")
+def check_no_overlap(answers: list[Answer], messages: list[Message], positions: TagPositions) -> None:
+    """Raise if an answer's span overlaps another's, or contains text of another role."""
+    spans = [(answer.start, answer.end) for answer in answers]
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            spans += [(position, position) for position in positions[index].values()]
+    for (_, previous_end), (next_start, _) in pairwise(sorted(spans)):
+        if previous_end > next_start:
+            raise unmaskable_row("puts another message inside an answer")
+
+
+def unmaskable_row(problem: str) -> BadRow:
+    return BadRow(f"it cannot be masked exactly, since the chat template {problem}. Change the row or chat_template.")

@@ -1,183 +1,225 @@
-"""The chat template, and what it can express. That is found by trying it, never from the model's name."""
+"""The chat template: rendering it, and finding out what it supports.
+
+Nothing is guessed from the model's name. The template is probed: it renders short test conversations, and the output is
+searched for their words.
+"""
+
+from __future__ import annotations
 
 import datetime
 import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.text import read_text
-from zeroloop.dataset.formats import Conversation, Message
-from zeroloop.dataset.record import BadRow
+from zeroloop.dataset.messages import Message, Tool, ToolCall
+from zeroloop.dataset.record import BadRow, Json
 
-BUILT_IN = (
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+DEFAULT_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-IMAGE = "\ufdd0"  # stands for an image in a message's content; Unicode keeps it out of texts
-OTHER_TEMPLATE = "Give another template with chat_template."
+IMAGE_SENTINEL = "\ufdd0"  # marks an image in a message's content; it is a Unicode noncharacter, so no text has it
+USE_ANOTHER_TEMPLATE = "Give another template with chat_template."
+STRFTIME_CODES = (*"aAbBcCdDeFGHIjmMpRSTuUVwWxXyYzZf", "-d", "-m", "-H", "-I")
 
 
-def said(role: str, content: str, **more: Any) -> Message:
-    return {"role": role, "content": content, **more}
+def said(role: str, content: str, **fields: Json) -> Message:
+    """Make a message."""
+    return {"role": role, "content": content, **fields}
 
 
-# The pieces of the trial conversations. No template writes their words on its own.
-SYSTEM, FIRST, SECOND = said("system", "zqsystem"), said("user", "zqfirst"), said("user", "zqsecond")
-EARLIER, LAST = said("assistant", "zqearlier"), said("assistant", "zqlast")
-FUNCTION = {"name": "zqcall", "arguments": {"key": "zqvalue"}}
-CALL = said("assistant", "", tool_calls=[{"id": "call12345", "type": "function", "function": FUNCTION}])
-RESULT = said("tool", "zqresult", tool_call_id="call12345", name="zqcall")
-PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
-TOOLS = [{"type": "function", "function": {"name": "zqcall", "description": "zqtool", "parameters": PARAMETERS}}]
+# The messages of the probe conversations. Their words start with "zq", so that no template writes them by itself.
+SYSTEM = said("system", "zqsystem")
+FIRST_QUESTION = said("user", "zqfirst")
+FIRST_ANSWER = said("assistant", "zqearlier")
+SECOND_QUESTION = said("user", "zqsecond")
+LAST = said("assistant", "zqlast")  # the last answer
+CALL_ARGUMENTS = {"key": "zqvalue"}
+TOOL_CALL = said(
+    "assistant",
+    "",
+    tool_calls=[{"id": "call12345", "type": "function", "function": {"name": "zqcall", "arguments": CALL_ARGUMENTS}}],
+)
+TOOL_RESULT = said("tool", "zqresult", tool_call_id="call12345", name="zqcall")
+TOOL_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+TOOLS = [{"type": "function", "function": {"name": "zqcall", "description": "zqtool", "parameters": TOOL_PARAMETERS}}]
 
 
-def install_template(tokenizer: Any, settings: Settings) -> None:
-    """Put the template on the tokenizer or processor, which carries it into final/."""
+def install_template(tokenizer: PreTrainedTokenizerBase | ProcessorMixin, settings: Settings) -> None:
+    """Set the `chat_template` that training uses on the tokenizer or processor, which then saves it in final/."""
     if hasattr(tokenizer, "image_processor"):
-        inner = tokenizer.tokenizer
-        inner.chat_template = tokenizer.chat_template or inner.chat_template  # the tokenizer's may know no images
-        install_template(inner, settings)
-        tokenizer.chat_template = inner.chat_template
+        processor = tokenizer
+        # The processor's template is preferred, since its tokenizer's may not handle images.
+        processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
+        install_template(processor.tokenizer, settings)
+        processor.chat_template = processor.tokenizer.chat_template
     elif settings.chat_template:
         tokenizer.chat_template = read_text(settings.chat_template, "chat template")
     elif not tokenizer.chat_template:
-        opens = tokenizer.bos_token_id in tokenizer("a")["input_ids"][:1]
-        tokenizer.chat_template = ("{{ bos_token }}" if opens else "") + BUILT_IN
+        adds_bos = tokenizer.bos_token_id in tokenizer("a")["input_ids"][:1]
+        prefix = "{{ bos_token }}" if adds_bos else ""
+        tokenizer.chat_template = prefix + DEFAULT_TEMPLATE
         notice("The model has no chat template, so it gets a plain one (User: ... Assistant: ...), saved in final/.")
 
 
-def fixed_date(day: str) -> str:
-    """A macro that hides Transformers' `strftime_now`, so that a resume tomorrow sees the same tokens."""
-    date = datetime.datetime.fromisoformat(day)
-    codes = [f"%{code}" for code in (*"aAbBcCdDeFGHIjmMpRSTuUVwWxXyYzZf", "-d", "-m", "-H", "-I")]
-    replaced = "".join(f" | replace('{code}', '{date.strftime(code)}')" for code in codes)
-    return "{% macro strftime_now(format) %}{{ format" + replaced + " }}{% endmacro %}\n"
+class ChatTemplate:
+    """A tokenizer's chat template, which is given each message in the form that it expects."""
 
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, date: str, takes_images: bool = False) -> None:
+        self.tokenizer = tokenizer
+        self.date_macro = fixed_date_macro(date)
+        self.takes_images = takes_images
 
-def dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), add_generation_prompt: bool = False
+    ) -> str:
+        """The conversation as text. Raises BadRow if the template fails on it."""
+        has_tool_calls = any("tool_calls" in message for message in messages)
+        return self.apply(
+            messages,
+            tools,
+            add_generation_prompt=add_generation_prompt,
+            arguments_as_json=has_tool_calls and self.tool_call_format == "json",
+            content_as_parts=self.needs_content_parts,
+        )
 
-
-def with_images(content: str) -> list[dict[str, str]]:
-    pieces = filter(None, re.split(f"({IMAGE})", content))
-    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
-
-
-class Template:
-    def __init__(self, tokenizer: Any, day: str, images: bool = False) -> None:
-        self.tokenizer, self.date, self.images = tokenizer, fixed_date(day), images
-
-    def source(self, tools: Sequence[Any] = ()) -> str:
+    def try_render(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), add_generation_prompt: bool = False
+    ) -> str:
+        """Like `render`, but returns "" if the template fails."""
         try:
-            source: str = self.tokenizer.get_chat_template(tools=tools or None)
-        except ValueError as error:
-            raise UserError(f"The model has several chat templates and no default. {OTHER_TEMPLATE}") from error
-        return self.date + source if "strftime_now" in source else source
-
-    def apply(self, messages: Sequence[Message], tools: Sequence[Any], prompt: bool, parts: bool, text: bool) -> str:
-        """`apply_chat_template`, with the content as a list of `parts` and the arguments as `text` if so asked."""
-        given = []
-        for message in messages:
-            message = {name: value for name, value in message.items() if name != "weight"}
-            if self.images and IMAGE in message["content"]:
-                message["content"] = with_images(message["content"])
-            elif parts:
-                message["content"] = [{"type": "text", "text": message["content"]}]
-            if "reasoning_content" in message:  # templates read it under either name
-                message["thinking"] = message["reasoning_content"]
-            if text and "tool_calls" in message:
-                message["tool_calls"] = [
-                    call | {"function": call["function"] | {"arguments": dumps(call["function"]["arguments"])}}
-                    for call in message["tool_calls"]
-                ]
-            given.append(message)
-        source = self.source(tools)
-        try:
-            return self.tokenizer.apply_chat_template(
-                given, tools=tools or None, chat_template=source, add_generation_prompt=prompt, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise BadRow(f"the chat template fails on it: {str(error).rstrip('.')}. {OTHER_TEMPLATE}") from None
-
-    def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), prompt: bool = False) -> str:
-        text = any("tool_calls" in message for message in messages) and self.calls == "text"
-        return self.apply(messages, tools, prompt, self.wants_parts, text)
-
-    def attempt(self, messages: Sequence[Message], tools: Sequence[Any] = (), prompt: bool = False) -> str:
-        try:
-            return self.render(messages, tools, prompt)
+            return self.render(messages, tools, add_generation_prompt)
         except BadRow:
             return ""
 
+    def apply(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        add_generation_prompt: bool = False,
+        content_as_parts: bool = False,
+        arguments_as_json: bool = False,
+    ) -> str:
+        """Call `apply_chat_template`, with the messages in the given form."""
+        converted = [self.convert_message(message, content_as_parts, arguments_as_json) for message in messages]
+        source = self.jinja_source(tools)
+        try:
+            return self.tokenizer.apply_chat_template(
+                converted,
+                tools=tools or None,
+                chat_template=source,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadRow(f"the chat template fails on it: {str(error).rstrip('.')}. {USE_ANOTHER_TEMPLATE}") from None
+
+    def convert_message(self, message: Message, content_as_parts: bool, arguments_as_json: bool) -> Message:
+        converted = {name: value for name, value in message.items() if name != "weight"}
+        if self.takes_images and IMAGE_SENTINEL in message["content"]:
+            converted["content"] = text_and_image_parts(message["content"])
+        elif content_as_parts:
+            converted["content"] = [{"type": "text", "text": message["content"]}]
+        if "reasoning_content" in message:
+            converted["thinking"] = message["reasoning_content"]  # some templates read it under this name
+        if arguments_as_json and "tool_calls" in message:
+            converted["tool_calls"] = [with_json_arguments(call) for call in message["tool_calls"]]
+        return converted
+
+    def jinja_source(self, tools: Sequence[Tool] = ()) -> str:
+        try:
+            source: str = self.tokenizer.get_chat_template(tools=tools or None)  # a model may have one for tool use
+        except ValueError as error:
+            raise UserError(f"The model has several chat templates and no default. {USE_ANOTHER_TEMPLATE}") from error
+        if "strftime_now" in source:
+            return self.date_macro + source
+        return source
+
     @cached_property
-    def wants_parts(self) -> bool:
-        """Whether content must be a list, as in many templates for images."""
+    def needs_content_parts(self) -> bool:
+        """Whether a message's content must be a list of parts, as in many templates of vision-language models."""
         problems = []
-        for parts in (False, True):
+        for content_as_parts in (False, True):
             try:
-                rendered = self.apply([FIRST, LAST], (), False, parts, False)
+                text = self.apply([FIRST_QUESTION, LAST], content_as_parts=content_as_parts)
             except BadRow as error:
                 problems.append(str(error))
                 continue
-            if FIRST["content"] in rendered and LAST["content"] in rendered:
-                return parts
-            problems.append(f"the chat template leaves out some of it. {OTHER_TEMPLATE}")
+            if "zqfirst" in text and "zqlast" in text:
+                return content_as_parts
+            problems.append(f"the chat template leaves out some of it. {USE_ANOTHER_TEMPLATE}")
         raise UserError(f"A plain question and answer cannot be trained, since {problems[0]}")
 
     @cached_property
-    def calls(self) -> str | None:
-        """Whether the template takes a call's arguments as an "object" or as JSON "text", if it writes calls."""
-        for form in ("object", "text"):
+    def tool_call_format(self) -> Literal["dict", "json"] | None:
+        """Whether the template takes a call's arguments as a dict or as a JSON string. None if it writes no calls."""
+        for call_format in ("dict", "json"):
             try:
-                rendered = self.apply([FIRST, CALL, RESULT, LAST], TOOLS, False, self.wants_parts, form == "text")
+                text = self.apply(
+                    [FIRST_QUESTION, TOOL_CALL, TOOL_RESULT, LAST],
+                    TOOLS,
+                    content_as_parts=self.needs_content_parts,
+                    arguments_as_json=call_format == "json",
+                )
             except BadRow:
                 continue
-            if "zqvalue" in rendered and "zqresult" in rendered and repr(FUNCTION["arguments"]) not in rendered:
-                return form
+            # A template that expects a string prints a dict as Python's repr, which is not JSON.
+            if "zqvalue" in text and "zqresult" in text and repr(CALL_ARGUMENTS) not in text:
+                return call_format
         return None
 
     @cached_property
-    def writes(self) -> dict[str, bool]:
-        return {
-            "system": "zqsystem" in self.attempt([SYSTEM, FIRST, LAST]),
-            "tools": "zqtool" in self.attempt([FIRST, LAST], TOOLS),
-            "results": bool(self.calls) or "zqresult" in self.attempt([FIRST, EARLIER, RESULT, LAST]),
-        }
+    def supports_system_message(self) -> bool:
+        return "zqsystem" in self.try_render([SYSTEM, FIRST_QUESTION, LAST])
 
-    def fit(self, conversation: Conversation) -> tuple[list[Message], list[Any]]:
-        """The messages and tools, with whatever the template has no place for written into the text."""
-        messages, tools = [dict(message) for message in conversation.messages], conversation.tools
+    @cached_property
+    def supports_tools(self) -> bool:
+        return "zqtool" in self.try_render([FIRST_QUESTION, LAST], TOOLS)
 
-        def moved(what: str, where: str) -> None:
-            conversation.note(f"have {what}, which the chat template leaves out; written {where} instead")
-
-        if tools and not self.writes["tools"]:
-            moved("tools", "into the system message")
-            listed = said("system", "\n".join(["You can call these tools:", *map(dumps, tools)]))
-            at = int(messages[0]["role"] == "system")
-            messages[: at + 1], tools = [join(messages[0], listed) if at else listed, messages[at]], []
-        fitted: list[Message] = []
-        for message in messages:
-            role = message["role"]
-            if "tool_calls" in message and not self.calls:
-                moved("tool calls", "into the answer as <tool_call>JSON</tool_call>")
-                calls = [f"<tool_call>\n{dumps(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")]
-                message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-            elif role == "tool" and not self.writes["results"]:
-                moved("tool results", "as user messages")
-                message = said("user", f"<tool_response>\n{message['content']}\n</tool_response>")
-            elif role == "system" and not self.writes["system"]:
-                moved("a system message", "at the start of the first user message")
-                message = said("user", message["content"])
-            if fitted and fitted[-1]["role"] == message["role"] == "user":
-                message = join(fitted.pop(), message)
-            fitted.append(message)
-        return fitted, tools
+    @cached_property
+    def supports_tool_results(self) -> bool:
+        if self.tool_call_format:
+            return True
+        return "zqresult" in self.try_render([FIRST_QUESTION, FIRST_ANSWER, TOOL_RESULT, LAST])
 
 
-def join(first: Message, second: Message) -> Message:
-    return first | {"content": f"{first['content']}\n\n{second['content']}"}
+def fixed_date_macro(iso_date: str) -> str:
+    """A Jinja macro that replaces Transformers' `strftime_now`, so that a resume tomorrow gets the same tokens."""
+    date = datetime.datetime.fromisoformat(iso_date)
+    filters = ""
+    for code in STRFTIME_CODES:
+        directive = f"%{code}"
+        filters += f" | replace('{directive}', '{date.strftime(directive)}')"
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
+def to_json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def with_json_arguments(call: ToolCall) -> ToolCall:
+    function = call["function"] | {"arguments": to_json(call["function"]["arguments"])}
+    return call | {"function": function}
+
+
+def text_and_image_parts(content: str) -> list[dict[str, str]]:
+    parts = []
+    for piece in re.split(f"({IMAGE_SENTINEL})", content):
+        if piece == IMAGE_SENTINEL:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return parts

@@ -1,172 +1,256 @@
-"""From a conversation to its text, and from that to tokens. What a user typed stays text."""
+"""ChatTokenizer: `render` turns a conversation into text, and `tokenize` turns that into token ids and answer spans.
+
+The ids are those of `apply_chat_template`, except that a special token which is typed in a message stays plain text.
+"""
+
+from __future__ import annotations
 
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from zeroloop.config import Settings, UserError
-from zeroloop.dataset.chat.markers import Markers
-from zeroloop.dataset.chat.masks import THOUGHT_END, Answer, find_answers
-from zeroloop.dataset.chat.template import FIRST, IMAGE, OTHER_TEMPLATE, Template, install_template, said
-from zeroloop.dataset.chat.turns import Turns
-from zeroloop.dataset.formats import Conversation, Message
-from zeroloop.dataset.image_placeholders import PLACEHOLDER, mismatch
+from zeroloop.dataset.chat.fallbacks import adapt_to_template
+from zeroloop.dataset.chat.markers import MarkerEscaper
+from zeroloop.dataset.chat.masks import THINK_END, Answer, find_answers
+from zeroloop.dataset.chat.template import (
+    FIRST_QUESTION,
+    IMAGE_SENTINEL,
+    USE_ANOTHER_TEMPLATE,
+    ChatTemplate,
+    install_template,
+    said,
+)
+from zeroloop.dataset.chat.turns import TurnFormat
+from zeroloop.dataset.formats import Conversation
+from zeroloop.dataset.image_files import read_image_header
+from zeroloop.dataset.image_placeholders import PLACEHOLDER, placeholder_mismatch
 from zeroloop.dataset.image_processor import Processor
-from zeroloop.dataset.images import ImageRef, read_header
-from zeroloop.dataset.record import BadRow, shown
+from zeroloop.dataset.images import ImageRef
+from zeroloop.dataset.messages import Message
+from zeroloop.dataset.record import BadRow, Json, excerpt
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 
 @dataclass
 class Rendered:
+    """A conversation as the chat template writes it."""
+
     text: str
-    answers: list[Answer]  # in characters
-    disguised: str | None = None  # if markers were typed: the text with those in disguise
+    answers: list[Answer]  # as character spans
+    escaped_text: str | None = None  # if special tokens were typed in the messages: `text` with those escaped
     images: list[ImageRef] = field(default_factory=list)
 
 
-def without_reasoning(message: Message) -> Message:
-    kept = {name: value for name, value in message.items() if name != "reasoning_content"}
-    if message["role"] == "assistant" and THOUGHT_END in message["content"]:
-        kept["content"] = message["content"].rpartition(THOUGHT_END)[2].lstrip()
-    return kept
-
-
 class ChatTokenizer:
-    """A tokenizer or processor, and its chat template. Making one sets its `chat_template` as the settings say."""
+    """Wraps a tokenizer, or a vision-language model's processor. This sets its `chat_template` as the settings say."""
 
-    def __init__(self, tokenizer: Any, settings: Settings) -> None:
-        given = tokenizer
-        self.processor = Processor(given) if hasattr(given, "image_processor") else None
-        tokenizer = given.tokenizer if self.processor else given
-        if not hasattr(tokenizer, "backend_tokenizer"):
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | ProcessorMixin, settings: Settings) -> None:
+        takes_images = hasattr(tokenizer, "image_processor")
+        self.processor = Processor(tokenizer) if takes_images else None
+        self.tokenizer: PreTrainedTokenizerBase = tokenizer.tokenizer if takes_images else tokenizer
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise UserError(
-                f"{type(tokenizer).__name__} cannot tell where its tokens stand in the text, which exact masks need. "
+                f"{type(self.tokenizer).__name__} gives no character offsets for its tokens, which exact masks need. "
                 "Use a copy of the model that has a tokenizer.json."
             )
-        install_template(given, settings)
-        tokenizer("a")  # a call resets the truncation and padding that tokenizer.json may ask for
-        self.tokenizer, self.backend = tokenizer, tokenizer.backend_tokenizer
-        self.template = Template(tokenizer, settings.template_date, images=bool(self.processor))
+        install_template(tokenizer, settings)
+        self.template = ChatTemplate(self.tokenizer, settings.template_date, takes_images)
         self.drop_reasoning = settings.drop_reasoning
-        self.added = {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
-        self.added_ids = set(self.added.values())
-        self.image_ids: set[int] = set()  # the markers that have stood for an image so far, or round one
-        self.stop_ids: set[int] = set()  # those that have ended an answer or a text so far
+
+        # Text is encoded by the Rust backend directly. One call through the wrapper first turns off any truncation
+        # and padding that tokenizer.json has set on the backend.
+        self.tokenizer("a")
+        self.backend = self.tokenizer.backend_tokenizer
+        added_tokens = self.backend.get_added_tokens_decoder()
+        self.added_vocab: dict[str, int] = {token.content: token_id for token_id, token in added_tokens.items()}
+        self.added_ids = set(self.added_vocab.values())
+
+        # These two grow as rows are tokenized.
+        self.image_ids: set[int] = set()  # the special tokens that stand for an image, or surround one
+        self.stop_ids: set[int] = set()  # the special tokens that have ended an answer or a text
 
     @cached_property
-    def identity(self) -> list[Any]:
-        """All that decides the tokens."""
-        template, tokenizer = self.tokenizer.chat_template, self.backend.to_str()
-        date = self.template.date if "strftime_now" in str(template) else None
-        special = self.tokenizer.special_tokens_map, self.backend.encode_special_tokens
-        images = self.processor and [self.processor.own.to_dict(), self.processor.own.image_processor.to_dict()]
-        return [tokenizer, special, template, date, self.drop_reasoning, images]
+    def identity(self) -> dict[str, Json]:
+        """This tokenizer's part of the cache key: everything in it that decides the tokens."""
+        chat_template = self.tokenizer.chat_template
+        identity = {
+            "tokenizer": self.backend.to_str(),
+            "special_tokens": self.tokenizer.special_tokens_map,
+            "encode_special_tokens": self.backend.encode_special_tokens,
+            "chat_template": chat_template,
+            "drop_reasoning": self.drop_reasoning,
+        }
+        if "strftime_now" in str(chat_template):
+            identity["date"] = self.template.date_macro
+        if self.processor:
+            identity["processor"] = self.processor.hf_processor.to_dict()
+            identity["image_processor"] = self.processor.hf_processor.image_processor.to_dict()
+        return identity
+
+    # The template is probed only when a conversation needs it, so that plain text can be trained with any template.
+    @cached_property
+    def turn_format(self) -> TurnFormat:
+        return TurnFormat(self.template, self.added_vocab, self.tokenizer.eos_token)
 
     @cached_property
-    def turns(self) -> Turns:
-        return Turns(self.template, self.added, self.tokenizer.eos_token)
-
-    @cached_property
-    def markers(self) -> Markers:
-        return Markers(self.tokenizer, self.turns.turn_markers)
+    def escaper(self) -> MarkerEscaper:
+        return MarkerEscaper(self.tokenizer, self.turn_format.turn_markers)
 
     def render(self, conversation: Conversation) -> Rendered:
-        """The text of `apply_chat_template`, and where the assistant's turns stand in it."""
-        markers = self.markers
-        conversation, pictures = self.take_images(conversation)
-        messages, tools = self.template.fit(conversation)
+        """Apply the chat template, and find the assistant's answers in the text."""
+        escaper = self.escaper  # first, so that an unusable template is reported before any fault of this row
+        conversation, images = self.extract_images(conversation)
+        messages, tools = adapt_to_template(conversation, self.template)
         if self.drop_reasoning:
-            messages = list(map(without_reasoning, messages))
-        safe = [markers.hide(message, answer=message["role"] == "assistant") for message in messages]
-        safe_tools = markers.hide(tools)
-        text, answers = find_answers(safe, safe_tools, self.template, self.turns, conversation.note)
-        if pictures:
-            text, answers = self.make_room(text, answers, pictures)
-        if safe == messages and safe_tools == tools:
-            return Rendered(text, answers, None, pictures)
-        conversation.note("have a special token typed in their text, which is tokenised as plain text")
-        return Rendered(markers.reveal(text), answers, text, pictures)
+            messages = [without_reasoning(message) for message in messages]
 
-    def take_images(self, conversation: Conversation) -> tuple[Conversation, list[ImageRef]]:
-        """The conversation with IMAGE for each placeholder, and the images. To a text model, <image> is text."""
-        written = [image for message in conversation.messages for image in message.get("images", ())]
-        if not self.processor:
-            if written:
-                raise BadRow("the row has images, and this model takes only text. Choose an image-text model.")
-            return conversation, []
-        messages = [{name: value for name, value in each.items() if name != "images"} for each in conversation.messages]
-        for message in messages:
-            if message["role"] != "assistant":
-                message["content"] = message["content"].replace(PLACEHOLDER, IMAGE)
-        if (count := sum(message["content"].count(IMAGE) for message in messages)) != len(written):
-            raise mismatch(count, len(written))
-        return replace(conversation, messages=messages), [read_header(conversation.record, each) for each in written]
+        escaped_messages = [escaper.escape_message(message) for message in messages]
+        escaped_tools = escaper.escape_tools(tools)
+        text, answers = find_answers(
+            escaped_messages, escaped_tools, self.template, self.turn_format, conversation.note
+        )
+        if images:
+            text, answers = self.expand_image_tokens(text, answers, images)
 
-    def make_room(self, text: str, answers: list[Answer], pictures: list[ImageRef]) -> tuple[str, list[Answer]]:
-        """Replace the template's one token for each image by all that the processor writes for it."""
-        assert self.processor
-        token = self.processor.token
-        places = [found.start() for found in re.finditer(re.escape(token), text)]
-        if len(places) != len(pictures):
-            raise BadRow(
-                f"the chat template writes {token} {len(places)} time(s) for {len(pictures)} image(s). "
-                f"Keep images to the user's messages, and that token out of the answers. Or: {OTHER_TEMPLATE}"
-            )
-        texts = list(map(self.processor.text_of, pictures))
-        self.image_ids |= self.frame_ids.union(*map(self.marker_ids, texts))
-
-        def moved(at: int) -> int:
-            return at + sum(len(each) - len(token) for each in texts[: bisect_left(places, at)])
-
-        whole = "".join(piece + each for piece, each in zip(text.split(token), [*texts, ""], strict=True))
-        return whole, [Answer(moved(answer.start), moved(answer.end), answer.weight) for answer in answers]
-
-    def marker_ids(self, text: str) -> set[int]:
-        return {index for token, index in self.added.items() if token.strip() and token in text}
-
-    @cached_property
-    def frame_ids(self) -> set[int]:
-        """The markers that the template puts round an image."""
-        with_one, without = (self.template.attempt([message]) for message in (said("user", IMAGE), FIRST))
-        return self.marker_ids(with_one) - self.marker_ids(without)
+        if escaped_messages == messages and escaped_tools == tools:
+            return Rendered(text, answers, images=images)
+        conversation.note("have a special token typed in their text, which is tokenized as plain text")
+        return Rendered(escaper.unescape(text), answers, escaped_text=text, images=images)
 
     def tokenize(self, rendered: Rendered) -> tuple[np.ndarray, list[Answer]]:
-        """The ids, and the answers counted in tokens. A token that is partly in an answer belongs to it."""
-        check_characters(rendered.text)
-        if rendered.disguised is None:
+        """Returns the token ids [T], and the answers as token spans."""
+        check_valid_unicode(rendered.text)
+        if rendered.escaped_text is None:
             encoding = self.backend.encode(rendered.text, add_special_tokens=False)
-            ids = encoding.ids
+            input_ids = encoding.ids
         else:
-            encoding, ids = self.markers.tokenize(rendered.disguised)
-        answers, positions, place = [], range(len(ids)), encoding.token_to_chars
-        for answer in rendered.answers:
-            start = bisect_right(positions, answer.start, key=lambda at: place(at)[1])
-            end = bisect_left(positions, answer.end, key=lambda at: place(at)[0])
-            if start < end and ids[start] in self.added_ids and place(start)[0] < answer.start:
-                start += 1  # the prompt's last marker, which swallowed the white space after it
-            self.stop_ids.update(self.added_ids.intersection(ids[max(start, end - 1) : end]))
-            answers.append(Answer(start, end, answer.weight))
-        return np.array(ids), answers
+            encoding, input_ids = self.escaper.tokenize(rendered.escaped_text)
+
+        answers = [self.to_token_span(answer, encoding, input_ids) for answer in rendered.answers]
+        for answer in answers:
+            if answer.start < answer.end and input_ids[answer.end - 1] in self.added_ids:
+                self.stop_ids.add(input_ids[answer.end - 1])
+        return np.array(input_ids), answers
+
+    def to_token_span(self, answer: Answer, encoding: Encoding, input_ids: list[int]) -> Answer:
+        """Convert a character span to a token span. A token that is partly inside the answer belongs to it."""
+
+        def characters_of(position: int) -> tuple[int, int]:
+            return cast("tuple[int, int]", encoding.token_to_chars(position))  # it is None only past the last token
+
+        positions = range(len(input_ids))
+        start = bisect_right(positions, answer.start, key=lambda position: characters_of(position)[1])
+        end = bisect_left(positions, answer.end, key=lambda position: characters_of(position)[0])
+        # The exception is the prompt's last special token, if it has absorbed the answer's leading white space.
+        if start < end and input_ids[start] in self.added_ids and characters_of(start)[0] < answer.start:
+            start += 1
+        return Answer(start, end, answer.weight)
 
     def tokenize_text(self, text: str) -> np.ndarray:
-        """Plain text with the tokenizer's own start token and an end token, each once. Markers in it are markers."""
-        check_characters(text)
-        ids, first, last = self.backend.encode(text).ids, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        ids = ids[1:] if ids[:2] == [first, first] else ids
-        if last is None:
-            return np.array(ids)
-        self.stop_ids.add(last)
-        ends = ids[-2:].count(last) if ids[-1:] == [last] else 0
-        return np.array([*ids[: len(ids) - ends], last])
+        """The ids [T] of plain text, with no chat template. Special tokens in the text stay special.
+
+        They start with BOS if the tokenizer adds one, and end with EOS. Neither is doubled if the text has it already.
+        """
+        check_valid_unicode(text)
+        input_ids = self.backend.encode(text).ids
+        bos_id = self.tokenizer.bos_token_id
+        eos_id = self.tokenizer.eos_token_id
+        if input_ids[:2] == [bos_id, bos_id]:
+            input_ids = input_ids[1:]
+        if eos_id is not None:
+            self.stop_ids.add(eos_id)
+            if input_ids[-2:] == [eos_id, eos_id]:
+                input_ids.pop()
+            elif input_ids[-1:] != [eos_id]:
+                input_ids.append(eos_id)
+        return np.array(input_ids)
+
+    def extract_images(self, conversation: Conversation) -> tuple[Conversation, list[ImageRef]]:
+        """Returns the conversation with IMAGE_SENTINEL for each <image>, and its images in order.
+
+        To a text-only model, <image> is ordinary text.
+        """
+        entries = [entry for message in conversation.messages for entry in message.get("images", ())]
+        if not self.processor:
+            if entries:
+                raise BadRow("the row has images, and this model takes only text. Choose an image-text model.")
+            return conversation, []
+
+        messages = []
+        for original in conversation.messages:
+            message = {name: value for name, value in original.items() if name != "images"}
+            if message["role"] != "assistant":
+                message["content"] = message["content"].replace(PLACEHOLDER, IMAGE_SENTINEL)
+            messages.append(message)
+        num_placeholders = sum(message["content"].count(IMAGE_SENTINEL) for message in messages)
+        if num_placeholders != len(entries):
+            raise placeholder_mismatch(num_placeholders, len(entries))
+
+        images = [read_image_header(conversation.record, entry) for entry in entries]
+        return replace(conversation, messages=messages), images
+
+    def expand_image_tokens(self, text: str, answers: list[Answer], images: list[ImageRef]) -> tuple[str, list[Answer]]:
+        """Replace the template's one token for each image by the processor's many, and shift the answers to match.
+
+        This also sets each image's `tokens` and `processor`.
+        """
+        assert self.processor
+        image_token = self.processor.token
+        image_offsets = [match.start() for match in re.finditer(re.escape(image_token), text)]
+        if len(image_offsets) != len(images):
+            raise BadRow(
+                f"the chat template writes {image_token} {len(image_offsets)} time(s) for {len(images)} image(s). "
+                f"Keep images to the user's messages, and that token out of the answers. Or: {USE_ANOTHER_TEMPLATE}"
+            )
+
+        expansions = [self.processor.expand(image) for image in images]
+        self.image_ids |= self.image_delimiter_ids
+        expanded_text, *texts_after_images = text.split(image_token)
+        for image, expansion, text_after in zip(images, expansions, texts_after_images, strict=True):
+            image.tokens = expansion.num_image_tokens
+            image.processor = self.processor
+            self.image_ids |= self.added_ids_in(expansion.text)
+            expanded_text += expansion.text + text_after
+
+        def shifted(offset: int) -> int:
+            earlier_expansions = expansions[: bisect_left(image_offsets, offset)]
+            return offset + sum(len(expansion.text) - len(image_token) for expansion in earlier_expansions)
+
+        return expanded_text, [Answer(shifted(answer.start), shifted(answer.end), answer.weight) for answer in answers]
+
+    @cached_property
+    def image_delimiter_ids(self) -> set[int]:
+        """The special tokens that the template writes for an image, such as <|vision_start|> and <|vision_end|>."""
+        with_image = self.template.try_render([said("user", IMAGE_SENTINEL)])
+        without_image = self.template.try_render([FIRST_QUESTION])
+        return self.added_ids_in(with_image) - self.added_ids_in(without_image)
+
+    def added_ids_in(self, text: str) -> set[int]:
+        return {token_id for token, token_id in self.added_vocab.items() if token.strip() and token in text}
 
 
-def check_characters(text: str) -> None:
+def without_reasoning(message: Message) -> Message:
+    stripped = {name: value for name, value in message.items() if name != "reasoning_content"}
+    if message["role"] == "assistant" and THINK_END in message["content"]:
+        _, _, after_reasoning = message["content"].rpartition(THINK_END)
+        stripped["content"] = after_reasoning.lstrip()
+    return stripped
+
+
+def check_valid_unicode(text: str) -> None:
+    """Raise on a lone surrogate, which is what an invalid byte in the file was read as."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        near = shown(text[max(0, error.start - 20) : error.end + 10])
-        raise BadRow(f"a character is damaged, or in another encoding, at the ? in {near}. Save it as UTF-8.") from None
+        context = excerpt(text[max(0, error.start - 20) : error.end + 10])
+        raise BadRow(
+            f"a character is damaged, or in another encoding, at the ? in {context}. Save it as UTF-8."
+        ) from None

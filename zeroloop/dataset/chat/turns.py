@@ -1,104 +1,195 @@
-"""How a template opens and ends the assistant's turns, learnt from trial conversations."""
+"""How a chat template starts and ends the assistant's turns, learned by rendering the probe conversations.
+
+A marker is a control token that the template writes, such as <|im_start|>, <end_of_turn> or [INST]. The examples in the
+comments are ChatML's.
+"""
 
 import re
 from collections.abc import Collection
 
 from zeroloop.config import UserError
 from zeroloop.dataset.chat.template import (
-    CALL,
-    EARLIER,
-    FIRST,
+    FIRST_ANSWER,
+    FIRST_QUESTION,
     LAST,
-    OTHER_TEMPLATE,
-    RESULT,
-    SECOND,
+    SECOND_QUESTION,
     SYSTEM,
+    TOOL_CALL,
+    TOOL_RESULT,
     TOOLS,
-    Template,
+    USE_ANOTHER_TEMPLATE,
+    ChatTemplate,
 )
 
-
-def any_of(words: Collection[str]) -> str:
-    """A pattern for the longest of `words` that fits."""
-    return "|".join(map(re.escape, sorted(words, key=lambda word: (-len(word), word)))) or "(?!)"
+LOOKS_LIKE_MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"  # not every marker is a token of its own
 
 
-def between(text: str, before: str, after: str | None = None) -> str:
-    rest = text.rpartition(before)[2]
-    return rest.partition(after)[0] if after else rest
+class TurnFormat:
+    """What masking needs to know about a template. Raises UserError if its answers cannot be masked exactly.
 
+    Attributes:
+        optional_prompt_end: the end of the generation prompt that a finished turn may lack, such as "<think>".
+        last_turn_is_open: the template writes nothing after the last answer; only the next turn's marker ends one.
+        end_of_turn: a pattern that matches any token that ends an answer, such as <|im_end|>.
+        turn_markers: the added tokens that delimit turns, whether or not the tokenizer flags them as special.
+    """
 
-def refusal(problem: str) -> UserError:
-    return UserError(f"The chat template cannot be masked exactly: {problem}. {OTHER_TEMPLATE}")
+    def __init__(self, template: ChatTemplate, added_tokens: Collection[str], eos_token: str | None) -> None:
+        self.template = template
+        self.render_probes()
 
+        probe_text = self.two_exchanges + self.with_prompt + self.with_tool_call
+        used_tokens = [token for token in added_tokens if token.strip() and token in probe_text]
+        self.marker_pattern = re.compile(rf"{any_of(used_tokens)}|{LOOKS_LIKE_MARKER}")
+        self.unit_pattern = re.compile(rf"{self.marker_pattern.pattern}|\w+|.", re.S)  # a marker, word or character
 
-class Turns:
-    def __init__(self, template: Template, added: Collection[str], eos: str | None) -> None:
-        whole = template.attempt([FIRST, EARLIER, SECOND, LAST]) or template.attempt([FIRST, LAST])
-        single, asked = template.attempt([FIRST, LAST]), template.attempt([FIRST])
-        prompted = template.attempt([FIRST], prompt=True)
-        if single.count("zqlast") != 1 or not 0 <= single.find("zqfirst") < single.find("zqlast"):
-            raise refusal("it does not write each answer once, after its question")
-        if "zqfirst" not in prompted:
-            raise refusal("it fails when it is asked for a generation prompt")
-        called = template.attempt([FIRST, CALL, RESULT, LAST], TOOLS) if template.calls else ""
-        used = [token for token in added if token.strip() and token in whole + prompted + called]
-        self.marker = re.compile(rf"{any_of(used)}|<[^<>\s]+>|\[/?[A-Z_]+\]")
-        self.piece = re.compile(rf"{self.marker.pattern}|\w+|.", re.S)
+        # What the template writes after a message's text:
+        self.after_question = text_after(self.question_only, "zqfirst")  # "<|im_end|>\n"
+        self.generation_prompt = text_after(self.with_prompt, "zqfirst")  # "<|im_end|>\n<|im_start|>assistant\n"
+        self.after_last_answer = text_after(self.one_exchange, "zqlast")  # "<|im_end|>\n"
+        self.after_earlier_answer = self.after_last_answer
+        if "zqearlier" in self.two_exchanges:  # "<|im_end|>\n<|im_start|>user\n"
+            self.after_earlier_answer = text_between(self.two_exchanges, "zqearlier", "zqsecond")
 
-        prompt, closed = between(prompted, "zqfirst"), between(asked, "zqfirst")
-        self.optional = ""  # the end of the generation prompt that finished turns may lack, such as <think>
-        for text, answer in ((single, "zqlast"), (whole, "zqearlier")):
-            if answer in text:
-                self.learn_opening(prompt, closed, between(text[: text.index(answer)], "zqfirst"))
-        reasoned = between(template.attempt([FIRST, LAST | {"reasoning_content": "zqthought"}]), "zqfirst")
-        if "zqthought" in reasoned:
-            self.optional = max(self.optional, prompt[self.shared(prompt, reasoned) :], key=len)
+        self.optional_prompt_end = self.find_optional_prompt_end()
+        self.last_turn_is_open = not self.after_last_answer.strip()
+        stop_tokens = self.find_stop_tokens(eos_token)
+        stop_tokens |= self.find_tool_call_stop_tokens(stop_tokens)
+        self.end_of_turn = re.compile(any_of(stop_tokens))
+        self.turn_markers = self.find_turn_markers(used_tokens, stop_tokens)
 
-        final = between(single, "zqlast")
-        inner = between(whole, "zqearlier", "zqsecond") if "zqearlier" in whole else final
-        self.open_ended = not final.strip()  # only the next turn's marker ends an answer
-        closing = "" if final == prompt else final[: self.shared(final, inner)].strip()
-        if eos and eos in closing:
-            self.stops = {eos}
-        elif closing:
-            self.stops = {(self.marker.findall(closing) or [closing])[-1]}
-        else:  # the last turn ends otherwise than the rest, or a generation prompt always follows it
-            self.stops = {marker for text in (final, inner) for marker in self.marker.findall(text)[:1]}
-        if not self.stops:
-            raise refusal("it writes no end-of-turn token after an answer, so the model would never learn to stop")
-        if called and not any(stop in between(called, "zqvalue", "zqresult") for stop in self.stops):
-            self.learn_call_stop(between(template.attempt([FIRST, CALL], TOOLS), "zqvalue"), between(called, "zqvalue"))
-        self.stop = re.compile(any_of(self.stops))
+    def render_probes(self) -> None:
+        """Render the probe conversations. Each is "" if the template fails on it."""
+        render = self.template.try_render
+        self.question_only = render([FIRST_QUESTION])
+        self.with_prompt = render([FIRST_QUESTION], add_generation_prompt=True)
+        self.one_exchange = render([FIRST_QUESTION, LAST])
+        self.two_exchanges = render([FIRST_QUESTION, FIRST_ANSWER, SECOND_QUESTION, LAST]) or self.one_exchange
 
-        # Some tokenizers do not flag their turn markers as special.
-        opening = self.marker.findall(prompt[self.shared(prompt, closed) :])[:1]
-        frame = (template.attempt([SYSTEM, FIRST]) or asked) + inner
-        self.turn_markers = {token for token in used if token in frame or token in (*self.stops, *opening)}
-        self.turn_markers -= {"<think>", "</think>"}  # a built-in system message may mention them
+        answer_follows_question = 0 <= self.one_exchange.find("zqfirst") < self.one_exchange.find("zqlast")
+        if self.one_exchange.count("zqlast") != 1 or not answer_follows_question:
+            raise unmaskable_template("it does not write each answer once, after its question")
+        if "zqfirst" not in self.with_prompt:
+            raise unmaskable_template("it fails when it is asked for a generation prompt")
 
-    def shared(self, expected: str, text: str, start: int = 0) -> int:
-        """How much of `expected` stands in `text` at `start`. A marker or word counts only when it is whole."""
+        self.with_tool_call = ""
+        if self.template.tool_call_format:
+            self.with_tool_call = render([FIRST_QUESTION, TOOL_CALL, TOOL_RESULT, LAST], TOOLS)
+
+    def common_prefix_length(self, expected: str, text: str, start: int = 0) -> int:
+        """How many characters of `expected` match `text[start:]`. A marker or a word counts only if all of it does."""
         if text.startswith(expected, start):
             return len(expected)
-        return next(
-            piece.start()
-            for piece in self.piece.finditer(expected)
-            if not text.startswith(piece[0], start + piece.start())
-        )
+        units = self.unit_pattern.finditer(expected)
+        first_mismatch = next(unit for unit in units if not text.startswith(unit[0], start + unit.start()))
+        return first_mismatch.start()
 
-    def learn_opening(self, prompt: str, closed: str, written: str) -> None:
-        """Check that the generation `prompt` leads into what is `written` between a question and its answer."""
-        length = self.shared(prompt, written)
-        missing, extra = prompt[length:], written[length:]
-        adds_nothing = length <= self.shared(closed, written)
-        differs = missing.strip() and set(re.findall(r"\w+", missing)) != set(re.findall(r"\w+", extra))
-        if extra.strip() and (adds_nothing or differs):
-            raise refusal(f"its generation prompt is {prompt!r}, but it opens an answer with {written!r}")
-        self.optional = max(self.optional, missing, key=len)
+    def after_common_prefix(self, text: str, other: str) -> str:
+        """The rest of `text`, from where it first differs from `other`."""
+        return text[self.common_prefix_length(text, other) :]
 
-    def learn_call_stop(self, final: str, inner: str) -> None:
-        if self.open_ended:
-            self.stops.update(self.marker.findall(inner[self.shared(final, inner) :])[:1])
-        else:
-            self.stops.update(self.marker.findall(final)[-1:])
+    def find_optional_prompt_end(self) -> str:
+        """The longest end of the generation prompt that is missing before an answer, in any probe."""
+        missing_ends = [""]
+        for rendered, answer in ((self.one_exchange, "zqlast"), (self.two_exchanges, "zqearlier")):
+            if answer in rendered:
+                answer_opening = text_after(rendered[: rendered.index(answer)], "zqfirst")
+                self.check_answer_opening(answer_opening)
+                missing_ends.append(self.after_common_prefix(self.generation_prompt, answer_opening))
+
+        with_reasoning = self.template.try_render([FIRST_QUESTION, LAST | {"reasoning_content": "zqthought"}])
+        reasoning_turn = text_after(with_reasoning, "zqfirst")
+        if "zqthought" in reasoning_turn:
+            missing_ends.append(self.after_common_prefix(self.generation_prompt, reasoning_turn))
+        return max(missing_ends, key=len)
+
+    def check_answer_opening(self, answer_opening: str) -> None:
+        """Raise unless the generation prompt leads into `answer_opening`, the text between question and answer.
+
+        Otherwise the model would be trained after one prefix, and prompted with another.
+        """
+        num_shared = self.common_prefix_length(self.generation_prompt, answer_opening)
+        only_in_prompt = self.generation_prompt[num_shared:]
+        only_in_opening = answer_opening[num_shared:]
+        if not only_in_opening.strip():
+            return
+        prompt_opens_no_turn = num_shared <= self.common_prefix_length(self.after_question, answer_opening)
+        prompt_has_other_words = only_in_prompt.strip() and words_in(only_in_prompt) != words_in(only_in_opening)
+        if prompt_opens_no_turn or prompt_has_other_words:
+            raise unmaskable_template(
+                f"its generation prompt is {self.generation_prompt!r}, but it opens an answer with {answer_opening!r}"
+            )
+
+    def find_stop_tokens(self, eos_token: str | None) -> set[str]:
+        """The tokens that end an answer of text."""
+        # The closing is what follows every answer, last or not. Some templates always end with a generation prompt,
+        # which is not a closing.
+        closing = ""
+        if self.after_last_answer != self.generation_prompt:
+            num_shared = self.common_prefix_length(self.after_last_answer, self.after_earlier_answer)
+            closing = self.after_last_answer[:num_shared].strip()
+
+        if eos_token and eos_token in closing:
+            return {eos_token}
+        if closing:
+            markers = self.marker_pattern.findall(closing)
+            return {markers[-1] if markers else closing}
+
+        # With no common closing, the first marker after an answer ends it.
+        stop_tokens = self.first_marker(self.after_last_answer) | self.first_marker(self.after_earlier_answer)
+        if not stop_tokens:
+            raise unmaskable_template(
+                "it writes no end-of-turn token after an answer, so the model would never learn to stop"
+            )
+        return stop_tokens
+
+    def find_tool_call_stop_tokens(self, stop_tokens: set[str]) -> set[str]:
+        """The token that ends a tool call, if the template has one that is not among `stop_tokens`."""
+        if not self.with_tool_call:
+            return set()
+        between_call_and_result = text_between(self.with_tool_call, "zqvalue", "zqresult")
+        if any(token in between_call_and_result for token in stop_tokens):
+            return set()
+
+        after_last_call = text_after(self.template.try_render([FIRST_QUESTION, TOOL_CALL], TOOLS), "zqvalue")
+        if self.last_turn_is_open:  # the marker that opens the tool's turn ends the call
+            after_earlier_call = text_after(self.with_tool_call, "zqvalue")
+            num_shared = self.common_prefix_length(after_last_call, after_earlier_call)
+            return self.first_marker(after_earlier_call[num_shared:])
+        return set(self.marker_pattern.findall(after_last_call)[-1:])
+
+    def find_turn_markers(self, used_tokens: list[str], stop_tokens: set[str]) -> set[str]:
+        """Those of the template's added tokens that start or end a turn."""
+        answer_start = self.first_marker(self.after_common_prefix(self.generation_prompt, self.after_question))
+        answer_delimiters = answer_start | stop_tokens
+        with_system = self.template.try_render([SYSTEM, FIRST_QUESTION]) or self.question_only
+        other_turns = with_system + self.after_earlier_answer
+        markers = {token for token in used_tokens if token in other_turns or token in answer_delimiters}
+        return markers - {"<think>", "</think>"}  # a default system message may mention these
+
+    def first_marker(self, text: str) -> set[str]:
+        """A set of the first marker in `text`, which is empty if there is none."""
+        return set(self.marker_pattern.findall(text)[:1])
+
+
+def any_of(strings: Collection[str]) -> str:
+    """A regular expression for any of `strings`, which prefers the longest. Given none, it never matches."""
+    longest_first = sorted(strings, key=lambda string: (-len(string), string))
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
+
+
+def text_after(text: str, word: str) -> str:
+    """What follows the last `word` in `text`, or all of `text` if there is none."""
+    return text.rpartition(word)[2]
+
+
+def text_between(text: str, first_word: str, second_word: str) -> str:
+    return text_after(text, first_word).partition(second_word)[0]
+
+
+def words_in(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text))
+
+
+def unmaskable_template(problem: str) -> UserError:
+    return UserError(f"The chat template cannot be masked exactly: {problem}. {USE_ANOTHER_TEMPLATE}")
