@@ -1,4 +1,4 @@
-"""What the data tests share: a tokenizer that needs no download, and short ways to prepare rows."""
+"""What the data tests share: a tokenizer that needs no download, and short ways to tokenize rows."""
 
 import itertools
 import json
@@ -23,7 +23,10 @@ CHATML = (
 
 
 def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), ordinary=(), eos="<|im_end|>"):
-    """A token per byte, so that a test can read a mask to the character."""
+    """One token per byte, so that a test can check a mask character by character.
+
+    `special` and `ordinary` are the added tokens that are, and are not, flagged as special.
+    """
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -35,12 +38,12 @@ def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), ordi
     )
 
 
-def user(content, **more):
-    return {"role": "user", "content": content, **more}
+def user(content, **fields):
+    return {"role": "user", "content": content, **fields}
 
 
-def assistant(content, **more):
-    return {"role": "assistant", "content": content, **more}
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
 
 
 def system(content):
@@ -52,42 +55,51 @@ def write_jsonl(path, rows):
     return path
 
 
-def settings_for(folder, *names, kind=Settings, **values):
+def settings_for(folder, *names, kind=Settings, **overrides):
+    """Settings of class `kind` that train on the datasets `names`, with their token cache in `folder`."""
     defaults = {"cutoff_len": 100_000, "token_cache_dir": str(folder / ".cache")}
-    return kind(dataset=tuple(map(str, names)), **(defaults | values))
+    return kind(dataset=tuple(map(str, names)), **(defaults | overrides))
 
 
-def load(folder, *names, tokenizer=None, **values):
-    return data.load(settings_for(folder, *names, **values), tokenizer or byte_tokenizer())
+def load(folder, *names, tokenizer=None, **overrides):
+    """Returns (train dataset, eval dataset or None)."""
+    return data.load(settings_for(folder, *names, **overrides), tokenizer or byte_tokenizer())
 
 
-def encode(row, tokenizer, **values):
-    """One row's only sequence, and the remarks that the report would count it under."""
-    settings, record = Settings(**values), Record(row)
+def encode(row, tokenizer, **overrides):
+    """Returns the row's only sequence, and the remarks that the dataset report would count it under."""
+    settings = Settings(**overrides)
+    record = Record(row)
     (sequence,) = data.encode(record, ChatTokenizer(tokenizer, settings), settings)
     return sequence, record.notes
 
 
 def trained_texts(sequence, tokenizer):
-    runs = itertools.groupby(sequence["labels"].tolist(), lambda label: label != -100)
-    return [tokenizer.decode(list(run)) for trained, run in runs if trained]
+    """The text of each run of trained tokens."""
+    runs = itertools.groupby(sequence["labels"].tolist(), key=lambda label: label != -100)
+    return [tokenizer.decode(list(labels)) for is_trained, labels in runs if is_trained]
 
 
-def texts(rows, tokenizer=None):
-    """Each row as a string, with its trained parts in ⟦ ⟧."""
+def texts(dataset, tokenizer=None):
+    """Each row's first sequence, as `marked` writes it."""
     tokenizer = tokenizer or byte_tokenizer()
-    return [marked(rows[index][0], tokenizer) for index in range(len(rows))]
+    return [marked(dataset[index][0], tokenizer) for index in range(len(dataset))]
 
 
 def marked(sequence, tokenizer):
-    pairs = zip(sequence["input_ids"].tolist(), sequence["labels"].tolist(), strict=True)
-    runs = itertools.groupby(pairs, lambda pair: pair[0] == pair[1])
-    return "".join(("⟦{}⟧" if on else "{}").format(tokenizer.decode([pair[0] for pair in run])) for on, run in runs)
+    """The decoded sequence, with its trained tokens between ⟦ and ⟧."""
+    is_target = sequence["input_ids"] == sequence["labels"]
+    tokens = zip(is_target.tolist(), sequence["input_ids"].tolist(), strict=True)
+    pieces = []
+    for is_trained, run in itertools.groupby(tokens, key=lambda token: token[0]):
+        text = tokenizer.decode([token_id for _, token_id in run])
+        pieces.append(f"⟦{text}⟧" if is_trained else text)
+    return "".join(pieces)
 
 
-def chat(*turns, opening=""):
-    """ChatML written out, for questions and answers in turn."""
-    text = f"<|im_start|>system\n{opening}<|im_end|>\n" if opening else ""
+def chat(*turns, system_prompt=""):
+    """What `marked` should give in ChatML for these questions and answers, which alternate."""
+    text = f"<|im_start|>system\n{system_prompt}<|im_end|>\n" if system_prompt else ""
     for question, answer in zip(turns[::2], turns[1::2], strict=True):
         text += f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n⟦{answer}<|im_end|>⟧\n"
     return text

@@ -1,4 +1,4 @@
-"""The cache is hit whenever it may be, never when it may not, and holds what an edited data.py makes."""
+"""The token cache: when it is reused, when it is invalidated, and what it stores for an edited data.py."""
 
 import hashlib
 import importlib.util
@@ -18,12 +18,13 @@ from support.dataset import CHATML, byte_tokenizer, chat, load, marked, settings
 
 import data
 from zeroloop.config import Settings, UserError
-from zeroloop.dataset import cache, workers
+from zeroloop.dataset import code_hashes, tokenization
 from zeroloop.dataset.cache import tokenize_dataset
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.collation import collate
 
-ROWS = [{"question": f"q{n}", "answer": "a" * (n + 1), "wrong": "w", "worth": n or 0.5} for n in range(6)]
+ROWS = [{"question": f"q{n}", "answer": "a" * (n + 1), "wrong": "w", "weight": n or 0.5} for n in range(6)]
+END_OF_ENCODE = "    return [sequence]"
 
 
 @pytest.fixture
@@ -32,21 +33,28 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def preparations(monkeypatch):
-    done, real = [], cache.write_rows
-    monkeypatch.setattr(cache, "write_rows", lambda *given: done.append(1) or real(*given))
-    return done
+def cache_misses(monkeypatch):
+    """A list that gets an item each time that a dataset is tokenized."""
+    folders = []
+    write_dataset = tokenization.TokenizationJob.write_dataset
+
+    def recording_write_dataset(job, folder):
+        folders.append(folder)
+        return write_dataset(job, folder)
+
+    monkeypatch.setattr(tokenization.TokenizationJob, "write_dataset", recording_write_dataset)
+    return folders
 
 
 @pytest.fixture
-def edited(tmp_path, monkeypatch):
-    """Imports a copy of data.py with one passage replaced."""
+def edited_data(tmp_path, monkeypatch):
+    """edited_data(code) imports a copy of data.py in which `code` replaces the last line of `encode`."""
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
-    def edit(old, new):
+    def edit(code):
         source = Path(data.__file__).read_text()
-        assert source.count(old) == 1
-        (tmp_path / "my_data.py").write_text(source.replace(old, new))
+        assert source.count(END_OF_ENCODE) == 1
+        (tmp_path / "my_data.py").write_text(source.replace(END_OF_ENCODE, code))
         spec = importlib.util.spec_from_file_location("my_data", tmp_path / "my_data.py")
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -55,15 +63,18 @@ def edited(tmp_path, monkeypatch):
     return edit
 
 
-def test_a_second_start_reuses_the_tokens_wherever_the_file_lies(tmp_path, path, preparations, capsys):
+def test_a_second_start_reuses_the_tokens_even_if_the_file_has_moved(tmp_path, path, cache_misses, capsys):
     first, _ = load(tmp_path, path, cutoff_len=24)
     report = capsys.readouterr().out
-    second, _ = load(tmp_path, shutil.copy(path, tmp_path / "copy.jsonl"), cutoff_len=24, learning_rate=1.0, seed=7)
-    assert (len(preparations), second.fingerprint, second.stop_ids) == (1, first.fingerprint, first.stop_ids)
+    copy = shutil.copy(path, tmp_path / "copy.jsonl")
+    second, _ = load(tmp_path, copy, cutoff_len=24, learning_rate=1.0, seed=7)
+    assert len(cache_misses) == 1
+    assert second.fingerprint == first.fingerprint
+    assert second.stop_ids == first.stop_ids
     assert capsys.readouterr().out == report.replace("rows.jsonl", "copy.jsonl")
 
 
-def test_whatever_decides_the_tokens_renews_them(tmp_path, path):
+def test_whatever_decides_the_tokens_invalidates_the_cache(tmp_path, path):
     dated = "{{ strftime_now('%Y') }}" + CHATML
     changes = [
         {},
@@ -75,60 +86,81 @@ def test_whatever_decides_the_tokens_renews_them(tmp_path, path):
         {"tokenizer": byte_tokenizer(dated), "template_date": "2030-01-01"},
     ]
     fingerprints = [load(tmp_path, path, **change)[0].fingerprint for change in changes]
+
+    # New content with the same size and modification time must be noticed too.
     before = path.stat()
     path.write_text(path.read_text().replace("q0", "Q0"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert len({*fingerprints, load(tmp_path, path)[0].fingerprint}) == len(changes) + 1
+    fingerprints.append(load(tmp_path, path)[0].fingerprint)
+    assert len(set(fingerprints)) == len(changes) + 1
 
 
-def test_an_edit_to_data_py_renews_the_tokens_and_so_does_a_setting_that_it_reads(tmp_path, path, edited):
+def test_an_edit_in_a_subfolder_of_the_pipeline_invalidates_the_cache(tmp_path, path, cache_misses, monkeypatch):
+    load(tmp_path, path)
+    pipeline_copy = shutil.copytree(code_hashes.PIPELINE_FOLDER, tmp_path / "dataset")
+    monkeypatch.setattr(code_hashes, "PIPELINE_FOLDER", pipeline_copy)
+    load(tmp_path, path)
+    assert len(cache_misses) == 1  # an identical copy of the code has the same key
+
+    with (pipeline_copy / "chat" / "masks.py").open("a") as file:
+        file.write("# an edit\n")
+    load(tmp_path, path)
+    assert len(cache_misses) == 2
+    assert len(list(tmp_path.glob(".cache/tokens/*"))) == 2  # a folder for each key
+
+
+def test_an_edit_to_data_py_invalidates_the_cache_and_so_does_a_setting_that_it_reads(tmp_path, path, edited_data):
     @dataclass
-    class Mine(Settings):
+    class SettingsWithScale(Settings):
         scale: float = 1.0
 
-    def first_worth(expression, **values):
-        module = edited(
-            "    return [sequence]",
-            f"    return [sequence | {{'worth': np.full(len(sequence['labels']), {expression})}}]",
+    def first_weight(expression, **values):
+        module = edited_data(
+            f"    return [sequence | {{'weight': np.full(len(sequence['labels']), {expression})}}]",
         )
-        return module.load(settings_for(tmp_path, path, kind=Mine, **values), byte_tokenizer())[0][0][0]["worth"][0]
+        settings = settings_for(tmp_path, path, kind=SettingsWithScale, **values)
+        dataset, _ = module.load(settings, byte_tokenizer())
+        (sequence,) = dataset[0]
+        return sequence["weight"][0]
 
-    assert [first_worth("1"), first_worth("2")] == [1, 2]
-    assert [first_worth("settings.scale", scale=scale) for scale in (3.0, 4.0)] == [3, 4]
-    assert [first_worth("settings.seed", seed=seed) for seed in (5, 6)] == [5, 6]
-
-
-def test_a_source_column_reaches_the_batch_though_only_some_of_its_values_are_fractions(tmp_path, path, edited):
-    module = edited(
-        "    return [sequence]", "    return [sequence | {'worth': np.full(len(sequence['labels']), record['worth'])}]"
-    )
-    rows, _ = module.load(settings_for(tmp_path, path), byte_tokenizer())
-    assert collate(rows[0] + rows[2]).columns["worth"].tolist() == [0.5] * 2 + [2.0] * 4
-    assert rows[2][0]["worth"].dtype == np.float32
+    assert [first_weight("1"), first_weight("2")] == [1, 2]
+    assert [first_weight("settings.scale", scale=scale) for scale in (3.0, 4.0)] == [3, 4]
+    assert [first_weight("settings.seed", seed=seed) for seed in (5, 6)] == [5, 6]
 
 
-def test_a_row_can_hold_two_sequences(tmp_path, path, edited):
+def test_a_source_column_reaches_the_batch_though_only_some_of_its_values_are_fractions(tmp_path, path, edited_data):
+    module = edited_data("    return [sequence | {'weight': np.full(len(sequence['labels']), record['weight'])}]")
+    dataset, _ = module.load(settings_for(tmp_path, path), byte_tokenizer())
+    assert collate(dataset[0] + dataset[2]).columns["weight"].tolist() == [0.5] * 2 + [2.0] * 4
+    assert dataset[2][0]["weight"].dtype == np.float32
+
+
+def test_a_row_can_hold_two_sequences(tmp_path, path, edited_data):
     pair = "    return [sequence, label(recognise(record, settings, answer='wrong'), encoder, settings)]"
     tokenizer = byte_tokenizer()
-    rows, _ = edited("    return [sequence]", pair).load(settings_for(tmp_path, path), tokenizer)
-    assert [marked(sequence, tokenizer) for sequence in rows[2]] == [chat("q2", "aaa"), chat("q2", "w")]
-    assert (rows.lengths[2], rows.num_targets[2], rows.longest) == (26 + 24, 4 + 2, 29)
+    dataset, _ = edited_data(pair).load(settings_for(tmp_path, path), tokenizer)
+    assert [marked(sequence, tokenizer) for sequence in dataset[2]] == [chat("q2", "aaa"), chat("q2", "w")]
+    assert dataset.lengths[2] == 26 + 24
+    assert dataset.num_targets[2] == 4 + 2
+    assert dataset.longest == 29
 
 
-def test_a_column_of_the_wrong_length_is_explained(tmp_path, path, edited):
-    module = edited("    return [sequence]", "    return [sequence | {'worth': np.ones(3)}]")
-    with pytest.raises(UserError, match=r"worth: float64\[3\].*a number per token"):
+def test_a_column_of_the_wrong_length_is_explained(tmp_path, path, edited_data):
+    module = edited_data("    return [sequence | {'weight': np.ones(3)}]")
+    with pytest.raises(UserError, match=r"weight: float64\[3\].*a number per token"):
         module.load(settings_for(tmp_path, path), byte_tokenizer())
 
 
 def test_the_fingerprint_keeps_its_definition(tmp_path):
-    """Saved runs are recognised by it, so a change here strands them."""
-    rows, _ = load(tmp_path, write_jsonl(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": "c"}]))
+    """A resumed run is matched by its fingerprint, so a change here would stop saved runs from resuming."""
+    dataset, _ = load(tmp_path, write_jsonl(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": "c"}]))
     digests = b""
     for ids in ([64, 65, 257], [66, 257]):
         raw = struct.pack(f"<{len(ids)}i", *ids)
         digests += hashlib.sha256(b"input_ids %d\n%blabels %d\n%b" % (len(ids), raw, len(ids), raw)).digest()[:16]
-    assert (rows.fingerprint, rows.largest_id, rows.stop_ids) == (hashlib.sha256(digests).hexdigest(), 257, {257})
+    assert dataset.fingerprint == hashlib.sha256(digests).hexdigest()
+    assert dataset.largest_id == 257
+    assert dataset.stop_ids == {257}
 
 
 def test_a_damaged_entry_is_made_again(tmp_path, path):
@@ -139,88 +171,99 @@ def test_a_damaged_entry_is_made_again(tmp_path, path):
 
 
 def test_a_cache_that_cannot_be_written_is_explained(tmp_path, path):
-    with pytest.raises(UserError, match=r"Cannot keep the tokens.*token_cache_dir"):
+    with pytest.raises(UserError, match=r"Cannot write the token cache.*token_cache_dir"):
         load(tmp_path, path, token_cache_dir=str(path))
 
 
 def test_workers_give_the_rows_and_the_errors_of_one_process(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(workers, "CHUNK_CHARACTERS", 300)
+    monkeypatch.setattr(tokenization, "CHUNK_CHARACTERS", 300)
     path = write_jsonl(tmp_path / "a.jsonl", [*ROWS * 10, {"question": "q"}, *ROWS])
-    outcomes = []
-    for count in (1, 3):
-        values = {"preprocessing_num_workers": count, "token_cache_dir": str(tmp_path / str(count)), "cutoff_len": 24}
+    rows_by_workers = {}
+    report_by_workers = {}
+    for num_workers in (1, 3):
+        cache_dir = str(tmp_path / f"cache-{num_workers}")
+        values = {"preprocessing_num_workers": num_workers, "token_cache_dir": cache_dir, "cutoff_len": 24}
         with pytest.raises(UserError, match=r"a\.jsonl, line 61"):
             load(tmp_path, path, **values)
-        outcomes.append((texts(load(tmp_path, path, skip_bad_rows=True, **values)[0]), capsys.readouterr().out))
-    assert outcomes[0] == outcomes[1]
-    assert len(outcomes[0][0]) == 66
+        dataset, _ = load(tmp_path, path, skip_bad_rows=True, **values)
+        rows_by_workers[num_workers] = texts(dataset)
+        report_by_workers[num_workers] = capsys.readouterr().out
+    assert rows_by_workers[1] == rows_by_workers[3]
+    assert report_by_workers[1] == report_by_workers[3]
+    assert len(rows_by_workers[1]) == 66
 
 
-def test_a_killed_preparation_leaves_nothing_half_valid_and_no_worker(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "CHUNK_CHARACTERS", 300)
+def test_a_killed_tokenization_leaves_no_cache_entry_and_no_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenization, "CHUNK_CHARACTERS", 300)
     path = write_jsonl(tmp_path / "a.jsonl", [*ROWS * 10, ROWS[0] | {"last": True}])
-    settings, fatal, tokenizer = settings_for(tmp_path, path, preprocessing_num_workers=2), [True], byte_tokenizer()
-    still_alive, held_by_children = os.pipe()
+    settings = settings_for(tmp_path, path, preprocessing_num_workers=2)
+    tokenizer = byte_tokenizer()
+    kill_at_last_row = True
+    read_end, write_end = os.pipe()  # the child and its workers inherit the write end
 
-    def encode(record, encoder, settings):
-        if fatal and "last" in record:
+    def encode(record, chat_tokenizer, settings):
+        if kill_at_last_row and "last" in record:
             os.kill(os.getppid(), signal.SIGKILL)  # this worker's parent, which the test started
             time.sleep(30)
             (tmp_path / "outlived").touch()
-        return data.encode(record, encoder, settings)
+        return data.encode(record, chat_tokenizer, settings)
 
     child = multiprocessing.get_context("fork").Process(
         target=tokenize_dataset, args=(encode, ChatTokenizer(tokenizer, settings), settings)
     )
     child.start()
-    os.close(held_by_children)
-    assert os.read(still_alive, 1) == b""  # returns when the last of them has ended
-    os.close(still_alive)
+    os.close(write_end)
+    assert os.read(read_end, 1) == b""  # returns when the child and all its workers have ended
+    os.close(read_end)
     child.join()
-    assert child.exitcode == -signal.SIGKILL and not (tmp_path / "outlived").exists()
-    assert list(tmp_path.glob(".cache/tokens/*/partial/index"))
-    fatal.clear()
+    assert child.exitcode == -signal.SIGKILL
+    assert not (tmp_path / "outlived").exists()
+    assert list(tmp_path.glob(".cache/tokens/*/draft/index"))
+    assert not list(tmp_path.glob(".cache/tokens/*/rows-*"))
+
+    kill_at_last_row = False
     assert len(tokenize_dataset(encode, ChatTokenizer(tokenizer, settings), settings)) == 61
-    assert not list(tmp_path.glob(".cache/tokens/*/partial"))
+    assert not list(tmp_path.glob(".cache/tokens/*/draft"))
 
 
 @pytest.mark.parametrize(
     ("statement", "files"),
     [
-        ("from my_worth import WORTH", {"my_worth.py": "WORTH = {}"}),
-        ("from my_outer import WORTH", {"my_outer.py": "from my_inner import WORTH", "my_inner.py": "WORTH = {}"}),
-        ("from my_folder import inner; WORTH = inner.WORTH", {"my_folder/inner.py": "WORTH = {}"}),
+        ("from my_weight import WEIGHT", {"my_weight.py": "WEIGHT = {}"}),
+        ("from my_outer import WEIGHT", {"my_outer.py": "from my_inner import WEIGHT", "my_inner.py": "WEIGHT = {}"}),
+        ("from my_folder import inner; WEIGHT = inner.WEIGHT", {"my_folder/inner.py": "WEIGHT = {}"}),
         (
-            "import my_package.outer; WORTH = my_package.WORTH",
+            "import my_package.outer; WEIGHT = my_package.WEIGHT",
             {
-                "my_package/__init__.py": "from .inner import WORTH",
+                "my_package/__init__.py": "from .inner import WEIGHT",
                 "my_package/outer.py": "import my_package",
-                "my_package/inner.py": "WORTH = {}",
+                "my_package/inner.py": "WEIGHT = {}",
             },
         ),
     ],
 )
-def test_an_edit_to_any_file_that_data_py_imports_renews_the_tokens(
-    tmp_path, path, edited, monkeypatch, statement, files
+def test_an_edit_to_any_file_that_data_py_imports_invalidates_the_cache(
+    tmp_path, path, edited_data, monkeypatch, statement, files
 ):
     monkeypatch.syspath_prepend(tmp_path)
-    column = "{'worth': np.full(len(sequence['labels']), WORTH)}"
-    module = edited("    return [sequence]", f"    {statement}\n    return [sequence | {column}]")
-    for worth in (1, 2):
+    column = "{'weight': np.full(len(sequence['labels']), WEIGHT)}"
+    module = edited_data(f"    {statement}\n    return [sequence | {column}]")
+    for weight in (1, 2):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text(text.format(worth))
+            (tmp_path / name).write_text(text.format(weight))
         importlib.invalidate_caches()
-        rows, _ = module.load(settings_for(tmp_path, path), byte_tokenizer())
+        dataset, _ = module.load(settings_for(tmp_path, path), byte_tokenizer())
         for name in [name for name in sys.modules if name.startswith("my_")]:
             del sys.modules[name]
-        assert rows[0][0]["worth"][0] == worth
+        assert dataset[0][0]["weight"][0] == weight
 
 
-def test_renewed_tokens_are_the_same_run(tmp_path, path, edited, preparations):
-    commented = edited("    return [sequence]", "    return [sequence]  # a remark")
-    rows, _ = commented.load(settings_for(tmp_path, path), byte_tokenizer())
-    assert rows.fingerprint == load(tmp_path, path)[0].fingerprint and len(preparations) == 2
+def test_tokenizing_again_to_the_same_tokens_keeps_the_fingerprint(tmp_path, path, edited_data, cache_misses):
+    commented = edited_data("    return [sequence]  # a remark")
+    dataset, _ = commented.load(settings_for(tmp_path, path), byte_tokenizer())
+    assert dataset.fingerprint == load(tmp_path, path)[0].fingerprint
+    assert len(cache_misses) == 2
 
 
 @pytest.mark.parametrize(
@@ -232,13 +275,13 @@ def test_renewed_tokens_are_the_same_run(tmp_path, path, edited, preparations):
         ("{'input_ids': [], 'labels': []}, sequence", "a number per token"),
     ],
 )
-def test_a_sequence_that_could_not_be_trained_is_explained_with_its_row(tmp_path, path, edited, change, cause):
-    module = edited("    return [sequence]", f"    return [sequence | {change}]")
+def test_a_sequence_that_could_not_be_trained_is_explained_with_its_row(tmp_path, path, edited_data, change, cause):
+    module = edited_data(f"    return [sequence | {change}]")
     with pytest.raises(UserError, match=rf"rows\.jsonl, line 1: .*{cause}"):
         module.load(settings_for(tmp_path, path), byte_tokenizer())
 
 
-def test_a_file_that_an_edit_fails_to_open_is_not_blamed_on_the_cache(tmp_path, path, edited):
-    module = edited("    return [sequence]", f"    open({str(tmp_path / 'words.txt')!r})")
+def test_a_file_that_an_edit_fails_to_open_is_not_blamed_on_the_cache(tmp_path, path, edited_data):
+    module = edited_data(f"    open({str(tmp_path / 'words.txt')!r})")
     with pytest.raises(UserError, match=r"line 1: data\.py cannot use .*words\.txt"):
         module.load(settings_for(tmp_path, path), byte_tokenizer())

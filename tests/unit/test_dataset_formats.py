@@ -1,3 +1,5 @@
+"""Every known row format gives the right conversation, and a malformed row gets a clear error."""
+
 import json
 
 import pytest
@@ -26,8 +28,8 @@ def sharegpt(*turns):
     return [{"from": role, "value": value} for role, value in turns]
 
 
-SHAPES = {
-    "messages": ({"messages": [system("s"), user("q"), assistant("a")]}, chat("q", "a", opening="s")),
+FORMATS = {
+    "messages": ({"messages": [system("s"), user("q"), assistant("a")]}, chat("q", "a", system_prompt="s")),
     "spelling": ({"Messages ": [{"Role": " USER", "Content": "q", "name": None}, assistant("a")]}, chat("q", "a")),
     "bare list": ([user("q"), assistant("a")], chat("q", "a")),
     "in a cell": ({"messages": json.dumps([user("q"), assistant("a")])}, chat("q", "a")),
@@ -35,10 +37,13 @@ SHAPES = {
         {"messages": [user([{"type": "text", "text": "q"}, {"type": "text", "value": "r"}]), assistant("a")]},
         chat("qr", "a"),
     ),
-    "sharegpt": ({"system": "s", "conversations": sharegpt(("human", "q"), ("gpt", "a"))}, chat("q", "a", opening="s")),
+    "sharegpt": (
+        {"system": "s", "conversations": sharegpt(("human", "q"), ("gpt", "a"))},
+        chat("q", "a", system_prompt="s"),
+    ),
     "alpaca": (
         {"instruction": "q", "input": "i", "output": "a", "system": "s", "history": [["h", "k"]], "text": "all"},
-        chat("h", "k", "q\ni", "a", opening="s"),
+        chat("h", "k", "q\ni", "a", system_prompt="s"),
     ),
     "alpaca without input": ({"instruction": "q", "input": "", "output": "a", "system": ""}, chat("q", "a")),
     "numbers in history": ({"question": "q", "answer": "a", "history": [["1-1", 0]]}, chat("1-1", "0", "q", "a")),
@@ -51,24 +56,26 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("name", SHAPES)
-def test_each_shape_is_recognised_without_a_flag(name):
-    row, expected = SHAPES[name]
-    assert marked(encode(row, TOKENIZER)[0], TOKENIZER) == expected
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_is_detected_without_a_flag(name):
+    row, expected = FORMATS[name]
+    sequence, _ = encode(row, TOKENIZER)
+    assert marked(sequence, TOKENIZER) == expected
 
 
 @pytest.mark.parametrize(
-    ("named", "expected"),
+    ("column_settings", "expected"),
     [
         ({"prompt_column": "Frage", "response_column": "antwort"}, chat("f", "w")),
-        ({"query_column": "frage", "system_column": "antwort"}, chat("q\nf", "a", opening="w")),
+        ({"query_column": "frage", "system_column": "antwort"}, chat("q\nf", "a", system_prompt="w")),
         ({"messages_column": "dialog"}, chat("d", "e")),
         ({"text_column": "frage"}, "⟦f<|im_end|>⟧"),
     ],
 )
-def test_settings_name_other_columns(named, expected):
+def test_settings_name_other_columns(column_settings, expected):
     row = {"frage": "f", "antwort": "w", "question": "q", "answer": "a", "dialog": [user("d"), assistant("e")]}
-    assert marked(encode(row, TOKENIZER, **named)[0], TOKENIZER) == expected
+    sequence, _ = encode(row, TOKENIZER, **column_settings)
+    assert marked(sequence, TOKENIZER) == expected
 
 
 def test_two_columns_that_could_be_the_answer_are_reported():
@@ -77,7 +84,8 @@ def test_two_columns_that_could_be_the_answer_are_reported():
 
 
 def test_an_empty_question_is_reported():
-    assert encode({"question": " ", "answer": "a"}, TOKENIZER)[1] == ["have an empty question"]
+    _, notes = encode({"question": " ", "answer": "a"}, TOKENIZER)
+    assert notes == ["have an empty question"]
 
 
 @pytest.mark.parametrize(
@@ -91,16 +99,19 @@ def test_an_empty_question_is_reported():
     ],
 )
 def test_a_part_that_is_left_out_or_empty_is_reported(row, remark):
-    (note,) = encode(row, TOKENIZER)[1]
+    _, (note,) = encode(row, TOKENIZER)
     assert note.startswith(remark)
 
 
 def test_a_column_is_found_in_any_case_however_it_is_asked_for():
     record = Record({"Weight ": 2})
-    assert (record["Weight"], record.get("Weight"), "Weight" in record, record.get("Other", 1)) == (2, 2, True, 1)
+    assert record["Weight"] == 2
+    assert record.get("Weight") == 2
+    assert "Weight" in record
+    assert record.get("Other", 1) == 1
 
 
-def test_the_answers_column_may_be_renamed_by_dataset_info_and_is_never_passed_over():
+def test_the_answers_column_may_be_renamed_by_dataset_info_and_is_never_ignored():
     record = Record({"ask": "q", "good": "a"}, {"prompt": "ask", "chosen": "good"})
     assert parse_example(record, Settings(), answer="chosen").messages[-1]["content"] == "a"
     for settings in (Settings(), Settings(text_column="text")):
@@ -108,9 +119,9 @@ def test_the_answers_column_may_be_renamed_by_dataset_info_and_is_never_passed_o
             parse_example(Record({"text": "t", "chosen": "a"}), settings, answer="chosen")
 
 
-@pytest.mark.parametrize("more", [{"weight": 0}, {"reasoning_content": "r"}])
-def test_a_call_is_not_joined_to_a_turn_that_would_lose_its_weight_or_reasoning(more):
-    call = {"from": "function_call", "value": '{"name": "add"}'} | more
+@pytest.mark.parametrize("fields", [{"weight": 0}, {"reasoning_content": "r"}])
+def test_a_call_is_not_joined_to_a_turn_that_would_lose_its_weight_or_reasoning(fields):
+    call = {"from": "function_call", "value": '{"name": "add"}'} | fields
     with pytest.raises(BadRow, match="message 3 is a tool call with"):
         parse_example(Record({"conversations": [*sharegpt(("human", "q"), ("gpt", "So:")), call]}), Settings())
 
@@ -122,7 +133,9 @@ def test_sharegpt_calls_become_openai_calls():
     )
     conversation = parse_example(Record({"conversations": turns, "tools": '[{"name": "add"}]'}), Settings())
     assert conversation.tools == [{"type": "function", "function": {"name": "add"}}]
-    assert [{name: value for name, value in each.items() if name != "weight"} for each in conversation.messages] == [
+    for message in conversation.messages:
+        del message["weight"]
+    assert conversation.messages == [
         user("q"),
         assistant("So:", tool_calls=[{"type": "function", "function": call}] * 2),
         {"role": "tool", "content": "3"},
@@ -184,6 +197,21 @@ def test_a_named_column_that_is_missing_is_explained():
         parse_example(Record({"question": "q", "answer": "a"}), Settings(response_column="antwort"))
 
 
+def read_examples(path):
+    text = path.read_text()
+    if path.suffix == ".json":
+        return json.loads(text)
+    return [json.loads(line) for line in text.split("\n") if line]
+
+
+def last_answer(example):
+    turns = example.get("messages") or example.get("conversations") or [example]
+    last_turn = turns[-1]
+    key = next(key for key in ("output", "response", "answer", "text", "content", "value") if key in last_turn)
+    answer = last_turn[key]
+    return answer[0]["value"] if isinstance(answer, list) else answer
+
+
 @needs_shared
 @pytest.mark.parametrize(
     "name",
@@ -200,14 +228,9 @@ def test_a_named_column_that_is_missing_is_explained():
     ],
 )
 def test_real_datasets_are_kept_whole_and_their_last_answer_is_trained(tmp_path, name):
-    text = (SHARED / name).read_text()
-    written = json.loads(text) if name.endswith(".json") else list(map(json.loads, filter(None, text.split("\n"))))
-    rows, _ = load(tmp_path, SHARED / name)
-    assert len(rows) == len(written)
-    for index in range(0, len(rows), 13):
-        turns = written[index].get("messages") or written[index].get("conversations") or [written[index]]
-        answer = next(
-            turns[-1][key] for key in ("output", "response", "answer", "text", "content", "value") if key in turns[-1]
-        )
-        answer = answer[0]["value"] if isinstance(answer, list) else answer
-        assert f"⟦{answer}<|im_end|>⟧" in texts(rows.select([index]))[0]
+    examples = read_examples(SHARED / name)
+    dataset, _ = load(tmp_path, SHARED / name)
+    assert len(dataset) == len(examples)
+    for index in range(0, len(dataset), 13):
+        (text,) = texts(dataset.select([index]))
+        assert f"⟦{last_answer(examples[index])}<|im_end|>⟧" in text

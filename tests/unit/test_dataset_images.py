@@ -1,4 +1,4 @@
-"""Rows with images: their shapes, their files, and what is known to be wrong before step 1."""
+"""Rows with images: their formats, their files, and the errors that are caught before training starts."""
 
 import base64
 import importlib.util
@@ -21,15 +21,15 @@ from transformers import AutoProcessor
 import data
 import model_setup
 from zeroloop.config import Settings, UserError
-from zeroloop.dataset import workers
+from zeroloop.dataset import tokenization
 from zeroloop.dataset.collation import collate
 
 
 @pytest.fixture
 def load(tmp_path, tmp_path_factory):
-    """load(rows) prepares a list of rows, or a named source, for a tiny model."""
+    """load(rows) tokenizes a list of rows, or a named source, for a tiny model. The image a.png exists."""
 
-    def prepared(rows, kind="qwen2_5_vl", **values):
+    def load_dataset(rows, kind="qwen2_5_vl", **values):
         source = write_jsonl(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
         settings = Settings(
             model_name_or_path=str(tiny_model(tmp_path_factory.getbasetemp(), kind)),
@@ -42,32 +42,39 @@ def load(tmp_path, tmp_path_factory):
         return data.load(settings, processor)[0]
 
     noise(84, 56).save(tmp_path / "a.png")
-    return prepared
+    return load_dataset
 
 
 def row(question="<image>What?", answer="A", **columns):
     return {"messages": exchange(question, answer), **(columns or {"images": ["a.png"]})}
 
 
-def with_part(part, **columns):
+def first_image(dataset, index=0):
+    (sequence,) = dataset[index]
+    return sequence["images"][0]
+
+
+def row_with_part(part, **columns):
     return {"messages": exchange([part, {"type": "text", "text": "What?"}], "A"), **columns}
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "idefics3", "gemma3"])
 def test_tokens_labels_and_pixels_are_the_processors_own(tmp_path, tmp_path_factory, load, kind):
-    written = mixed_rows(tmp_path)
-    rows = load(written, kind)
-    for index, each in enumerate(written):
-        expected = own_inputs(tiny_model(tmp_path_factory.getbasetemp(), kind), kind, each, tmp_path)
-        assert rows[index][0]["input_ids"].tolist() == expected["input_ids"][0].tolist()
-        assert rows[index][0]["labels"].tolist() == expected["labels"][0].tolist()
-        torch.testing.assert_close(collate(rows[index]).images.get("pixel_values"), expected.get("pixel_values"))
+    examples = mixed_rows(tmp_path)
+    dataset = load(examples, kind)
+    model_folder = tiny_model(tmp_path_factory.getbasetemp(), kind)
+    for index, example in enumerate(examples):
+        expected = own_inputs(model_folder, kind, example, tmp_path)
+        (sequence,) = dataset[index]
+        assert sequence["input_ids"].tolist() == expected["input_ids"][0].tolist()
+        assert sequence["labels"].tolist() == expected["labels"][0].tolist()
+        torch.testing.assert_close(collate([sequence]).images.get("pixel_values"), expected.get("pixel_values"))
 
 
-def test_every_shape_gives_the_same_row(tmp_path, load):
+def test_every_format_gives_the_same_row(tmp_path, load):
     url = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
     llava = [{"from": "human", "value": "<image>What?"}, {"from": "gpt", "value": "A"}]
-    shapes = [
+    examples = [
         row(),
         row(image=str(tmp_path / "a.png")),
         row(images='["a.png"]'),
@@ -75,24 +82,24 @@ def test_every_shape_gives_the_same_row(tmp_path, load):
         {"conversations": llava, "image": ".\\a.png"},
         {"instruction": "<image>What?", "output": "A", "images": ["a.png"]},
         {"question": "What?", "answer": "A", "Image": "a.png"},
-        with_part({"type": "image_url", "image_url": {"url": "a.png", "detail": "low"}}),
-        with_part({"type": "image_url", "image_url": {"url": url}}),
-        with_part({"type": "input_image", "image_url": url}),
-        with_part({"type": "image", "image": "a.png"}),
-        with_part({"type": "image", "text": None}, images=["a.png"]),
+        row_with_part({"type": "image_url", "image_url": {"url": "a.png", "detail": "low"}}),
+        row_with_part({"type": "image_url", "image_url": {"url": url}}),
+        row_with_part({"type": "input_image", "image_url": url}),
+        row_with_part({"type": "image", "image": "a.png"}),
+        row_with_part({"type": "image", "text": None}, images=["a.png"]),
     ]
-    rows = load(shapes)
-    assert len(rows) == len(shapes)
-    assert len(set(rows.entries["digest"])) == 1
-    for index in range(len(rows)):
-        assert np.array_equal(rows[index][0]["images"][0].decode(), noise(84, 56))
+    dataset = load(examples)
+    assert len(dataset) == len(examples)
+    assert len(set(dataset.entries["digest"])) == 1
+    for index in range(len(dataset)):
+        assert np.array_equal(first_image(dataset, index).decode(), noise(84, 56))
 
 
 def test_parts_and_the_column_keep_their_order(tmp_path, load):
     noise(56, 112).save(tmp_path / "b.png")
     parts = ["<image> or ", {"type": "image", "path": "b.png"}, {"type": "image"}]
-    ((sequence,),) = load([{"messages": exchange(parts, "A"), "images": ["a.png", "a.png"]}]).select([0])
-    assert [picture.size for picture in sequence["images"]] == [[84, 56], [56, 112], [84, 56]]
+    (sequence,) = load([{"messages": exchange(parts, "A"), "images": ["a.png", "a.png"]}])[0]
+    assert [image.size for image in sequence["images"]] == [[84, 56], [56, 112], [84, 56]]
 
 
 @pytest.mark.parametrize("form", ["parquet", "saved"])
@@ -102,7 +109,7 @@ def test_image_columns_of_a_hugging_face_dataset(tmp_path, load, column, form):
     dataset = datasets.Dataset.from_dict({"question": ["What?"], "answer": ["A"], column: [value]})
     dataset.to_parquet(tmp_path / "set.parquet")
     datasets.DatasetDict(train=dataset).save_to_disk(tmp_path / "set")
-    ((sequence,),) = load(tmp_path / ("set" if form == "saved" else "set.parquet")).select([0])
+    (sequence,) = load(tmp_path / ("set" if form == "saved" else "set.parquet"))[0]
     assert np.array_equal(sequence["images"][0].decode(), noise(84, 56))
     assert sequence["input_ids"].tolist() == load([row()])[0][0]["input_ids"].tolist()
 
@@ -110,64 +117,67 @@ def test_image_columns_of_a_hugging_face_dataset(tmp_path, load, column, form):
 def test_media_dir_and_a_registered_image_column(tmp_path, load):
     (tmp_path / "media").mkdir()
     noise(56, 56).save(tmp_path / "media" / "a.png")
-    assert load([row()])[0][0]["images"][0].size == [84, 56]
-    assert load([row()], media_dir=str(tmp_path / "media"))[0][0]["images"][0].size == [56, 56]
+    assert first_image(load([row()])).size == [84, 56]
+    assert first_image(load([row()], media_dir=str(tmp_path / "media"))).size == [56, 56]
     write_jsonl(tmp_path / "media" / "rows.jsonl", [row(pages=["media/a.png"])])
     entry = {"file_name": "media/rows.jsonl", "columns": {"messages": "messages", "images": "pages"}}
     (tmp_path / "dataset_info.json").write_text(json.dumps({"mine": entry}))
-    assert load("mine", dataset_dir=str(tmp_path))[0][0]["images"][0].size == [56, 56]
+    assert first_image(load("mine", dataset_dir=str(tmp_path))).size == [56, 56]
 
 
 def page():
-    """Grey with a dark top left corner, so that any turn or flip shows."""
+    """Grey with a dark top left corner, so that any rotation or flip shows."""
     pixels = np.full((56, 112), 200, np.uint8)
     pixels[:24, :24] = 40
     return Image.fromarray(pixels)
 
 
-def turned(path):
+def save_rotated(path):
     tags = Image.Exif()
-    tags[0x0112] = 6  # a viewer turns it clockwise
+    tags[0x0112] = 6  # the orientation tag: a viewer rotates it clockwise
     page().rotate(90, expand=True).convert("RGB").save(path, exif=tags, quality=95)
 
 
-def on_glass(path):
+def save_transparent(path):
     image = Image.new("RGBA", page().size, "black")
     image.putalpha(page().point(lambda grey: 255 - grey))
     image.save(path)
 
 
-FILES = {
-    **dict.fromkeys(["phone.JPG", "turned.png", "turned.webp", "turned.tif"], turned),
+def save_16_bit(path):
+    Image.fromarray(np.asarray(page()).astype(np.uint16) * 257).save(path)
+
+
+IMAGE_WRITERS = {
+    **dict.fromkeys(["phone.JPG", "turned.png", "turned.webp", "turned.tif"], save_rotated),
     "cmyk.jpeg": lambda path: page().convert("CMYK").save(path, quality=95),
     "palette.GIF": lambda path: page().convert("RGB").quantize(4).save(path),
-    "alpha.png": on_glass,
-    **dict.fromkeys(
-        ["deep.PNG", "deep.TIFF", "deep.pgm"],
-        lambda path: Image.fromarray(np.asarray(page()).astype(np.uint16) * 257).save(path),
-    ),
+    "alpha.png": save_transparent,
+    **dict.fromkeys(["deep.PNG", "deep.TIFF", "deep.pgm"], save_16_bit),
 }
 
 
 def test_phone_and_scanner_files_look_as_in_a_viewer(tmp_path, load):
-    for name, write in FILES.items():
+    for name, write in IMAGE_WRITERS.items():
         write(tmp_path / name)
-    rows = load([row(image=name) for name in FILES])
-    for index, name in enumerate(FILES):
-        (picture,) = rows[index][0]["images"]
-        assert picture.size == [112, 56], name
-        assert np.abs(np.asarray(picture.decode()) - np.asarray(page().convert("RGB"), int)).mean() < 2, name
+    dataset = load([row(image=name) for name in IMAGE_WRITERS])
+    for index, name in enumerate(IMAGE_WRITERS):
+        (image,) = dataset[index][0]["images"]
+        assert image.size == [112, 56], name
+        difference = np.asarray(image.decode()) - np.asarray(page().convert("RGB"), int)
+        assert np.abs(difference).mean() < 2, name
 
 
-def test_preparing_decodes_no_pixel_and_caches_none(tmp_path, load, monkeypatch):
+def test_tokenizing_decodes_no_pixel_and_caches_none(tmp_path, load, monkeypatch):
     noise(900, 900).save(tmp_path / "large.png")
-    turned(tmp_path / "phone.jpg")
+    save_rotated(tmp_path / "phone.jpg")
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
     assert len(load([row(image="large.png"), row(image="phone.jpg")])) == 2
     assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file()) < 10_000
 
 
-def claims_to_be(width, height):
+def png_claiming_size(width, height):
+    """A one-pixel PNG whose header states this size."""
     file = io.BytesIO()
     noise(1, 1).save(file, "PNG")
     raw = file.getvalue()
@@ -176,7 +186,7 @@ def claims_to_be(width, height):
 
 
 @pytest.mark.parametrize(
-    ("bad", "message"),
+    ("bad_row", "message"),
     [
         (row(image="gone.png"), "is missing: there is no .*gone.png. Correct its path, or set media_dir"),
         (row(image="."), "is missing"),
@@ -190,47 +200,48 @@ def claims_to_be(width, height):
         (row("What?"), r"0 <image> placeholder\(s\) for 1 image"),
         (row(images=[]), r"1 <image> placeholder\(s\) for 0 image"),
         (row("<video>", videos=["a.mp4"]), "the row has videos, and only text and images"),
-        (with_part({"type": "video", "video": "a.mp4"}), "only text and images can be trained"),
+        (row_with_part({"type": "video", "video": "a.mp4"}), "only text and images can be trained"),
         ({"messages": exchange("Draw", [{"type": "image", "image": "a.png"}])}, "an answer holds an image"),
         (row("Say it", "<|image_pad|>", images=[]), "1 image tokens where its images take 0"),
         ({"text": "A page", "image": "a.png"}, "has images, but only plain text"),
     ],
 )
-def test_faults_are_known_with_file_and_line(tmp_path, load, bad, message):
-    (tmp_path / "huge.png").write_bytes(claims_to_be(20_000, 20_000))
+def test_a_bad_image_row_is_reported_with_file_and_line(tmp_path, load, bad_row, message):
+    (tmp_path / "huge.png").write_bytes(png_claiming_size(20_000, 20_000))
     noise(3000, 2).save(tmp_path / "thin.png")
     with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*{message}"):
-        load([row(), bad])
-    assert len(load([row(), bad], skip_bad_rows=True)) == 1
+        load([row(), bad_row])
+    assert len(load([row(), bad_row], skip_bad_rows=True)) == 1
 
 
 def test_a_cutoff_never_cuts_through_an_image(load):
-    two = {"messages": exchange("<image>", "A", "<image>", "B"), "images": ["a.png", "a.png"]}
-    rows = load([two])
-    places = np.flatnonzero(rows[0][0]["input_ids"] == rows.processor.token_id).tolist()
+    two_images = {"messages": exchange("<image>", "A", "<image>", "B"), "images": ["a.png", "a.png"]}
+    dataset = load([two_images])
+    image_positions = np.flatnonzero(dataset[0][0]["input_ids"] == dataset.processor.token_id).tolist()
     with pytest.raises(UserError, match=r"line 1: cutoff_len \d+ would cut through .*a.png, which takes 6 tokens"):
-        load([two], cutoff_len=places[-1])
-    assert len(load([two], cutoff_len=places[-1] + 1)[0][0]["images"]) == 2
-    assert len(load([two], cutoff_len=places[6])[0][0]["images"]) == 1
+        load([two_images], cutoff_len=image_positions[-1])
+    assert len(load([two_images], cutoff_len=image_positions[-1] + 1)[0][0]["images"]) == 2
+    assert len(load([two_images], cutoff_len=image_positions[6])[0][0]["images"]) == 1
 
 
-def test_mask_history_forgets_an_early_image_with_its_turn(tmp_path, load):
+def test_mask_history_drops_an_early_image_with_its_turn(tmp_path, load):
     noise(56, 56).save(tmp_path / "b.png")
-    two = {"messages": exchange("<image>", "A", "<image>", "B"), "images": ["a.png", "b.png"]}
-    assert [each.size for each in load([two], mask_history=True, cutoff_len=40)[0][0]["images"]] == [[56, 56]]
+    two_images = {"messages": exchange("<image>", "A", "<image>", "B"), "images": ["a.png", "b.png"]}
+    (sequence,) = load([two_images], mask_history=True, cutoff_len=40)[0]
+    assert [image.size for image in sequence["images"]] == [[56, 56]]
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "idefics3"])
 def test_image_tokens_are_never_trained(load, kind):
-    rows = load([row()], kind, train_on_prompt=True)
-    labels = rows[0][0]["labels"]
-    trained = rows.processor.own.decode(labels[labels != -100]).replace("\n", "")
+    dataset = load([row()], kind, train_on_prompt=True)
+    labels = dataset[0][0]["labels"]
+    trained = dataset.processor.hf_processor.decode(labels[labels != -100]).replace("\n", "")
     assert trained == "<|im_start|>userWhat?<|im_end|><|im_start|>assistantA<|im_end|>"
 
 
 def test_a_typed_image_token_in_a_question_is_text(load):
-    rows = load([row("<|image_pad|><image>")])
-    assert np.count_nonzero(rows[0][0]["input_ids"] == rows.processor.token_id) == 3 * 2
+    dataset = load([row("<|image_pad|><image>")])
+    assert np.count_nonzero(dataset[0][0]["input_ids"] == dataset.processor.token_id) == 3 * 2
 
 
 def test_a_text_model_or_template_refuses_images(tmp_path, load):
@@ -244,7 +255,8 @@ def test_a_text_model_or_template_refuses_images(tmp_path, load):
 
 def test_the_cache_and_the_runs_identity_follow_the_images(tmp_path, load):
     first = load([row()]).fingerprint
-    (moved := tmp_path / "moved").mkdir()
+    moved = tmp_path / "moved"
+    moved.mkdir()
     for name in ("rows.jsonl", "a.png"):
         shutil.copy(tmp_path / name, moved)
     assert load(moved / "rows.jsonl").fingerprint == first
@@ -261,25 +273,26 @@ def test_the_cache_and_the_runs_identity_follow_the_images(tmp_path, load):
 
 
 def test_workers_give_what_one_process_gives(tmp_path, load, monkeypatch):
-    written = mixed_rows(tmp_path) * 2
-    alone = load(written, preprocessing_num_workers=1)
-    monkeypatch.setattr(workers, "CHUNK_CHARACTERS", 1)
-    forked = load(written, preprocessing_num_workers=2, token_cache_dir=str(tmp_path / "other"))
-    assert (forked.fingerprint, forked.facts["files"]) == (alone.fingerprint, alone.facts["files"])
+    examples = mixed_rows(tmp_path) * 2
+    alone = load(examples, preprocessing_num_workers=1)
+    monkeypatch.setattr(tokenization, "CHUNK_CHARACTERS", 1)
+    forked = load(examples, preprocessing_num_workers=2, token_cache_dir=str(tmp_path / "other"))
+    assert forked.fingerprint == alone.fingerprint
+    assert forked.metadata["image_stamps"] == alone.metadata["image_stamps"]
 
 
-def test_a_damaged_held_out_image_is_known_before_step_1(tmp_path, load):
+def test_a_damaged_eval_image_is_reported_before_step_1(tmp_path, load):
     (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:500])
-    held_out = write_jsonl(tmp_path / "held.jsonl", [row(image="cut.png")])
-    with pytest.raises(UserError, match=r"held.jsonl, line 1: the image .*cut.png is damaged"):
-        load([row()], eval_dataset=(str(held_out),))
+    eval_file = write_jsonl(tmp_path / "eval.jsonl", [row(image="cut.png")])
+    with pytest.raises(UserError, match=r"eval.jsonl, line 1: the image .*cut.png is damaged"):
+        load([row()], eval_dataset=(str(eval_file),))
 
 
 def test_preview_shows_the_limits_and_counts_image_tokens(tmp_path, load, capsys):
     load([row()], preview=1, preview_file=str(tmp_path / "preview.jsonl"))
-    shown = capsys.readouterr().out
-    assert "Images are resized to between 1,024 and 12,544 pixels" in shown
-    assert "<|vision_start|><|image_pad|>*6<|vision_end|>What?" in shown
+    printed = capsys.readouterr().out
+    assert "Images are resized to between 1,024 and 12,544 pixels" in printed
+    assert "<|vision_start|><|image_pad|>*6<|vision_end|>What?" in printed
     assert json.loads((tmp_path / "preview.jsonl").read_text())["images"] == [str(tmp_path / "a.png")]
 
 
@@ -288,22 +301,23 @@ def test_qwens_own_templates_give_the_ids_of_apply_chat_template(load, name):
     template = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
     question = [{"type": "text", "text": "Look:\n"}, {"type": "image"}, {"type": "text", "text": " What?"}]
     messages = exchange(question, "A", [{"type": "image"}], "B")
-    rows = load([{"messages": messages, "images": ["a.png"] * 2}], chat_template=str(template))
-    own, (sequence,) = rows.processor.own, rows[0]
-    text = own.apply_chat_template(messages, chat_template=template.read_text())
-    assert sequence["input_ids"].tolist() == own(text=text, images=[noise(84, 56)] * 2)["input_ids"][0]
-    assert own.decode(sequence["labels"][sequence["labels"] != -100]) == "A<|im_end|>B<|im_end|>"
+    dataset = load([{"messages": messages, "images": ["a.png"] * 2}], chat_template=str(template))
+    processor = dataset.processor.hf_processor
+    (sequence,) = dataset[0]
+    text = processor.apply_chat_template(messages, chat_template=template.read_text())
+    assert sequence["input_ids"].tolist() == processor(text=text, images=[noise(84, 56)] * 2)["input_ids"][0]
+    assert processor.decode(sequence["labels"][sequence["labels"] != -100]) == "A<|im_end|>B<|im_end|>"
 
 
-def test_the_limits_beat_those_in_a_released_processors_config(tmp_path, tmp_path_factory):
+def test_the_limits_override_those_in_a_released_processors_config(tmp_path, tmp_path_factory):
     model = shutil.copytree(tiny_model(tmp_path_factory.getbasetemp()), tmp_path / "model")
     (model / "processor_config.json").unlink()
-    kinds = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
-    (model / "preprocessor_config.json").write_text(json.dumps(kinds | {"min_pixels": 3136, "max_pixels": 12845056}))
+    classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2_5_VLProcessor"}
+    (model / "preprocessor_config.json").write_text(json.dumps(classes | {"min_pixels": 3136, "max_pixels": 12845056}))
     processor = model_setup.load_tokenizer(Settings(model_name_or_path=str(model)))
     processor.save_pretrained(tmp_path / "final")
-    for each in (processor, AutoProcessor.from_pretrained(tmp_path / "final")):
-        assert each.image_processor(noise(1000, 1000))["image_grid_thw"].tolist() == [[1, 54, 54]]  # 756 x 756
+    for candidate in (processor, AutoProcessor.from_pretrained(tmp_path / "final")):
+        assert candidate.image_processor(noise(1000, 1000))["image_grid_thw"].tolist() == [[1, 54, 54]]  # 756 x 756
 
 
 def test_a_second_start_reads_no_image(load, monkeypatch):

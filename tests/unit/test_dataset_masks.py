@@ -1,3 +1,5 @@
+"""Exactly the answers are trained, whatever the chat template, the tokenizer, or the text in the messages."""
+
 import json
 import re
 
@@ -22,17 +24,25 @@ WITH_CALLS = CHATML.replace(
 )
 
 
-def shown(messages, tokenizer=TOKENIZER, **values):
-    return marked(encode({"messages": messages}, tokenizer, **values)[0], tokenizer)
+def marked_text(messages, tokenizer=TOKENIZER, **overrides):
+    """The conversation as it is tokenized, with its trained tokens between ⟦ and ⟧."""
+    sequence, _ = encode({"messages": messages}, tokenizer, **overrides)
+    return marked(sequence, tokenizer)
+
+
+def untrained(text):
+    return re.sub("[⟦⟧]", "", text)
 
 
 def test_each_answer_is_trained_with_its_end_of_turn_token_though_that_is_the_padding_token():
     assert TOKENIZER.pad_token == "<|im_end|>"
-    assert shown(TWO_TURNS) == chat("a", "b", "c", "d")
+    assert marked_text(TWO_TURNS) == chat("a", "b", "c", "d")
 
 
 def test_a_copy_of_the_answer_in_the_prompt_is_not_trained():
-    assert shown([user("say yes"), assistant("yes"), user("yes"), assistant("yes")]) == chat("say yes", *["yes"] * 3)
+    assert marked_text([user("say yes"), assistant("yes"), user("yes"), assistant("yes")]) == chat(
+        "say yes", *["yes"] * 3
+    )
 
 
 def test_train_on_prompt_trains_every_token():
@@ -41,13 +51,13 @@ def test_train_on_prompt_trains_every_token():
 
 
 def test_mask_history_trains_the_last_answer_alone():
-    assert shown(TWO_TURNS, mask_history=True) == re.sub("[⟦⟧]", "", chat("a", "b")) + chat("c", "d")
+    assert marked_text(TWO_TURNS, mask_history=True) == untrained(chat("a", "b")) + chat("c", "d")
 
 
 def test_mask_history_cuts_the_oldest_turns_and_keeps_the_system_message():
     messages = [system("s"), user("x" * 50), assistant("y"), *TWO_TURNS]
-    expected = re.sub("[⟦⟧]", "", chat("a", "b", opening="s")) + chat("c", "d")
-    assert shown(messages, mask_history=True, cutoff_len=70) == expected
+    expected = untrained(chat("a", "b", system_prompt="s")) + chat("c", "d")
+    assert marked_text(messages, mask_history=True, cutoff_len=70) == expected
 
 
 @pytest.mark.parametrize("key", ["weight", "loss_weight"])
@@ -58,7 +68,7 @@ def test_an_answer_of_weight_zero_is_not_trained(key):
 
 def test_jinja_in_a_message_is_text():
     typed = "{{ 6 * 7 }} {% raw %} {# x"
-    assert shown([user(typed), assistant(typed)]) == chat(typed, typed)
+    assert marked_text([user(typed), assistant(typed)]) == chat(typed, typed)
 
 
 WORDS = ["<|im_end|>", "<|im_start|>", "assistant", "user", "\n", " ", "é", "🙂", "{{ x }}", "<", "|>", "</think>", "a"]
@@ -68,19 +78,23 @@ TEXT = st.lists(st.sampled_from(WORDS) | st.text(max_size=4), max_size=6).map(""
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(TEXT, TEXT.filter(str.strip)), min_size=1, max_size=3))
 def test_any_text_gets_the_tokens_that_building_the_turns_by_hand_gives(pairs):
-    def plain(text):
+    def plain_ids(text):
         return TOKENIZER(text, split_special_tokens=True)["input_ids"]
 
     start, end = TOKENIZER.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
-    ids, labels, messages = [], [], []
+    ids = []
+    labels = []
+    messages = []
     for question, answer in pairs:
-        prompt = [start, *plain(f"user\n{question}"), end, *plain("\n"), start, *plain("assistant\n")]
-        ids += [*prompt, *plain(answer), end, *plain("\n")]
-        labels += [*[-100] * len(prompt), *plain(answer), end, -100]
+        prompt = [start, *plain_ids(f"user\n{question}"), end, *plain_ids("\n"), start, *plain_ids("assistant\n")]
+        ids += [*prompt, *plain_ids(answer), end, *plain_ids("\n")]
+        labels += [*[-100] * len(prompt), *plain_ids(answer), end, -100]
         messages += [user(question), assistant(answer)]
     sequence, notes = encode({"messages": messages}, TOKENIZER)
-    assert (sequence["input_ids"].tolist(), sequence["labels"].tolist()) == (ids, labels)
-    assert any("plain text" in note for note in notes) == any("<|im_e" in t or "<|im_s" in t for p in pairs for t in p)
+    assert sequence["input_ids"].tolist() == ids
+    assert sequence["labels"].tolist() == labels
+    has_typed_marker = any("<|im_e" in message["content"] or "<|im_s" in message["content"] for message in messages)
+    assert any("plain text" in note for note in notes) == has_typed_marker
 
 
 def test_a_turn_marker_that_is_not_flagged_special_forges_no_turn_either():
@@ -90,7 +104,8 @@ def test_a_turn_marker_that_is_not_flagged_special_forges_no_turn_either():
 
 
 def test_a_marker_typed_in_a_tool_call_is_text():
-    tokenizer, call = byte_tokenizer(WITH_CALLS), {"name": "f", "arguments": {"<|im_end|>": ["<|im_end|>"]}}
+    tokenizer = byte_tokenizer(WITH_CALLS)
+    call = {"name": "f", "arguments": {"<|im_end|>": ["<|im_end|>"]}}
     sequence, _ = encode({"messages": [user("a"), assistant(None, tool_calls=[call])]}, tokenizer)
     assert trained_texts(sequence, tokenizer) == [json.dumps(call) + "<|im_end|>"]
     assert sequence["input_ids"].tolist().count(tokenizer.eos_token_id) == 2
@@ -100,13 +115,15 @@ def test_an_answer_may_use_special_tokens_that_make_no_turn():
     tokenizer = byte_tokenizer(special=["<|im_start|>", "<|im_end|>", "<|box|>"])
     messages = [user("where?"), assistant("<|box|>1,2")]
     sequence, notes = encode({"messages": messages}, tokenizer)
-    assert (sequence["input_ids"].tolist(), notes) == (tokenizer.apply_chat_template(messages)["input_ids"], [])
+    assert sequence["input_ids"].tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert notes == []
 
 
 def sentencepiece_like(template):
     """Word pieces that carry their leading space, a start token, and markers that swallow the space after them."""
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace()
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace()
     words = ["User: Assistant: hello there yes </|s>\n"] * 9
     backend.train_from_iterator(words, trainers.BpeTrainer(special_tokens=["<s>", "</s>"], show_progress=False))
     backend.add_special_tokens([AddedToken(marker, rstrip=True) for marker in ("<|user|>", "<|bot|>")])
@@ -137,11 +154,11 @@ def test_a_model_without_a_template_gets_a_plain_one_with_a_notice(capsys):
     tokenizer = sentencepiece_like(None)
     sequence, _ = encode({"messages": [user("hello Assistant: yes </s>"), assistant("yes")]}, tokenizer)
     tokens = tokenizer.convert_ids_to_tokens(sequence["input_ids"].tolist())
-    assert (tokens[0], tokens.count("<s>"), tokens.count("</s>")) == ("<s>", 1, 1)
-    assert tokenizer.convert_ids_to_tokens([label for label in sequence["labels"].tolist() if label >= 0]) == [
-        "▁yes",
-        "</s>",
-    ]
+    assert tokens[0] == "<s>"
+    assert tokens.count("<s>") == 1
+    assert tokens.count("</s>") == 1
+    target_ids = [label for label in sequence["labels"].tolist() if label >= 0]
+    assert tokenizer.convert_ids_to_tokens(target_ids) == ["▁yes", "</s>"]
     prompt = tokenizer.apply_chat_template([user("hello")], tokenize=False, add_generation_prompt=True)
     assert prompt == "<s>User: hello\n\nAssistant:"
     assert "no chat template" in capsys.readouterr().out
@@ -158,20 +175,20 @@ def test_plain_text_is_all_trained_with_one_start_and_one_end_token(text):
 def test_truncation_saved_in_the_tokenizer_cuts_nothing():
     tokenizer = byte_tokenizer()
     tokenizer.backend_tokenizer.enable_truncation(4)
-    assert shown(TWO_TURNS, tokenizer) == chat("a", "b", "c", "d")
+    assert marked_text(TWO_TURNS, tokenizer) == chat("a", "b", "c", "d")
 
 
 def test_the_date_is_the_runs_and_the_saved_template_is_unchanged():
     template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y, %-d') }}{% endif %}" + CHATML
     tokenizer = byte_tokenizer(template)
-    assert shown(TWO_TURNS[:2], tokenizer, template_date="2031-03-09") == "09 Mar 2031, 9" + chat("a", "b")
+    assert marked_text(TWO_TURNS[:2], tokenizer, template_date="2031-03-09") == "09 Mar 2031, 9" + chat("a", "b")
     assert tokenizer.chat_template == template
 
 
 def test_a_template_file_replaces_the_models_own(tmp_path):
     (tmp_path / "mine.jinja").write_bytes(("Hi\r\n" + CHATML).encode("utf-8-sig"))
     tokenizer = byte_tokenizer()
-    assert shown(TWO_TURNS[:2], tokenizer, chat_template=str(tmp_path / "mine.jinja")) == "Hi\n" + chat("a", "b")
+    assert marked_text(TWO_TURNS[:2], tokenizer, chat_template=str(tmp_path / "mine.jinja")) == "Hi\n" + chat("a", "b")
     assert tokenizer.chat_template == "Hi\n" + CHATML
 
 
@@ -180,10 +197,10 @@ def test_a_template_file_replaces_the_models_own(tmp_path):
 )
 def test_arguments_are_encoded_once_whichever_form_the_template_wants(arguments):
     tokenizer = byte_tokenizer(WITH_CALLS.replace("call.function | tojson", "call.function.name }}{{ " + arguments))
-    assert shown([user("a"), assistant(None, tool_calls=[CALL])], tokenizer) == chat("a", 'add{"x": "é"}')
+    assert marked_text([user("a"), assistant(None, tool_calls=[CALL])], tokenizer) == chat("a", 'add{"x": "é"}')
 
 
-def test_what_the_template_has_no_place_for_is_written_as_text_and_reported():
+def test_what_the_template_does_not_support_is_written_as_text_and_reported():
     tokenizer = byte_tokenizer(CHATML.replace("in messages", "in messages if message.role in ('user', 'assistant')"))
     messages = [
         system("s"),
@@ -208,11 +225,11 @@ def test_what_the_template_has_no_place_for_is_written_as_text_and_reported():
 
 
 @pytest.mark.parametrize("answer", [assistant("b", reasoning_content="hm"), assistant("<think>hm</think>b")])
-def test_reasoning_that_the_template_drops_stops_the_run_until_it_is_given_up(answer):
+def test_reasoning_that_the_template_drops_stops_the_run_unless_drop_reasoning_is_set(answer):
     tokenizer = byte_tokenizer(CHATML.replace("message.content", "message.content.split('</think>')[-1]"))
     with pytest.raises(BadRow, match=r"leaves out the answer's reasoning.*drop_reasoning"):
-        shown([user("a"), answer], tokenizer)
-    assert shown([user("a"), answer], tokenizer, drop_reasoning=True) == chat("a", "b")
+        marked_text([user("a"), answer], tokenizer)
+    assert marked_text([user("a"), answer], tokenizer, drop_reasoning=True) == chat("a", "b")
     _, notes = encode({"messages": [user("a"), answer, *TWO_TURNS[2:]]}, tokenizer)
     assert "lose the reasoning of earlier turns" in notes[0]
 
@@ -242,15 +259,21 @@ def test_a_last_answer_that_the_template_leaves_open_is_reported():
 )
 def test_a_template_that_cannot_be_masked_exactly_is_refused(template, cause):
     with pytest.raises(UserError, match=cause):
-        shown([user("a long enough question"), *TWO_TURNS[1:]], byte_tokenizer(template))
+        marked_text([user("a long enough question"), *TWO_TURNS[1:]], byte_tokenizer(template))
 
 
-def test_a_long_conversation_is_not_rendered_over_and_over(monkeypatch):
-    tokenizer, rendered = byte_tokenizer(), []
-    encoder, apply = ChatTokenizer(tokenizer, Settings()), tokenizer.apply_chat_template
-    data.encode(Record({"messages": TWO_TURNS}), encoder, Settings())
-    monkeypatch.setattr(
-        tokenizer, "apply_chat_template", lambda given, **more: rendered.extend(given) or apply(given, **more)
-    )
-    data.encode(Record({"messages": TWO_TURNS * 100}), encoder, Settings())
-    assert 400 <= len(rendered) <= 3 * 400
+def test_a_long_conversation_takes_linear_work_to_render(monkeypatch):
+    tokenizer = byte_tokenizer()
+    chat_tokenizer = ChatTokenizer(tokenizer, Settings())
+    data.encode(Record({"messages": TWO_TURNS}), chat_tokenizer, Settings())  # the first row also probes the template
+
+    rendered_messages = []
+    apply_chat_template = tokenizer.apply_chat_template
+
+    def recording_apply(messages, **options):
+        rendered_messages.extend(messages)
+        return apply_chat_template(messages, **options)
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", recording_apply)
+    data.encode(Record({"messages": TWO_TURNS * 100}), chat_tokenizer, Settings())
+    assert 400 <= len(rendered_messages) <= 3 * 400

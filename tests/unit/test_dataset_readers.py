@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support.dataset import chat, load, texts, write_jsonl
 
 from zeroloop.config import UserError
-from zeroloop.dataset.readers import json_reader as jsonrows
-from zeroloop.dataset.readers import files
+from zeroloop.dataset.readers import json_reader
+from zeroloop.dataset.readers.files import read_file
 from zeroloop.dataset.record import MAX_ROW_CHARACTERS
 
 PAIRS = [("Café, s\u2019il vous plaît?", "007"), ('Say "NA";\nthen stop', "NA"), ("  spaced ", "1.50")]
@@ -23,7 +23,7 @@ ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 EXPECTED = [chat(*pair) for pair in PAIRS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 ARRAY = json.dumps(ROWS, ensure_ascii=False, indent=2)
-GOOD = '{"question": "q", "answer": "a"}\n'
+GOOD_LINE = '{"question": "q", "answer": "a"}\n'
 
 
 def table(rows=PAIRS, header=("question", "answer"), **dialect):
@@ -32,7 +32,7 @@ def table(rows=PAIRS, header=("question", "answer"), **dialect):
     return text.getvalue()
 
 
-SAVED = {
+SAVED_FILES = {
     "clean.jsonl": JSONL,
     "bom.jsonl": JSONL.encode("utf-8-sig"),
     "joined-boms.jsonl": "".join("\ufeff" + line + "\n" for line in JSONL.splitlines()),
@@ -66,14 +66,20 @@ SAVED = {
 }
 
 
+def load_texts(tmp_path, path, **overrides):
+    dataset, _ = load(tmp_path, path, **overrides)
+    return texts(dataset)
+
+
 def save(folder, name, content):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder / name
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", SAVED_FILES)
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
-    assert texts(load(tmp_path, save(tmp_path, name, SAVED[name]))[0]) == EXPECTED
+    path = save(tmp_path, name, SAVED_FILES[name])
+    assert load_texts(tmp_path, path) == EXPECTED
 
 
 def write_stream(content, path):
@@ -88,45 +94,49 @@ def write_stream(content, path):
 def test_arrow_files_give_the_rows_without_the_null_keys_that_arrow_adds(tmp_path, name, write):
     rows = [{"question": "q", "call": {"x": 1}}, {"question": "r", "call": {"y": 2}}]
     write(pyarrow.Table.from_pylist(rows), str(tmp_path / name))
-    assert list(files.read_file(tmp_path / name, ())) == [("row 1", rows[0]), ("row 2", rows[1])]
+    assert list(read_file(tmp_path / name, ())) == [("row 1", rows[0]), ("row 2", rows[1])]
 
 
 def test_a_text_file_has_a_row_a_line(tmp_path):
-    rows, _ = load(tmp_path, save(tmp_path, "a.txt", "One, two. \r\n\r\n  Three\r\n"))
-    assert texts(rows) == ["⟦One, two.<|im_end|>⟧", "⟦  Three<|im_end|>⟧"]
+    path = save(tmp_path, "a.txt", "One, two. \r\n\r\n  Three\r\n")
+    assert load_texts(tmp_path, path) == ["⟦One, two.<|im_end|>⟧", "⟦  Three<|im_end|>⟧"]
 
 
 def test_quotes_are_text_in_a_tsv_that_does_not_quote(tmp_path):
     path = save(tmp_path, "a.tsv", 'question\tanswer\n"Hi" she said\t5" long\n"open\tb\n')
-    assert texts(load(tmp_path, path)[0]) == [chat('"Hi" she said', '5" long'), chat('"open', "b")]
+    assert load_texts(tmp_path, path) == [chat('"Hi" she said', '5" long'), chat('"open', "b")]
 
 
 VALUES = st.recursive(
     st.text(max_size=30) | st.integers() | st.booleans(), lambda inner: st.lists(inner, max_size=3), max_leaves=4
 )
-SEEDED = settings(max_examples=80, derandomize=True, deadline=None, database=None)
+DETERMINISTIC = settings(max_examples=80, derandomize=True, deadline=None, database=None)
 
 
-@SEEDED
+@DETERMINISTIC
 @given(
     st.lists(st.dictionaries(st.text(max_size=5), VALUES, max_size=3), max_size=5),
     st.sampled_from([None, 0, 2]),
     st.booleans(),
     st.integers(64, 200),
 )
-def test_json_rows_and_their_lines_survive_any_layout_and_block_size(rows, indent, array, block):
-    written = [json.dumps(row, indent=indent, ensure_ascii=not array) for row in rows]
-    text = "[" + ",\n".join(written) + "]" if array else "\n".join(written)
-    lines = [1 + sum(each.count("\n") + 1 for each in written[:index]) for index in range(len(rows))]
+def test_json_rows_and_their_lines_survive_any_layout_and_block_size(rows, indent, as_array, block_size):
+    row_texts = [json.dumps(row, indent=indent, ensure_ascii=not as_array) for row in rows]
+    text = "[" + ",\n".join(row_texts) + "]" if as_array else "\n".join(row_texts)
+    expected = []
+    line_number = 1
+    for row, row_text in zip(rows, row_texts, strict=True):
+        expected.append((line_number, row))
+        line_number += row_text.count("\n") + 1
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsonrows, "BLOCK", block)
-        assert list(jsonrows.read_json(io.StringIO(text))) == list(zip(lines, rows, strict=True))
+        patch.setattr(json_reader, "BLOCK_CHARACTERS", block_size)
+        assert list(json_reader.read_json(io.StringIO(text))) == expected
 
 
 CELL = st.text('ab,;|\t"\n é0', max_size=8).map(lambda text: text + "x")
 
 
-@SEEDED
+@DETERMINISTIC
 @given(
     st.lists(st.tuples(CELL, CELL), max_size=4),
     st.sampled_from(",;\t|"),
@@ -134,37 +144,37 @@ CELL = st.text('ab,;|\t"\n é0', max_size=8).map(lambda text: text + "x")
 )
 def test_cells_survive_any_delimiter_and_encoding(tmp_path_factory, pairs, delimiter, encoding):
     path = save(tmp_path_factory.getbasetemp(), "cells.csv", table(pairs, delimiter=delimiter).encode(encoding))
-    assert [tuple(row.values()) for _, row in files.read_file(path, {"question", "answer"})] == pairs
+    assert [tuple(row.values()) for _, row in read_file(path, {"question", "answer"})] == pairs
 
 
-@SEEDED
+@DETERMINISTIC
 @given(st.integers(1, len(ARRAY) - 1))
 def test_an_array_cut_anywhere_is_noticed(cut):
     try:
-        found = [row for _, row in jsonrows.read_json(io.StringIO(ARRAY[:cut]))]
+        rows = [row for _, row in json_reader.read_json(io.StringIO(ARRAY[:cut]))]
     except UserError as error:
-        found = [error]
-    assert isinstance(found[-1], UserError)
-    assert found[:-1] == ROWS[: len(found) - 1]
+        rows = [error]
+    assert isinstance(rows[-1], UserError)
+    assert rows[:-1] == ROWS[: len(rows) - 1]
 
 
-BAD = {
-    "cut.jsonl": (GOOD + '{"question": "q", "ans\n' + GOOD, "line 2: the row is cut short"),
-    "cut-at-comma.jsonl": (GOOD + '{"question": "q",\n' + GOOD, "line 2: the row is cut short"),
+BAD_FILES = {
+    "cut.jsonl": (GOOD_LINE + '{"question": "q", "ans\n' + GOOD_LINE, "line 2: the row is cut short"),
+    "cut-at-comma.jsonl": (GOOD_LINE + '{"question": "q",\n' + GOOD_LINE, "line 2: the row is cut short"),
     "cut.json": (ARRAY[:-30], "line 10: the row is cut short"),
     "unclosed.json": (ARRAY[:-1], "line 14: the file ends before its array"),
     "empty.jsonl": ("", "is empty"),
     "empty.json": (" []\n", "is empty"),
     "empty.csv": ("question,answer\n", "is empty"),
     "columns.jsonl": (
-        GOOD + '{"frage": 1, "antwort": 2}',
+        GOOD_LINE + '{"frage": 1, "antwort": 2}',
         r"line 2: the row's columns \(frage, antwort\).*prompt_column",
     ),
     "columns.csv": ("frage;antwort\na;b\n", r"line 2: the row's columns \(frage, antwort\)"),
     "unasked.jsonl": ('{"instruction": null, "input": "", "output": "a"}', "line 1: the row has no instruction"),
-    "scalar.jsonl": (GOOD + "17\n", "line 2: a row must be an object.* 17"),
-    "twice.jsonl": ('{"question": "q", "answer": "a", "answer": "b"}', "line 1: 'answer' stands twice"),
-    "twice.csv": ("question,answer,Answer\nq,a,b\n", "line 2: 'answer' stands twice"),
+    "scalar.jsonl": (GOOD_LINE + "17\n", "line 2: a row must be an object.* 17"),
+    "twice.jsonl": ('{"question": "q", "answer": "a", "answer": "b"}', "line 1: 'answer' appears twice"),
+    "twice.csv": ("question,answer,Answer\nq,a,b\n", "line 2: 'answer' appears twice"),
     "cells.csv": ('question,answer\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells, but the header has 2"),
     "quote.csv": ('question,answer\na,"b\nc,d\n', "line 2: .*quotes do not pair up"),
     "damaged.jsonl": (JSONL.encode() + b'{"text": "a\xffb"}', r"line 4: a character is damaged.*a\?b"),
@@ -179,9 +189,9 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("name", BAD)
+@pytest.mark.parametrize("name", BAD_FILES)
 def test_a_bad_file_is_named_with_its_line_and_what_was_found(tmp_path, name):
-    content, message = BAD[name]
+    content, message = BAD_FILES[name]
     with pytest.raises(UserError, match=message) as caught:
         load(tmp_path, save(tmp_path, name, content))
     assert name in str(caught.value)
@@ -200,16 +210,17 @@ def test_bad_rows_can_be_skipped_and_are_counted(tmp_path, capsys):
         "a.jsonl",
         "\n".join([lines[0], '{"question": [', lines[1], "oops", "{}", " " + lines[2][:9], " " + lines[2]]),
     )
-    assert texts(load(tmp_path, path, skip_bad_rows=True)[0]) == EXPECTED
+    assert load_texts(tmp_path, path, skip_bad_rows=True) == EXPECTED
     report = capsys.readouterr().out
-    assert "3 kept, 4 dropped" in report and "4 dropped as malformed [line 2 (the row is cut short" in report
-    with pytest.raises(UserError, match="line 2"):  # the cache of the lenient start does not answer for a strict one
+    assert "3 kept, 4 dropped" in report
+    assert "4 dropped as malformed [line 2 (the row is cut short" in report
+    with pytest.raises(UserError, match="line 2"):  # the cache entry made with skip_bad_rows is not used without it
         load(tmp_path, path)
 
 
 def test_one_broken_row_of_an_indented_array_is_skipped_alone(tmp_path):
     path = save(tmp_path, "a.json", ARRAY.replace('"NA"', "NA?"))
-    assert texts(load(tmp_path, path, skip_bad_rows=True)[0]) == [EXPECTED[0], EXPECTED[2]]
+    assert load_texts(tmp_path, path, skip_bad_rows=True) == [EXPECTED[0], EXPECTED[2]]
 
 
 def test_an_empty_file_among_others_is_refused(tmp_path):
@@ -226,12 +237,16 @@ def test_an_empty_file_among_others_is_refused(tmp_path):
     ],
 )
 def test_a_line_inside_a_cell_is_not_taken_for_the_header(tmp_path, content, expected):
-    assert texts(load(tmp_path, save(tmp_path, "a.csv", content))[0]) == expected
+    path = save(tmp_path, "a.csv", content)
+    assert load_texts(tmp_path, path) == expected
 
 
 @pytest.mark.parametrize("keys", [("role", "content"), ("content", "role"), ("value", "from")])
 def test_a_line_may_be_a_bare_list_of_messages_with_its_keys_in_any_order(tmp_path, keys):
     turns = [("user", 'say "}" \\'), ("assistant", "a")]
-    messages = [{key: role if key in ("role", "from") else text for key in keys} for role, text in turns]
-    rows, _ = load(tmp_path, write_jsonl(tmp_path / "a.jsonl", [messages] * 2))
-    assert texts(rows) == [chat('say "}" \\', "a")] * 2
+    messages = []
+    for role, text in turns:
+        values = {"role": role, "from": role, "content": text, "value": text}
+        messages.append({key: values[key] for key in keys})
+    path = write_jsonl(tmp_path / "a.jsonl", [messages] * 2)
+    assert load_texts(tmp_path, path) == [chat('say "}" \\', "a")] * 2
