@@ -13,7 +13,7 @@ import pytest
 from support.launch import ROOT, Project, is_alive, wait_for
 
 from zeroloop.tools.launch.gpus import visible_gpus
-from zeroloop.tools.launch.verdict import hang_limit
+from zeroloop.tools.launch.outcome import hang_limit
 
 TOKEN = "hf_" + "a1B2" * 9
 TWO_GPUS = 'echo "GPU 0: A (UUID: GPU-aaaa)"; echo "GPU 1: A (UUID: GPU-bbbb)"'

@@ -9,7 +9,7 @@ from support.launch import Project, free_port, wait_for
 
 from zeroloop.config import UserError
 from zeroloop.config.hostfile import hostfile_in, read_hostfile
-from zeroloop.tools.launch import variables
+from zeroloop.tools.launch import environment as variables
 
 
 @pytest.fixture

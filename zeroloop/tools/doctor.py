@@ -21,7 +21,7 @@ from zeroloop.memory.estimate import GIB
 from zeroloop.tools import checks
 from zeroloop.tools.checks import report
 from zeroloop.tools.flags import Parser
-from zeroloop.tools.launch import variables
+from zeroloop.tools.launch import environment as variables
 from zeroloop.tools.launch.cluster import is_this_machine, over_ssh
 from zeroloop.tools.launch.gpus import visible_gpus
 from zeroloop.tools.launch.layout import DEFAULT_PORT, NETWORK_CURE, Layout, read_layout

@@ -13,11 +13,12 @@ from zeroloop.checkpointing.atomic import read_json, write_text
 from zeroloop.config import UserError, exit_on_user_error
 from zeroloop.run import folder as runs
 from zeroloop.run import status as run_status
-from zeroloop.tools.launch import variables, view
+from zeroloop.tools.launch import display as view
+from zeroloop.tools.launch import environment as variables
 from zeroloop.tools.launch.install import LAST_PYTHON
 from zeroloop.tools.launch.job import LOG, STOP, STOP_NOW, Job, find, jobs_in
 from zeroloop.tools.launch.layout import read_layout
-from zeroloop.tools.launch.link import TICK
+from zeroloop.tools.launch.connection import TICK
 from zeroloop.tools.launch.processes import marked
 
 TAIL = 2**16  # bytes of a log's past that `logs` shows

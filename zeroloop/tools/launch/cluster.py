@@ -14,10 +14,10 @@ from typing import Any
 import psutil
 
 from zeroloop.config import UserError
-from zeroloop.tools.launch import variables
+from zeroloop.tools.launch import environment as variables
 from zeroloop.tools.launch.job import Job
 from zeroloop.tools.launch.layout import NETWORK_CURE, Layout
-from zeroloop.tools.launch.link import Link
+from zeroloop.tools.launch.connection import Link
 
 NODE = [sys.executable, "-m", "zeroloop.tools.launch.node"]
 SSH = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15"]

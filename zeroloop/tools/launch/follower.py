@@ -5,12 +5,12 @@ import time
 from typing import Any
 
 from zeroloop.config import UserError
-from zeroloop.tools.launch import variables
+from zeroloop.tools.launch import environment as variables
 from zeroloop.tools.launch.layout import NETWORK_CURE
-from zeroloop.tools.launch.link import TICK, Link
+from zeroloop.tools.launch.connection import TICK, Link
 from zeroloop.tools.launch.node import Node
 from zeroloop.tools.launch.supervisor import Supervisor
-from zeroloop.tools.launch.verdict import CRASHED, NOTHING_TO_SAVE, Ending
+from zeroloop.tools.launch.outcome import CRASHED, NOTHING_TO_SAVE, Ending
 
 
 class Follower(Supervisor):

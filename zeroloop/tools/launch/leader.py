@@ -8,11 +8,11 @@ from typing import Any
 from zeroloop.config import UserError
 from zeroloop.run.status import FIGURES, FINISHED, REFUSED, STOPPED
 from zeroloop.tools.launch.cluster import Cluster
-from zeroloop.tools.launch.link import TICK
+from zeroloop.tools.launch.connection import TICK
 from zeroloop.tools.launch.processes import marked, signal_all
 from zeroloop.tools.launch.supervisor import Supervisor
-from zeroloop.tools.launch.variables import RETRY, seconds
-from zeroloop.tools.launch.verdict import CRASHED, FAILED, HUNG, NOTHING_TO_SAVE, Ending, hang_limit, judge
+from zeroloop.tools.launch.environment import RETRY, seconds
+from zeroloop.tools.launch.outcome import CRASHED, FAILED, HUNG, NOTHING_TO_SAVE, Ending, hang_limit, judge
 
 FRUITLESS_STARTS = 5
 LAST_WORDS_SECONDS = 3  # for the other ranks to say what they saw; they may be stuck in a collective

@@ -18,9 +18,9 @@ from typing import Any
 from zeroloop.checkpointing.atomic import read_json, write_text
 from zeroloop.run.status import RUNNING
 from zeroloop.tools.launch.gpus import visible_gpus
-from zeroloop.tools.launch.link import TICK, Link
+from zeroloop.tools.launch.connection import TICK, Link
 from zeroloop.tools.launch.processes import is_alive, marked, signal_all, start_ranks
-from zeroloop.tools.launch.variables import hide_secrets
+from zeroloop.tools.launch.environment import hide_secrets
 
 UNKILLABLE_SECONDS = 120  # a process can be stuck in the GPU's driver for good
 

@@ -16,7 +16,7 @@ from zeroloop.run import folder as runs
 from zeroloop.run.status import FIGURES, REFUSED, RUNNING
 from zeroloop.tools.launch.job import STATE, STOP, STOP_NOW, Job
 from zeroloop.tools.launch.layout import read_layout
-from zeroloop.tools.launch.verdict import NOTHING_TO_SAVE, Ending
+from zeroloop.tools.launch.outcome import NOTHING_TO_SAVE, Ending
 
 
 class Supervisor(ABC):

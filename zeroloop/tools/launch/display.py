@@ -14,7 +14,7 @@ from zeroloop.checkpointing.atomic import read_json
 from zeroloop.run import folder as runs
 from zeroloop.run.status import RUNNING, STATUS
 from zeroloop.tools.launch.job import STATE, Job
-from zeroloop.tools.launch.link import TICK
+from zeroloop.tools.launch.connection import TICK
 
 
 def state_of(job: Job | None, place: Path | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import signal
 from typing import Any, NamedTuple
 
 from zeroloop.run.status import EXIT_STATUS, FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOPPED
-from zeroloop.tools.launch import variables
+from zeroloop.tools.launch import environment as variables
 
 CRASHED, HUNG, FAILED = "crashed", "hung", "failed"  # the first two are tried again
 STEPS_IN_A_HANG = 10

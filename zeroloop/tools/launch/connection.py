@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from zeroloop.tools.launch.variables import SILENCE, seconds
+from zeroloop.tools.launch.environment import SILENCE, seconds
 
 TICK = 0.1  # both ends speak this often, so silence means a cut link or a dead machine
 MARK = b"zeroloop:"  # sets our lines apart from ssh's errors and a login script's greetings
