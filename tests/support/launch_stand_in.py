@@ -1,9 +1,14 @@
-"""A train.py that trains nothing and starts in a blink, but keeps its status, folder and lock as the real one does.
+"""A stand-in for train.py. It trains nothing and starts fast, but keeps a status, folder and lock as the real one does.
 
-    --output_dir=D   --steps=N   --seconds=S (a step)   --gate=FILE (step 3 waits for it)
-    --faults=crash@2,hang@4     what the last rank does on its first, second ... start, and at which step
+    --output_dir=D
+    --steps=N
+    --seconds=S               the time of one step
+    --gate=FILE               step 3 waits until this file exists, or until the run is asked to stop
+    --faults=crash@2,hang@4   what goes wrong on the first start, the second and so on, and at which step.
+                              It happens on the last rank, or for step 0 on every rank, before the run folder exists.
+    --preview                 print one line and exit, without a status
 
-Each rank appends what it was given to starts.jsonl in the working folder.
+Each rank appends its arguments and environment to starts.jsonl in the working folder.
 """
 
 import json
@@ -19,76 +24,143 @@ import yaml
 from zeroloop.run import folder
 from zeroloop.run.status import FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOP, STOPPED, Status
 
-words = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
-given = yaml.safe_load(Path(words[0]).read_text()) if words and words[0].endswith(".yaml") else {}
-given |= dict(word[2:].partition("=")[::2] for word in words if word.startswith("--"))
-rank, ranks, first = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), os.environ["LOCAL_RANK"] == "0"
-with open("starts.jsonl", "a+") as starts:
-    starts.seek(0)
-    earlier = sum(json.loads(line)["rank"] == rank for line in starts)
-    me = {"rank": rank, "pid": os.getpid(), "time": time.time(), "words": words, "given": given}
-    starts.write(json.dumps(me | {"environment": dict(os.environ)}) + "\n")
-if "preview" in given:
-    sys.exit(print("a preview"))
-
-out, steps = Path(given.pop("output_dir", "out")).absolute(), int(given.get("steps", 5))
-fault, _, at = [*given.get("faults", "").split(","), *[""] * earlier][earlier].partition("@")
-status, asked = Status(first, str(out)), []
-signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+GATED_STEP = 3
 
 
-def end(state, message, exit_status=0):
-    if first and message:
-        print(f"error: {message}" if exit_status else message)
-    status.end(state, message)
-    sys.exit(exit_status)
+def read_settings(arguments):
+    settings = {}
+    if arguments and arguments[0].endswith(".yaml"):
+        settings = yaml.safe_load(Path(arguments[0]).read_text())
+    for argument in arguments:
+        if argument.startswith("--"):
+            name, _, value = argument.removeprefix("--").partition("=")
+            settings[name] = value
+    return settings
 
 
-def misbehave():
-    if fault == "refuse":
-        end(REFUSED, "No such setting.", 2)
-    if fault == "memory":
-        end(OUT_OF_MEMORY, "Out of memory.", 3)
-    if fault == "litter":  # a helper that has left the session, and outlives its rank
-        helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
-        Path("helper").write_text(str(helper.pid))
-    if fault in ("crash", "litter"):
-        raise RuntimeError(f"a crash, with {os.environ.get('HF_TOKEN')}")
-    if fault == "vanish":
-        os._exit(0)
-    if fault == "linger":  # an exception, and then a process that never gets through its exit
-        status.end(RUNNING, "RuntimeError: NCCL error")
-    while fault in ("hang", "linger"):
-        time.sleep(1)
+def record_start(rank, arguments, settings):
+    """Append to starts.jsonl. Returns how often this rank was started before."""
+    record = {
+        "rank": rank,
+        "pid": os.getpid(),
+        "time": time.time(),
+        "arguments": arguments,
+        "settings": settings,
+        "environment": dict(os.environ),
+    }
+    with open("starts.jsonl", "a+") as starts:
+        starts.seek(0)
+        earlier_starts = sum(json.loads(line)["rank"] == rank for line in starts)
+        starts.write(json.dumps(record) + "\n")
+    return earlier_starts
 
 
-if at == "0":
-    misbehave()
-out.mkdir(parents=True, exist_ok=True)
-if first:
-    lock = folder.lock(out)
-    folder.write_record(out, {"format": 1, "identity": {}, "given": given, "working_folder": os.getcwd()})
-    folder.remember_as_latest(out)
-    (out / STOP).unlink(missing_ok=True)
-    status.paths.append(out / "status.json")
-done = max(folder.checkpoint_steps(out), default=0) if first else 0
-status.update(phase="training", step=done, total_steps=steps, last_checkpoint=f"checkpoint-{done}" if done else None)
-status.write()
-for step in range(done + 1, steps + 1):
-    time.sleep(float(given.get("seconds", 0)))
-    while step == 3 and "gate" in given and not Path(given["gate"]).exists() and not asked:
-        asked += [True] * (out / STOP).exists()
-        time.sleep(0.05)
-    if at == str(step) and rank == ranks - 1:
-        misbehave()
-    if first:
-        (out / f"checkpoint-{step}").mkdir()
-        print(f"step {step} on rank {rank}")
-    figures = {"loss": 1 / step, "tokens_per_second": 1234.0, "seconds_left": 3600.0 * (steps - step)}
-    status.update(step=step, seconds_per_step=float(given.get("seconds", 0.01)), **figures)
-    status.update(last_checkpoint=f"checkpoint-{step}")
-    status.write()
-    if asked:
-        end(STOPPED, f"Stopped at step {step}.")
-(out / folder.FINAL).mkdir(exist_ok=True)
-end(FINISHED, "")
+class StandIn:
+    def __init__(self, settings, rank, earlier_starts):
+        self.output_dir = Path(settings.pop("output_dir", "out")).absolute()
+        self.settings = settings
+        self.total_steps = int(settings.get("steps", 5))
+        self.rank = rank
+        self.is_last_rank = rank == int(os.environ["WORLD_SIZE"]) - 1
+        self.is_local_rank0 = os.environ["LOCAL_RANK"] == "0"
+
+        faults = settings.get("faults", "").split(",")
+        fault = faults[earlier_starts] if earlier_starts < len(faults) else ""
+        self.fault, _, self.fault_step = fault.partition("@")
+
+        self.status = Status(self.is_local_rank0, str(self.output_dir))
+        self.stop_requested = False
+        signal.signal(signal.SIGTERM, self.request_stop)
+
+    def request_stop(self, *_):
+        self.stop_requested = True
+
+    def train(self):
+        if self.fault_step == "0":
+            self.inject_fault()
+        start_step = self.open_run_folder()
+        last_checkpoint = f"checkpoint-{start_step}" if start_step else None
+        self.report(phase="training", step=start_step, total_steps=self.total_steps, last_checkpoint=last_checkpoint)
+
+        for step in range(start_step + 1, self.total_steps + 1):
+            time.sleep(float(self.settings.get("seconds", 0)))
+            if step == GATED_STEP and "gate" in self.settings:
+                self.wait_at_gate()
+            if self.fault_step == str(step) and self.is_last_rank:
+                self.inject_fault()
+            if self.is_local_rank0:
+                (self.output_dir / f"checkpoint-{step}").mkdir()
+                print(f"step {step} on rank {self.rank}")
+            self.report(
+                step=step,
+                loss=1 / step,
+                tokens_per_second=1234.0,
+                seconds_per_step=float(self.settings.get("seconds", 0.01)),
+                seconds_left=3600.0 * (self.total_steps - step),
+                last_checkpoint=f"checkpoint-{step}",
+            )
+            if self.stop_requested:
+                self.exit(STOPPED, f"Stopped at step {step}.")
+        (self.output_dir / folder.FINAL).mkdir(exist_ok=True)
+        self.exit(FINISHED, "")
+
+    def open_run_folder(self):
+        """Returns the step to resume from."""
+        self.output_dir.mkdir(parents=True, exist_ok=True)
+        if not self.is_local_rank0:
+            return 0
+        self.lock = folder.lock(self.output_dir)  # held for as long as the file stays open
+        record = {"format": 1, "identity": {}, "given": self.settings, "working_folder": os.getcwd()}
+        folder.write_record(self.output_dir, record)
+        folder.remember_as_latest(self.output_dir)
+        (self.output_dir / STOP).unlink(missing_ok=True)
+        self.status.paths.append(self.output_dir / "status.json")
+        return max(folder.checkpoint_steps(self.output_dir), default=0)
+
+    def report(self, **fields):
+        self.status.update(**fields)
+        self.status.write()
+
+    def wait_at_gate(self):
+        while not Path(self.settings["gate"]).exists() and not self.stop_requested:
+            if (self.output_dir / STOP).exists():
+                self.request_stop()
+            time.sleep(0.05)
+
+    def inject_fault(self):
+        if self.fault == "refuse":
+            self.exit(REFUSED, "No such setting.", exit_status=2)
+        if self.fault == "memory":
+            self.exit(OUT_OF_MEMORY, "Out of memory.", exit_status=3)
+        if self.fault == "orphan":  # a crash that leaves behind a child process in another session
+            child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+            Path("orphan.pid").write_text(str(child.pid))
+        if self.fault in ("crash", "orphan"):
+            raise RuntimeError(f"a crash, with {os.environ.get('HF_TOKEN')}")
+        if self.fault == "vanish":  # exit status 0, but no final status
+            os._exit(0)
+        if self.fault == "linger":  # an exception, after which the process hangs instead of exiting
+            self.status.end(RUNNING, "RuntimeError: NCCL error")
+        while self.fault in ("hang", "linger"):
+            time.sleep(1)
+
+    def exit(self, state, message, exit_status=0):
+        if self.is_local_rank0 and message:
+            print(f"error: {message}" if exit_status else message)
+        self.status.end(state, message)
+        sys.exit(exit_status)
+
+
+def main():
+    arguments = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank")]
+    settings = read_settings(arguments)
+    rank = int(os.environ["RANK"])
+    earlier_starts = record_start(rank, arguments, settings)
+    if "preview" in settings:
+        print("a preview")
+        return
+    StandIn(settings, rank, earlier_starts).train()
+
+
+if __name__ == "__main__":
+    main()

@@ -11,7 +11,7 @@ from typing import Any
 from zeroloop.config import Settings, UserError
 from zeroloop.config.ds_config import complete_ds_config
 from zeroloop.memory.estimate import GIB
-from zeroloop.tools.launch.layout import NETWORK_CURE
+from zeroloop.tools.launch.layout import NETWORK_FIX
 
 TORCH_CURE = "Install a CUDA build of torch for this GPU, in this Python; on aarch64, use NVIDIA's PyTorch image."
 INSTALL_CURE = "In zeroloop's checkout, with this Python, run: pip install -c constraints.txt ."
@@ -126,7 +126,7 @@ def check_work() -> bool:
     checks = [
         ("matrix product", work.multiply, TORCH_CURE),
         ("attention", work.attend, TORCH_CURE),
-        ("rendezvous", work.connect, NETWORK_CURE),
+        ("rendezvous", work.connect, NETWORK_FIX),
         *[("all-reduce", work.reduce, NCCL_CURE)] * (os.environ["WORLD_SIZE"] != "1"),
         ("engine step", work.step, INSTALL_CURE),
     ]

@@ -1,8 +1,34 @@
-"""What stands behind launch.sh. Nothing here imports torch.
+"""The supervisor behind launch.sh: it starts train.py on every node, and restarts it after a crash or a hang.
 
-__main__   what the user types; it starts a supervisor in a session of its own, and reads what that writes
-leader     the supervisor, one for each job: starts the run again after a crash or a hang
-cluster    how it reaches the nodes, by ssh or on MASTER_PORT, and what it checks
-node       one on each node: starts its ranks, reports on them, and ends them when its link closes
-follower   without ssh, what runs `node` on the other nodes
+Nothing here imports torch. A job is one `launch.sh start` with all its restarts and resumes. An attempt is one
+launch of the ranks. These processes take part:
+
+    launch.sh -> command line -> supervisor -> one agent per node -> that node's ranks
+
+The command line
+    install             finds a Python that has the packages, or builds .venv
+    __main__, commands  start, resume, stop, status and logs
+    job, job_lookup     a job's files under runs/.launch/, and which job a command means
+    display, log_tail   what `status` and `logs` print
+
+The supervisor, a background process
+    supervisor          base class: the log, state.json and stop requests
+    leader              the restart loop, one per job. Start reading here.
+    follower            without a hostfile, runs the agent on each node with NODE_RANK > 0
+    cluster             the leader's connections to the agents
+    rendezvous          decides each node's number of ranks, MASTER_ADDR and MASTER_PORT
+    outcome             decides how an attempt ended
+
+On each node
+    node                the agent, like torchrun's: starts the ranks, reports on them and kills them
+    ranks               the ranks' environment and processes
+    deepspeed_launcher  DeepSpeed's per-node launcher, which starts the ranks if there is a hostfile
+    processes, gpus     finds a job's processes; counts the GPUs
+
+Shared
+    protocol            the messages between the leader and an agent
+    connection, ssh     how those travel
+    layout              the nodes, from the hostfile or from NNODES and NODE_RANK
+    environment         the variables that are forwarded to the nodes and saved for `resume`
+    timeouts, redaction the ZEROLOOP_*_SECONDS variables; keeps secrets out of logs
 """

@@ -1,7 +1,10 @@
-"""Reaching every node, and what is checked before any rank starts. The ranks compare code, packages and data."""
+"""The leader's connections to the agents, one on each node.
+
+With a hostfile, the leader spawns every agent, over ssh where needed. Without one, it spawns only node 0's, and the
+other nodes' followers connect to MASTER_ADDR:MASTER_PORT.
+"""
 
 import os
-import shlex
 import signal
 import socket
 import subprocess
@@ -9,191 +12,210 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
-
-import psutil
 
 from zeroloop.config import UserError
-from zeroloop.tools.launch import environment as variables
+from zeroloop.tools.launch import ssh, timeouts
+from zeroloop.tools.launch.connection import ConnectionToAgent
+from zeroloop.tools.launch.environment import forwarded_variables
 from zeroloop.tools.launch.job import Job
-from zeroloop.tools.launch.layout import NETWORK_CURE, Layout
-from zeroloop.tools.launch.connection import Link
+from zeroloop.tools.launch.layout import LOOPBACK, NETWORK_FIX, Layout
+from zeroloop.tools.launch.outcome import NodeReport
+from zeroloop.tools.launch.protocol import AgentMessage, NodeFacts
+from zeroloop.tools.launch.rendezvous import port_in_use_error
 
-NODE = [sys.executable, "-m", "zeroloop.tools.launch.node"]
-SSH = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15"]
+AGENT_COMMAND = [sys.executable, "-m", "zeroloop.tools.launch.node"]
+DUPLICATE_GRACE_SECONDS = 1  # two agents with one node rank that both send for this long are two machines
 
 
 @dataclass
-class Peer:
-    """A node, as the supervisor knows it."""
+class AgentHandle:
+    """The leader's end of one agent."""
 
-    link: Link
-    remote: bool
-    news: dict[str, Any] = field(default_factory=dict)  # the latest of each thing that it has sent
-    since: float = field(default_factory=time.monotonic)
-    prefix: str = ""  # of its lines in the log
+    connection: ConnectionToAgent
+    is_remote: bool
+    latest: AgentMessage = field(default_factory=lambda: AgentMessage())  # the last value that it sent for each key
+    connected_at: float = field(default_factory=time.monotonic)
+    log_prefix: str = ""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has sent its facts, and is still connected."""
+        return "facts" in self.latest and not self.connection.lost
 
 
 class Cluster:
     def __init__(self, job: Job, layout: Layout) -> None:
-        self.job, self.layout = job, layout
-        self.names = list(layout.hosts) or [f"node {node}" for node in range(layout.nodes)]
-        self.peers: dict[int, Peer] = {}
-        self.callers: list[Peer] = []  # they have connected, and not yet said which node they are
-        self.failures: dict[int, str] = {}
-        self.listener = listen(layout) if layout.by_variables else None
+        self.job = job
+        self.layout = layout
+        self.names = list(layout.hosts) or [f"node {node_rank}" for node_rank in range(layout.num_nodes)]
+        self.agents: dict[int, AgentHandle] = {}  # by node rank
+        self.pending_agents: list[AgentHandle] = []  # followers that have connected, but have no place in `agents` yet
+        self.spawn_errors: dict[int, str] = {}  # by node rank
+        self.listener = listen_for_followers(layout) if layout.has_followers else None
 
-    def reach(self) -> list[int]:
-        """Go on reaching the nodes, without waiting. Returns those that are missing."""
-        for node in range(1 if self.listener else self.layout.nodes):
-            peer = self.peers.get(node)
-            if peer and peer.link.lost:
-                self.failures[node] = peer.link.why
-            if not peer or (peer.link.lost and time.monotonic() > peer.since + variables.seconds(variables.RETRY)):
-                self.admit(node, self.spawn(node))
+    def all_agents(self) -> list[AgentHandle]:
+        """In the order of node ranks, and then the pending ones."""
+        return [self.agents[node_rank] for node_rank in sorted(self.agents)] + self.pending_agents
+
+    def is_ready(self, node_rank: int) -> bool:
+        return node_rank in self.agents and self.agents[node_rank].is_ready
+
+    def connect(self) -> list[int]:
+        """Take the next step in connecting to every node, without waiting. Returns the node ranks still missing."""
         if self.listener:
-            self.answer_callers(self.listener)
-        return [node for node in range(self.layout.nodes) if not self.is_ready(node)]
+            self.keep_agent_spawned(0)
+            self.accept_followers(self.listener)
+        else:
+            for node_rank in range(self.layout.num_nodes):
+                self.keep_agent_spawned(node_rank)
+        return [node_rank for node_rank in range(self.layout.num_nodes) if not self.is_ready(node_rank)]
 
-    def is_ready(self, node: int) -> bool:
-        return node in self.peers and "facts" in self.peers[node].news and not self.peers[node].link.lost
+    def keep_agent_spawned(self, node_rank: int) -> None:
+        """Spawn a node's agent if there is none, or if the last one was lost and it is time to retry."""
+        agent = self.agents.get(node_rank)
+        if agent:
+            if not agent.connection.lost:
+                return
+            self.spawn_errors[node_rank] = agent.connection.lost_reason
+            if time.monotonic() <= agent.connected_at + timeouts.RETRY.seconds():
+                return
+        self.register(node_rank, self.spawn_agent(node_rank))
 
-    def admit(self, node: int, peer: Peer) -> None:
-        if old := self.peers.get(node):
-            old.link.hang_up()
-        self.peers[node], peer.prefix = peer, f"[{self.names[node]}] " if node else ""
+    def register(self, node_rank: int, agent: AgentHandle) -> None:
+        if node_rank in self.agents:
+            self.agents[node_rank].connection.close()
+        self.agents[node_rank] = agent
+        if node_rank != 0:
+            agent.log_prefix = f"[{self.names[node_rank]}] "
 
-    def spawn(self, node: int) -> Peer:
-        name, command, layout = self.names[node], NODE, self.layout
-        if remote := bool(layout.hosts) and not is_this_machine(name):
-            command = over_ssh(name, ["env", f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}", *NODE])
-        ours, theirs = socket.socketpair()
+    def spawn_agent(self, node_rank: int) -> AgentHandle:
+        name = self.names[node_rank]
+        is_remote = bool(self.layout.hosts) and not ssh.is_this_machine(name)
+        command = AGENT_COMMAND
+        if is_remote:
+            command = ssh.command_on_host(name, AGENT_COMMAND, {"PYTHONPATH": os.environ.get("PYTHONPATH", "")})
         try:
-            end = theirs.fileno()
-            process = subprocess.Popen(command, stdin=end, stdout=end, stderr=end, preexec_fn=outlive_sigterm)
+            connection = connect_to_subprocess(command)
         except FileNotFoundError:
             raise UserError(f"Reaching {name} needs ssh. Install it, or start each node with NNODES set.") from None
-        theirs.close()
 
-        def hang_up() -> None:
-            ours.close()
-            process.kill()
-            process.wait()
+        work = self.job.work()
+        work["node"] = node_rank
+        work["nodes"] = self.layout.num_nodes
+        work["slots"] = self.layout.nproc_per_node or self.layout.hosts.get(name)
+        # Followers occupy MASTER_PORT. Their ranks get a new port for each attempt, so none can join an earlier one.
+        work["port"] = 0 if self.layout.has_followers else self.layout.master_port
+        work["variables"] = forwarded_variables()  # sent through the connection, where `ps` cannot show a token
+        connection.send({"work": work})
+        return AgentHandle(connection, is_remote)
 
-        # Variables travel inside the link, where `ps` shows nobody a token.
-        told = {"node": node, "nodes": layout.nodes, "slots": layout.slots or layout.hosts.get(name)}
-        told |= {"port": 0 if layout.by_variables else layout.port}
-        link = Link(ours.fileno(), ours.fileno(), hang_up)
-        link.send(work=self.job.work() | told | {"variables": variables.needed()})
-        return Peer(link, remote)
+    def accept_followers(self, listener: socket.socket) -> None:
+        with suppress(OSError):  # nobody is connecting
+            sock, _ = listener.accept()
+            connection = ConnectionToAgent.from_socket(sock)
+            self.pending_agents.append(AgentHandle(connection, is_remote=True))
+            connection.send({"work": {}})  # a follower has its own work, so this only asks for its facts
 
-    def answer_callers(self, listener: socket.socket) -> None:
-        with suppress(OSError):  # nobody is calling
-            connection, _ = listener.accept()
-            self.callers.append(Peer(Link(connection.fileno(), connection.fileno(), connection.close), remote=True))
-            self.callers[-1].link.send(work={})
-        for caller in list(self.callers):
-            if caller.link.lost:
-                caller.link.hang_up()
-                self.callers.remove(caller)
-            elif (facts := caller.news.get("facts")) and self.is_expected(caller, facts):
-                self.admit(facts["node"], caller)
-                self.callers.remove(caller)
+        for agent in list(self.pending_agents):
+            facts = agent.latest.get("facts")
+            if agent.connection.lost:
+                agent.connection.close()
+                self.pending_agents.remove(agent)
+            elif facts and self.can_register(agent, facts):
+                self.register(facts["node"], agent)
+                self.pending_agents.remove(agent)
 
-    def is_expected(self, caller: Peer, facts: dict[str, Any]) -> bool:
-        if facts["nodes"] != self.layout.nodes:
-            raise UserError(f"NNODES is {facts['nodes']} on {facts['host']}, but {self.layout.nodes} on node 0.")
-        if not self.is_ready(facts["node"]):
+    def can_register(self, follower: AgentHandle, facts: NodeFacts) -> bool:
+        """Whether the follower's node rank is free. Raises if its NNODES or NODE_RANK is wrong."""
+        if facts["nodes"] != self.layout.num_nodes:
+            raise UserError(f"NNODES is {facts['nodes']} on {facts['host']}, but {self.layout.num_nodes} on node 0.")
+        node_rank = facts["node"]
+        if not self.is_ready(node_rank):
             return True
-        # A node that is back from a power cut finds its old link still open, but that one says nothing more.
-        if (twin := self.peers[facts["node"]]).link.heard > caller.since + 1:
-            hosts = f"{twin.news['facts']['host']} and {facts['host']}"
-            raise UserError(f"Both {hosts} have NODE_RANK {facts['node']}. Give each node its own.")
+        # After a power cut, a node's old connection is still open here, but silent: wait for it to time out.
+        # If it goes on sending, it comes from another machine.
+        existing = self.agents[node_rank]
+        if existing.connection.last_heard > follower.connected_at + DUPLICATE_GRACE_SECONDS:
+            hosts = f"{existing.latest['facts']['host']} and {facts['host']}"
+            raise UserError(f"Both {hosts} have NODE_RANK {node_rank}. Give each node its own.")
         return False
 
-    def everyone(self) -> list[Peer]:
-        return [*(self.peers[node] for node in sorted(self.peers)), *self.callers]
-
-    def reports(self) -> dict[str, dict[str, Any]]:
-        return {
-            name: {"status": {}, "exits": [None], "lost": peer.link.lost and peer.link.why, **peer.news}
-            for name, peer in zip(self.names, self.everyone(), strict=False)
-        }
-
-    def why_missing(self, missing: list[int]) -> str:
-        """Nothing, if they are only being called."""
-        reasons = [f"{self.names[node]} ({self.failures[node]})" for node in missing if node in self.failures]
-        if self.listener and (others := [self.names[node] for node in missing if node]):
-            reasons.append(f"{', '.join(others)} to call {self.layout.address}:{self.layout.port}")
+    def describe_missing(self, missing: list[int]) -> str:
+        """The missing nodes and why they are missing. Empty if their agents are merely still starting."""
+        reasons = []
+        for node_rank in missing:
+            if node_rank in self.spawn_errors:
+                reasons.append(f"{self.names[node_rank]} ({self.spawn_errors[node_rank]})")
+        followers = self.missing_followers(missing)
+        if followers:
+            reasons.append(f"{', '.join(followers)} to connect to {self.layout.master_addr}:{self.layout.master_port}")
         return "; ".join(reasons)
 
-    def refuse_if_hopeless(self, missing: list[int], waited: float) -> None:
-        if self.failures:
-            raise UserError(
-                f"Cannot start on {self.why_missing(list(self.failures))}. A node needs ssh without a password, "
-                f"the folder {os.getcwd()}, and the packages in {sys.executable}."
+    def missing_followers(self, missing: list[int]) -> list[str]:
+        if not self.layout.has_followers:
+            return []
+        return [self.names[node_rank] for node_rank in missing if node_rank != 0]
+
+    def raise_if_unreachable(self, missing: list[int], seconds_waited: float) -> None:
+        """Give up at once on an agent that could not be spawned, and on a follower after a timeout."""
+        if self.spawn_errors:
+            failed = self.describe_missing(list(self.spawn_errors))
+            raise UserError(f"Cannot start on {failed}. {ssh.unreachable_node_fix()}")
+        if self.missing_followers(missing) and seconds_waited > timeouts.WAIT.seconds():
+            raise UserError(f"Gave up waiting for {self.describe_missing(missing)}. {NETWORK_FIX}")
+
+    def reports(self) -> list[NodeReport]:
+        """By node rank. Call it only after every node has connected."""
+        reports = []
+        for node_rank, name in enumerate(self.names):
+            agent = self.agents[node_rank]
+            still_running: list[int | None] = [None]  # assumed until its first report
+            report = NodeReport(
+                name=name,
+                host=agent.latest["facts"]["host"],
+                status=agent.latest.get("status", {}),
+                exit_statuses=agent.latest.get("exits", still_running),
+                rank_vanished=agent.latest.get("vanished", False),
+                shutting_down="shutting_down" in agent.latest,
+                lost_reason=agent.connection.lost_reason if agent.connection.lost else None,
             )
-        if self.listener and any(missing) and waited > variables.seconds(variables.WAIT):
-            raise UserError(f"Gave up waiting for {self.why_missing(missing)}. {NETWORK_CURE}")
+            reports.append(report)
+        return reports
 
-    def plan(self) -> dict[str, Any]:
-        facts = [self.peers[node].news["facts"] for node in range(self.layout.nodes)]
-        slots = [each["slots"] or each["gpus"] or 1 for each in facts]
-        has_gpus = any(each["gpus"] for each in facts)
-        if self.job.had_gpus and not has_gpus:
-            raise UserError("This run had GPUs, and nvidia-smi shows none now. Mend that, or `start` it on the CPU.")
-        self.job.had_gpus = has_gpus
-        for name, each, ranks in zip(self.names, facts, slots, strict=True):
-            if has_gpus and ranks > each["gpus"]:
-                raise UserError(
-                    f"There are more ranks ({ranks}) than GPUs ({each['gpus']}) on {name} ({each['host']}). Lower "
-                    "--num_gpus, NPROC_PER_NODE or the hostfile's slots, or check nvidia-smi and CUDA_VISIBLE_DEVICES."
-                )
-        if facts[0]["port"] is None:
-            raise busy(self.layout.port, facts[0]["host"])
-        plan = {"slots": slots, "port": str(facts[0]["port"]), "hostfile": bool(self.layout.hosts)}
-        return plan | {
-            "address": "127.0.0.1" if self.layout.nodes == 1 else self.layout.address or self.first_address()
-        }
-
-    def first_address(self) -> str:
-        """The first node's address on the network that the hostfile names, where `hostname -I` would give any."""
-        routes: list[list[str]] = [each.news["facts"]["route"] if each.remote else [] for each in self.everyone()]
-        # ssh has told each node the caller's address and its own. The caller is this machine, often the first node.
-        addresses = [*routes[0][1:], *(route[0] for route in routes[1:] if route)]
-        return next((each for each in addresses if not each.startswith(("127.", "::1"))), "127.0.0.1")
-
-    def hang_up(self) -> None:
-        for peer in self.everyone():
-            peer.link.hang_up()
-        self.peers, self.callers, self.failures = {}, [], {}
+    def disconnect(self) -> None:
+        """Close every connection. The listener stays open for the next attempt."""
+        for agent in self.all_agents():
+            agent.connection.close()
+        self.agents = {}
+        self.pending_agents = []
+        self.spawn_errors = {}
 
 
-def over_ssh(host: str, command: list[str]) -> list[str]:
-    """The command that runs one on another node, in a folder of the same name as the working one."""
-    options = shlex.split(os.environ.get("PDSH_SSH_ARGS_APPEND", ""))  # as `deepspeed --hostfile` takes them
-    return [*SSH, *options, host, f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(command)}"]
+def connect_to_subprocess(command: list[str]) -> ConnectionToAgent:
+    """Start a command with its stdin, stdout and stderr as the connection. Closing the connection kills it."""
+    leader_end, agent_end = socket.socketpair()
+    with agent_end:
+        fd = agent_end.fileno()
+        process = subprocess.Popen(command, stdin=fd, stdout=fd, stderr=fd, preexec_fn=ignore_sigterm)
+
+    def close() -> None:
+        leader_end.close()
+        process.kill()
+        process.wait()
+
+    return ConnectionToAgent(leader_end.fileno(), leader_end.fileno(), close)
 
 
-def outlive_sigterm() -> None:
-    """When every process is signalled, as by Slurm, the links must last until the run has saved."""
+def ignore_sigterm() -> None:
+    """Slurm sends SIGTERM to every process, ssh included, but the connections must last until the run has saved."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
-def is_this_machine(name: str) -> bool:
-    own = (each.address for addresses in psutil.net_if_addrs().values() for each in addresses)
-    return name in ("localhost", socket.gethostname(), *own)
-
-
-def listen(layout: Layout) -> socket.socket:
-    """The supervisors meet on MASTER_PORT. The ranks get a new port each time, so none joins an earlier attempt."""
+def listen_for_followers(layout: Layout) -> socket.socket:
+    bind_address = LOOPBACK if layout.master_addr == LOOPBACK else ""  # "" is every interface
     try:
-        listener = socket.create_server(("127.0.0.1" if layout.address == "127.0.0.1" else "", layout.port))
+        listener = socket.create_server((bind_address, layout.master_port))
     except OSError:
-        raise busy(layout.port, socket.gethostname()) from None
+        raise port_in_use_error(layout.master_port, socket.gethostname()) from None
     listener.setblocking(False)
     return listener
-
-
-def busy(port: int, host: str) -> UserError:
-    return UserError(f"Port {port} on {host} is in use, or not allowed. Choose another MASTER_PORT or --master_port.")

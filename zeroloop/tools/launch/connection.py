@@ -1,52 +1,80 @@
-"""JSON lines between the supervisor and a node, over a pipe, ssh or a socket. Nothing here ever blocks."""
+"""A connection between the leader and an agent: JSON lines over a socket or ssh. No call blocks."""
 
 import json
 import os
+import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Generic, TypeVar
 
-from zeroloop.tools.launch.environment import SILENCE, seconds
+from zeroloop.tools.launch import timeouts
+from zeroloop.tools.launch.protocol import AgentMessage, LeaderMessage
 
-TICK = 0.1  # both ends speak this often, so silence means a cut link or a dead machine
-MARK = b"zeroloop:"  # sets our lines apart from ssh's errors and a login script's greetings
+HEARTBEAT_SECONDS = 0.1  # both ends send this often, so silence means a broken network or a dead machine
+LINE_PREFIX = b"zeroloop:"  # tells our messages from ssh's errors and from what a login script prints
+READ_BYTES = 2**16
+
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
 
-class Link:
-    def __init__(self, source: int, sink: int, hang_up: Callable[[], Any]) -> None:
-        self.source, self.sink, self.hang_up = source, sink, hang_up
-        os.set_blocking(source, False)
-        os.set_blocking(sink, False)
-        self.incoming = self.outgoing = b""
-        self.heard, self.lost = time.monotonic(), False
-        self.noise = ""  # the last line, if it was not ours: often the reason why the link is lost
+class Connection(Generic[Sent, Received]):
+    def __init__(self, read_fd: int, write_fd: int, close: Callable[[], None]) -> None:
+        os.set_blocking(read_fd, False)
+        os.set_blocking(write_fd, False)
+        self.read_fd = read_fd
+        self.write_fd = write_fd
+        self.close = close
+        self.read_buffer = b""
+        self.write_buffer = b""
+        self.last_heard = time.monotonic()
+        self.lost = False  # the other end has closed it, or has been silent for too long
+        self.last_stray_line = ""  # the last line received, if it was not a message
+
+    @classmethod
+    def from_socket(cls, sock: socket.socket) -> "Connection[Sent, Received]":
+        return cls(sock.fileno(), sock.fileno(), sock.close)
 
     @property
-    def why(self) -> str:
-        return self.noise or "it does not answer"
+    def lost_reason(self) -> str:
+        """A stray last line is often the reason, such as ssh's "Connection refused"."""
+        return self.last_stray_line or "it does not answer"
 
-    def send(self, **message: Any) -> None:
-        self.outgoing += MARK + json.dumps(message).encode() + b"\n"
-        try:
-            self.outgoing = self.outgoing[os.write(self.sink, self.outgoing) :]
-        except OSError:
-            return  # full for now; or closed, which `receive` finds once it has read the last words
+    def send(self, message: Sent) -> None:
+        """Queue a message, and write as much of the queue as fits."""
+        self.write_buffer += LINE_PREFIX + json.dumps(message).encode() + b"\n"
+        # If the pipe is full, the next call tries again. If it is closed, `receive` notices after reading what is left.
+        with suppress(OSError):
+            num_written = os.write(self.write_fd, self.write_buffer)
+            self.write_buffer = self.write_buffer[num_written:]
 
-    def receive(self) -> list[dict[str, Any]]:
-        try:
-            while chunk := os.read(self.source, 2**16):
-                self.incoming, self.heard = self.incoming + chunk, time.monotonic()
-            self.lost = True
-        except BlockingIOError:
-            self.lost = self.lost or time.monotonic() > self.heard + seconds(SILENCE)
-        except OSError:
-            self.lost = True
-        *lines, self.incoming = self.incoming.split(b"\n")
+    def receive(self) -> list[Received]:
+        """Return the messages that have arrived, and update `lost`."""
+        self.read_available()
+        *lines, self.read_buffer = self.read_buffer.split(b"\n")
         messages = []
         for line in lines:
+            _, _, payload = line.partition(LINE_PREFIX)
             try:
-                messages.append(json.loads(line.partition(MARK)[2]))
-                self.noise = ""
+                messages.append(json.loads(payload))
+                self.last_stray_line = ""
             except ValueError:
-                self.noise = line.decode(errors="replace").strip() or self.noise
+                self.last_stray_line = line.decode(errors="replace").strip() or self.last_stray_line
         return messages
+
+    def read_available(self) -> None:
+        try:
+            while chunk := os.read(self.read_fd, READ_BYTES):
+                self.read_buffer += chunk
+                self.last_heard = time.monotonic()
+            self.lost = True  # end of file
+        except BlockingIOError:  # nothing more to read
+            if not self.lost:
+                self.lost = time.monotonic() > self.last_heard + timeouts.SILENCE.seconds()
+        except OSError:
+            self.lost = True
+
+
+ConnectionToAgent = Connection[LeaderMessage, AgentMessage]
+ConnectionToLeader = Connection[AgentMessage, LeaderMessage]

@@ -1,81 +1,76 @@
-"""What the user sees of a run: its status, and its log as it grows."""
+"""What `launch.sh status` prints."""
 
-import codecs
-import sys
-import time
-from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
+from typing import cast
 
 from zeroloop.checkpointing.atomic import read_json
-from zeroloop.run import folder as runs
+from zeroloop.run import folder as run_folders
 from zeroloop.run.status import RUNNING, STATUS
-from zeroloop.tools.launch.job import STATE, Job
-from zeroloop.tools.launch.connection import TICK
+from zeroloop.tools.launch.job_lookup import FoundRun
+from zeroloop.tools.launch.protocol import JobState
+
+MTIME_SLACK_SECONDS = 2  # a status.json that is no later than state.json by more than this is from the same attempt
 
 
-def state_of(job: Job | None, place: Path | None) -> dict[str, Any]:
-    """The supervisor's account, unless the run has since gone on without one."""
-    state = job.state if job else {}
-    alive = bool(job and job.running)
-    if place and not alive and (status := read_json(place / STATUS)):
-        supervised_until = (job.folder / STATE).stat().st_mtime if job and state else 0
-        alive = runs.is_locked(place)
-        if alive or (place / STATUS).stat().st_mtime > supervised_until + 2:
-            state = status | {
-                "nodes": {each["host"]: status["phase"] if alive else "ended" for each in status["nodes"]}
-            }
-    if not alive and state.get("state", RUNNING) == RUNNING:
-        cure = "Nothing of it is running. To go on: bash launch.sh resume"
-        state |= {"state": "interrupted", "message": cure, "seconds_left": None, "nodes": {}}
+def current_state(run: FoundRun) -> JobState:
+    """The supervisor's state.json, or the run's own status.json if the run has since continued without a supervisor."""
+    state: JobState = {}
+    is_alive = False
+    if run.job:
+        state = run.job.read_state()
+        is_alive = run.job.is_running()
+
+    if run.folder and not is_alive:
+        status_file = run.folder / STATUS
+        status = read_json(status_file)
+        if status:
+            supervised_until = run.job.state_file.stat().st_mtime if run.job and state else 0
+            is_alive = run_folders.is_locked(run.folder)
+            if is_alive or status_file.stat().st_mtime > supervised_until + MTIME_SLACK_SECONDS:
+                phase = status["phase"] if is_alive else "ended"
+                node_phases = {node["host"]: phase for node in status["nodes"]}
+                state = cast(JobState, status | {"nodes": node_phases})
+
+    if not is_alive and state.get("state", RUNNING) == RUNNING:
+        # Nothing wrote a final state, as after a power cut.
+        state["state"] = "interrupted"
+        state["message"] = "None of its processes is running. To continue: bash launch.sh resume"
+        state["seconds_left"] = None
+        state["nodes"] = {}
     return state
 
 
-def describe(state: dict[str, Any], place: Path | None) -> str:
-    def figure(name: str, form: str) -> str | None:
-        return None if state.get(name) is None else form.format(state[name], **state)
+def format_status(state: JobState, run_folder: Path | None) -> str:
+    """A table of two columns. What is not known is left out."""
+    rows: list[tuple[str, object]] = [("run", run_folder or state.get("output_dir"))]
+    if state.get("state") == RUNNING:
+        rows.append(("state", f"{RUNNING} ({state['phase']})"))
+    else:
+        rows.append(("state", state.get("state") or "starting"))
+    if state.get("step") is not None:
+        rows.append(("step", f"{state['step']} of {state['total_steps']}"))
+    if state.get("loss") is not None:
+        rows.append(("loss", f"{state['loss']:.4f}"))
+    rows.append(("speed", format_speed(state)))
+    seconds_left = state.get("seconds_left")
+    if seconds_left is not None:
+        rows.append(("time left", format_duration(seconds_left)))
+    rows.append(("last checkpoint", state.get("last_checkpoint") or "none"))
+    rows.append(("restarts", state.get("restarts")))
+    rows += state.get("nodes", {}).items()
+    rows.append(("note", state.get("message")))
+    return "\n".join(f"{label:<15}  {value}" for label, value in rows if value)
 
-    speed = figure("tokens_per_second", "{:,.0f} tokens/s"), figure("seconds_per_step", "{:.3g} s a step")
-    left = state.get("seconds_left")
-    lines = [
-        ("run", place or state.get("output_dir")),
-        ("state", figure("state", "{} ({phase})" if state.get("state") == RUNNING else "{}") or "starting"),
-        ("step", figure("step", "{} of {total_steps}")),
-        ("loss", figure("loss", "{:.4f}")),
-        ("speed", ", ".join(filter(None, speed))),
-        ("time left", None if left is None else str(timedelta(seconds=round(left)))),
-        ("last checkpoint", state.get("last_checkpoint") or "none"),
-        ("restarts", state.get("restarts")),
-        *state.get("nodes", {}).items(),
-        ("note", state.get("message")),
-    ]
-    return "\n".join(f"{name:<15}  {value}" for name, value in lines if value)
+
+def format_speed(state: JobState) -> str:
+    parts = []
+    if state.get("tokens_per_second") is not None:
+        parts.append(f"{state['tokens_per_second']:,.0f} tokens/s")
+    if state.get("seconds_per_step") is not None:
+        parts.append(f"{state['seconds_per_step']:.3g} s a step")
+    return ", ".join(parts)
 
 
-def follow(log: Path, start: int, running: Callable[[], bool], job: Job | None) -> None:
-    """Print a log from a byte on, for as long as its run lasts. A terminal gets a progress bar beneath it."""
-    decoder, bar = codecs.getincrementaldecoder("utf-8")("replace"), None
-    with log.open("rb") as file:
-        file.seek(max(0, start - 1))
-        if start > 0:
-            file.readline()  # to the start of a line
-        while True:
-            alive = running()  # asked first, so that the last lines are not missed
-            state = job.state if job and alive and sys.stderr.isatty() else {}
-            if state.get("step") and state["step"] < state["total_steps"]:
-                form = "{l_bar}{bar}| {n}/{total}{postfix}"
-                bar = bar or tqdm(total=state["total_steps"], bar_format=form, leave=False, dynamic_ncols=True)
-                bar.n = state["step"]
-                bar.set_postfix_str(f"{timedelta(seconds=round(state.get('seconds_left') or 0))} left")
-            elif bar:
-                bar = bar.close()
-            for line in decoder.decode(file.read()).splitlines(keepends=True):
-                stream = sys.stderr if line.startswith("error: ") else sys.stdout
-                tqdm.write(line, file=stream, end="")
-                stream.flush()
-            if not alive:
-                return
-            time.sleep(TICK)
+def format_duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

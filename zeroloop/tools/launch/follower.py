@@ -1,56 +1,79 @@
-"""The supervisor of a node with a NODE_RANK above 0. It calls the leader, and calls again after every attempt."""
+"""The supervisor of a node with NODE_RANK > 0. For each attempt it connects to the leader, and runs this node's agent.
+
+It decides nothing about restarts. It keeps a log and a state.json of its own, so that `logs`, `status` and `stop` work
+on its node too.
+"""
 
 import socket
 import time
-from typing import Any
 
 from zeroloop.config import UserError
-from zeroloop.tools.launch import environment as variables
-from zeroloop.tools.launch.layout import NETWORK_CURE
-from zeroloop.tools.launch.connection import TICK, Link
-from zeroloop.tools.launch.node import Node
+from zeroloop.tools.launch import timeouts
+from zeroloop.tools.launch.connection import ConnectionToLeader
+from zeroloop.tools.launch.environment import forwarded_variables
+from zeroloop.tools.launch.layout import NETWORK_FIX
+from zeroloop.tools.launch.node import NodeAgent
+from zeroloop.tools.launch.outcome import CRASHED, STOPPED_BEFORE_TRAINING, Outcome
+from zeroloop.tools.launch.protocol import AgentMessage, LeaderMessage, Work
 from zeroloop.tools.launch.supervisor import Supervisor
-from zeroloop.tools.launch.outcome import CRASHED, NOTHING_TO_SAVE, Ending
+
+CONNECT_TIMEOUT_SECONDS = 5
+RECONNECT_SECONDS = 0.5
+LEADER_LOST = Outcome(CRASHED, "The link to node 0 was lost.")
 
 
 class Follower(Supervisor):
-    def run(self) -> Ending:
-        layout, patient, told = self.layout, self.job.resumed, ""
-        own = {"node": layout.node, "nodes": layout.nodes, "slots": layout.slots, "variables": variables.needed()}
-        deadline = time.monotonic() + variables.seconds(variables.WAIT)
-        while not self.stopping:
+    def run(self) -> Outcome:
+        layout = self.layout
+        this_node = Work(
+            node=layout.node_rank,
+            nodes=layout.num_nodes,
+            slots=layout.nproc_per_node,
+            variables=forwarded_variables(),
+        )
+        # Only a job's first start gives up on the leader. After a power cut, node 0 may take any time to come back.
+        wait_forever = self.job.resumed
+        deadline = time.monotonic() + timeouts.WAIT.seconds()
+        last_logged = ""
+        while not self.should_stop():
             try:
-                connection = socket.create_connection((layout.address, layout.port), timeout=5)
+                sock = socket.create_connection((layout.master_addr, layout.master_port), CONNECT_TIMEOUT_SECONDS)
             except OSError as error:
                 reason = error.strerror or str(error)
             else:
-                node = Node(Link(connection.fileno(), connection.fileno(), connection.close), self.job.work() | own)
-                ending = Ending(*node.serve(self.relay) or (CRASHED, "The link to node 0 was lost."))
-                if ending.is_final:
-                    return ending
-                if node.processes and self.stopping:
-                    return ending.without_saving()
-                if node.processes:
-                    self.say(f"{ending.message} Restarting from the last checkpoint.")
-                    patient, told = True, ""
+                agent = NodeAgent(ConnectionToLeader.from_socket(sock), self.job.work() | this_node)
+                outcome = agent.serve(self.on_heartbeat) or LEADER_LOST
+                if not outcome.should_restart:
+                    return outcome
+                if agent.processes:  # the ranks had been started
+                    if self.should_stop():
+                        return outcome.stopped_without_saving()
+                    self.log_event(f"{outcome.message} Restarting from the last checkpoint.")
+                    wait_forever = True
+                    last_logged = ""
                     continue
                 reason = "what listens there is not waiting for this node"
-            why = f"node 0 at {layout.address}:{layout.port} ({reason})"
-            if not patient and time.monotonic() > deadline:
-                raise UserError(f"Gave up waiting for {why}. {NETWORK_CURE}")
-            if why != told:
-                self.say(f"Waiting for {why}.")
-                self.publish(phase="starting", nodes={"node 0": "not reached"})
-                told = why
-            time.sleep(5 * TICK)
-        return NOTHING_TO_SAVE
 
-    def relay(self, report: dict[str, Any], orders: list[dict[str, Any]]) -> dict[str, Any]:
+            waiting_for = f"node 0 at {layout.master_addr}:{layout.master_port} ({reason})"
+            if not wait_forever and time.monotonic() > deadline:
+                raise UserError(f"Gave up waiting for {waiting_for}. {NETWORK_FIX}")
+            if waiting_for != last_logged:
+                self.log_event(f"Waiting for {waiting_for}.")
+                self.update_state({"phase": "starting", "nodes": {"node 0": "not reached"}})
+                last_logged = waiting_for
+            time.sleep(RECONNECT_SECONDS)
+        return STOPPED_BEFORE_TRAINING
+
+    def on_heartbeat(self, report: AgentMessage, messages: list[LeaderMessage]) -> AgentMessage:
+        """Log this node's output and copy the leader's state. Returns this node's stop requests, for the leader."""
         self.log(report.get("output", ""))
-        self.job.learn_folder(status := report.get("status", {}))
-        for order in orders:
-            self.publish(**order.get("state", {}) | {"output_dir": status.get("output_dir")})
-        return {"stop": self.stopping, "stop_now": self.stopping_now}
+        status = report.get("status", {})
+        self.job.record_output_dir(status)
+        for message in messages:
+            changes = message.get("state", {}).copy()
+            changes["output_dir"] = status.get("output_dir")  # this node's path may differ from node 0's
+            self.update_state(changes)
+        return {"stop": self.should_stop(), "stop_now": self.should_stop_now()}
 
 
 if __name__ == "__main__":

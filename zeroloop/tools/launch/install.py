@@ -1,6 +1,7 @@
-"""Print the path of a Python that has the packages for a command, making .venv if none has.
+"""Prints the path of a Python that has the packages for one of launch.sh's commands. If none has, it builds .venv.
 
-This runs before anything is installed, so it imports only the standard library.
+launch.sh runs: python -m zeroloop.tools.launch.install ROOT COMMAND. It reads the path from standard output, so
+everything else goes to standard error. This runs before anything is installed, so it imports only the standard library.
 """
 
 import ast
@@ -14,18 +15,26 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from zeroloop.tools.launch.gpus import visible_gpus
 
-PREFETCH = ("datasets", "tqdm", "pyyaml", "hjson", "psutil")
-TORCH = ("torch", "torchvision")  # built for each other, and for the machine
-OURS, UNFINISHED = "made-by-launch.sh", "unfinished"  # marks in a virtual environment
-LAST_PYTHON = Path("runs", ".launch", "python")
+Requirements = dict[str, str]  # a package's name, and its line in pyproject.toml
 
-# Run by the Python in question. Any that has the packages has `packaging` too; others have pip's copy of it.
-SURVEY = """
+PREFETCH_PACKAGES = ("datasets", "tqdm", "pyyaml", "hjson", "psutil")
+TORCH_PACKAGES = ("torch", "torchvision")  # their builds must match each other and the machine
+TEST_EXTRAS = ("images", "4bit", "kernels", "plots", "monitors")
+NON_INSTALLING_COMMANDS = ("stop", "status", "logs")
+LAST_PYTHON_FILE = Path("runs", ".launch", "python")  # the Python of the latest `start` or `resume`
+
+# Marker files in a virtual environment.
+OWNED_MARKER = "made-by-launch.sh"  # only such an environment is ever deleted and rebuilt
+UNFINISHED_MARKER = "unfinished"  # an install into it began, and has not finished
+
+# The Python under inspection runs this. If it has our packages, it has `packaging`. If not, pip has a copy of that.
+INSPECT_SCRIPT = """
 import importlib.metadata, json, site, sys
 try:
     from packaging.requirements import Requirement
@@ -34,7 +43,9 @@ except ImportError:
         from pip._vendor.packaging.requirements import Requirement
     except ImportError:
         Requirement = None
-versions, unmet = {}, []
+
+versions = {}
+unmet = []
 for name, line in json.loads(sys.argv[1]).items():
     try:
         versions[name] = importlib.metadata.version(name)
@@ -43,142 +54,204 @@ for name, line in json.loads(sys.argv[1]).items():
     else:
         if Requirement and not Requirement(line).specifier.contains(versions[name], prereleases=True):
             unmet.append(name)
-folders = [each for each in sys.path if each in (*site.getsitepackages(), site.getusersitepackages())]
-print(json.dumps([versions, unmet, folders]))
+site_dirs = [path for path in sys.path if path in (*site.getsitepackages(), site.getusersitepackages())]
+print(json.dumps({"versions": versions, "unmet": unmet, "site_dirs": site_dirs}))
 """
 
 
-def main(root: Path, command: str) -> str:
-    if not (root / "zeroloop").is_dir() or not (root / "pyproject.toml").is_file():
-        return sys.executable  # zeroloop is installed in it, and pip brought the rest
-    needed, optional = requirements(root, command)
+@dataclass
+class InstalledPackages:
+    """What INSPECT_SCRIPT found in one Python, for the requirements that it was asked about."""
+
+    versions: dict[str, str]  # of those that are installed
+    unmet: list[str]  # those that are missing, or whose version is out of range
+    site_dirs: list[str]
+
+
+def find_or_install_python(root: Path, command: str) -> str:
+    is_checkout = (root / "zeroloop").is_dir() and (root / "pyproject.toml").is_file()
+    if not is_checkout:
+        return sys.executable  # zeroloop was installed with pip, which brought its dependencies
+
+    required, optional = read_requirements(root, command)
     venv = root / (".venv-prefetch" if command == "prefetch" else ".venv")
-    candidates = [Path(sys.executable), root / ".venv/bin/python", venv / "bin/python"]
-    if command in ("resume", "stop", "status", "logs"):
-        # At boot no environment is active, and a run must go on with the packages that it had.
-        candidates += [Path(path.read_text()) for path in (LAST_PYTHON, root / LAST_PYTHON) if path.is_file()]
-    if python := next((str(each) for each in candidates if is_ready(each, needed)), None):
-        return python
-    if command in ("stop", "status", "logs"):
-        refuse(f"{sys.executable} lacks the packages, and no run was started here. Begin with: bash launch.sh start")
-    fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_EX)  # a second set-up waits, and then finds the work done
-    if not is_ready(venv / "bin/python", needed):
-        install(root, venv, needed, optional)
-    return str(venv / "bin/python")
+    venv_python = venv / "bin/python"
+    candidates = [Path(sys.executable), root / ".venv/bin/python", venv_python]
+    if command == "resume" or command in NON_INSTALLING_COMMANDS:
+        # At boot no environment is active, and a run has to continue with the packages that it had.
+        for path in (LAST_PYTHON_FILE, root / LAST_PYTHON_FILE):
+            if path.is_file():
+                candidates.append(Path(path.read_text()))
+    for python in candidates:
+        if has_packages(python, required):
+            return str(python)
+
+    if command in NON_INSTALLING_COMMANDS:
+        fail(f"{sys.executable} lacks the packages, and no run was started here. Begin with: bash launch.sh start")
+    # The lock is held until this process exits. A concurrent launch.sh waits here, and then finds the install done.
+    fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_EX)
+    if not has_packages(venv_python, required):
+        install(root, venv, required, optional)
+    return str(venv_python)
 
 
-def requirements(root: Path, command: str) -> tuple[dict[str, str], dict[str, str]]:
-    """By name: what the command cannot do without, and what a new environment gets besides."""
-    text = (root / "pyproject.toml").read_text()
+def read_requirements(root: Path, command: str) -> tuple[Requirements, Requirements]:
+    """Return what the command requires, and the optional packages that a new environment gets as well."""
+    pyproject = (root / "pyproject.toml").read_text()
 
-    def listed(*keys: str) -> dict[str, str]:
-        return {name_in(line): line for key in keys for line in read_list(text, key)}
+    def read(*keys: str) -> Requirements:
+        return {package_name(line): line for key in keys for line in read_toml_list(pyproject, key)}
 
-    if command == "prefetch":
-        return {name: line for name, line in listed("dependencies").items() if name in PREFETCH}, {}
     if command == "test":
-        return listed("dependencies", "test"), listed("images", "4bit", "kernels", "plots", "monitors")
-    return listed("dependencies"), listed("kernels") if visible_gpus() else {}
+        return read("dependencies", "test"), read(*TEST_EXTRAS)
+    required = read("dependencies")
+    if command == "prefetch":
+        return {name: line for name, line in required.items() if name in PREFETCH_PACKAGES}, {}
+    optional = read("kernels") if visible_gpus() else {}
+    return required, optional
 
 
-def read_list(toml: str, key: str) -> list[str]:
-    """Python 3.10 reads no TOML, but a list of strings is spelt the same in both languages."""
-    pieces = toml.partition(f"\n{key} = ")[2].split("]")
-    for count in range(1, len(pieces)):
-        with suppress(SyntaxError):  # that bracket was inside a string or a comment
-            return ast.literal_eval("]".join(pieces[:count]) + "]")
-    refuse(f"pyproject.toml has no list named {key}. Restore it.")
+def read_toml_list(toml: str, key: str) -> list[str]:
+    """Python 3.10 has no tomllib, but a TOML list of strings is also a Python literal."""
+    _, _, after_key = toml.partition(f"\n{key} = ")
+    for bracket in re.finditer(r"\]", after_key):
+        with suppress(SyntaxError):  # this bracket is inside a string or a comment, so try the next
+            return ast.literal_eval(after_key[: bracket.end()])
+    fail(f"pyproject.toml has no list named {key}. Restore it.")
 
 
-def name_in(requirement: str) -> str:
+def package_name(requirement: str) -> str:
     return re.split(r"[^\w.-]", requirement)[0]
 
 
-def survey(python: Path, wanted: dict[str, str]) -> tuple[dict[str, str], list[str], list[str]] | None:
-    """The versions that a Python has, the names that it lacks, and its package folders. None if it does not run."""
+def inspect_python(python: Path, requirements: Requirements) -> InstalledPackages | None:
+    """Returns None if that Python does not run."""
+    command = [str(python), "-c", INSPECT_SCRIPT, json.dumps(requirements)]
     try:
-        answer = subprocess.check_output([python, "-c", SURVEY, json.dumps(wanted)], stderr=subprocess.DEVNULL)
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError):
         return None
-    return json.loads(answer.splitlines()[-1])
+    last_line = output.splitlines()[-1]  # a sitecustomize may print before it
+    return InstalledPackages(**json.loads(last_line))
 
 
-def is_ready(python: Path, needed: dict[str, str]) -> bool:
-    found = None if (python.parent.parent / UNFINISHED).exists() else survey(python, needed)
-    return found is not None and not found[1]
+def has_packages(python: Path, required: Requirements) -> bool:
+    if (python.parent.parent / UNFINISHED_MARKER).exists():
+        return False
+    installed = inspect_python(python, required)
+    return installed is not None and not installed.unmet
 
 
-def install(root: Path, venv: Path, needed: dict[str, str], optional: dict[str, str]) -> None:
-    python, trains = venv / "bin/python", "torch" in needed
-    torch = {"torchvision": "torchvision", "torch": needed["torch"]} if trains else {}
-    # pip leaves a package that it was unpacking half there, and would later take it for whole.
-    fresh = not venv.exists() or not any(venv.iterdir())
-    fresh = fresh or ((venv / OURS).exists() and ((venv / UNFINISHED).exists() or survey(python, {}) is None))
-    holder = Path(sys.executable) if fresh else python
-    kept, unmet, folders = survey(holder, torch) or refuse(f"{python} does not run. Delete {venv}, and start again.")
-    if "torch" in kept and "torch" in unmet:
-        refuse(
-            f"{holder} has torch {kept['torch']}, and zeroloop needs {needed['torch']}. An installed torch is never "
-            "replaced: upgrade it, or name a Python without one, as in PYTHON=/path/to/python bash launch.sh start."
+def install(root: Path, venv: Path, required: Requirements, optional: Requirements) -> None:
+    """Install into `venv`, creating it if need be. A torch that is already installed is reused, and never replaced."""
+    venv_python = venv / "bin/python"
+    for_training = "torch" in required
+    from_scratch = must_create_venv(venv)
+
+    torch_requirements = {}
+    if for_training:
+        torch_requirements = {"torchvision": "torchvision", "torch": required["torch"]}
+    base_python = Path(sys.executable) if from_scratch else venv_python
+    existing = inspect_python(base_python, torch_requirements)
+    if existing is None:
+        fail(f"{venv_python} does not run. Delete {venv}, and start again.")
+    torch_version = existing.versions.get("torch")
+    if torch_version and "torch" in existing.unmet:
+        fail(
+            f"{base_python} has torch {torch_version}, and zeroloop needs {required['torch']}. An installed torch is "
+            "never replaced: upgrade it, or name a Python without one, as in PYTHON=/path/to/python bash launch.sh "
+            "start."
         )
-    keeps = "torch" in kept
-    tell(f"Installing into {venv}{', beside torch ' + kept['torch'] if keeps else ''}. This happens once.")
-    if fresh:
-        create(venv, inherited=folders if keeps else [])
-    (venv / UNFINISHED).touch()
 
-    pins = (root / "constraints.txt").read_text().splitlines()
-    if keeps and not any(line == f"torch=={kept['torch']}" for line in pins):
-        pins = [line for line in pins if name_in(line) not in TORCH] + [f"{name}=={v}" for name, v in kept.items()]
-        optional = {name: line for name, line in optional.items() if name not in TORCH}
-    with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
-        print(*pins, sep="\n", file=constraints, flush=True)
-        pip = [python, "-m", "pip"] if any(venv.glob("lib/*/site-packages/pip")) else borrowed_pip(python)
-        wanted = [*(needed | optional).values(), *(["-e", str(root)] if trains else [])]
-        if subprocess.run([*pip, "install", "-c", constraints.name, *wanted], stdout=sys.stderr).returncode:
-            refuse("pip failed, for the reason above. Check the network and the disk, and give the same command again.")
-    (venv / UNFINISHED).unlink()
-    if trains:
-        tell(f"Installed. For `python train.py` and the `zeroloop` command: source {venv}/bin/activate")
+    beside_torch = f", beside torch {torch_version}" if torch_version else ""
+    print_to_stderr(f"Installing into {venv}{beside_torch}. This happens once.")
+    if from_scratch:
+        create_venv(venv, inherited_site_dirs=existing.site_dirs if torch_version else [])
+    (venv / UNFINISHED_MARKER).touch()
+
+    constraints = (root / "constraints.txt").read_text().splitlines()
+    if torch_version and f"torch=={torch_version}" not in constraints:
+        # Pin the torch that is there instead of ours, and add no torchvision, which would not match it.
+        constraints = [line for line in constraints if package_name(line) not in TORCH_PACKAGES]
+        constraints += [f"{name}=={version}" for name, version in existing.versions.items()]
+        optional = {name: line for name, line in optional.items() if name not in TORCH_PACKAGES}
+    pip_arguments = list((required | optional).values())
+    if for_training:
+        pip_arguments += ["-e", str(root)]
+    pip_install(venv, pip_arguments, constraints)
+
+    (venv / UNFINISHED_MARKER).unlink()
+    if for_training:
+        print_to_stderr(f"Installed. For `python train.py` and the `zeroloop` command: source {venv}/bin/activate")
 
 
-def create(venv: Path, inherited: list[str]) -> None:
+def must_create_venv(venv: Path) -> bool:
+    """Whether it is missing or empty, or is a broken one that launch.sh made."""
+    if not venv.exists() or not any(venv.iterdir()):
+        return True
+    if not (venv / OWNED_MARKER).exists():
+        return False
+    # An interrupted pip can leave a package half unpacked, and would later take it for installed.
+    was_interrupted = (venv / UNFINISHED_MARKER).exists()
+    return was_interrupted or inspect_python(venv / "bin/python", {}) is None
+
+
+def create_venv(venv: Path, inherited_site_dirs: list[str]) -> None:
     venv.mkdir(exist_ok=True)
-    for mark in (OURS, UNFINISHED):  # they stay while the rest goes, in case this is interrupted too
-        (venv / mark).touch()
-    for old in venv.iterdir():
-        if old.is_dir() and not old.is_symlink():
-            shutil.rmtree(old)
+    # The markers are written first and outlast the clean-up, in case that is interrupted too.
+    (venv / OWNED_MARKER).touch()
+    (venv / UNFINISHED_MARKER).touch()
+    for path in venv.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
     (venv / ".gitignore").write_text("*\n")
-    # Debian ships ensurepip apart, and installing it takes sudo.
-    without_pip = [] if importlib.util.find_spec("ensurepip") else ["--without-pip"]
-    if subprocess.run([sys.executable, "-m", "venv", *without_pip, venv], stdout=sys.stderr).returncode:
-        refuse(f"Python could not make {venv}, for the reason above.")
-    # --system-site-packages would miss a torch that lies in another virtual environment.
-    lines = "".join(f"import site; site.addsitedir({folder!r})\n" for folder in inherited)
-    (next(venv.glob("lib/*/site-packages")) / "inherited.pth").write_text(lines)
+
+    command = [sys.executable, "-m", "venv"]
+    if not importlib.util.find_spec("ensurepip"):  # Debian packages it separately, and installing it needs sudo
+        command.append("--without-pip")
+    if subprocess.run([*command, str(venv)], stdout=sys.stderr).returncode != 0:
+        fail(f"Python could not make {venv}, for the reason above.")
+
+    # A .pth file, because --system-site-packages would miss a torch that is in another virtual environment.
+    pth_lines = [f"import site; site.addsitedir({site_dir!r})\n" for site_dir in inherited_site_dirs]
+    site_packages = next(venv.glob("lib/*/site-packages"))
+    (site_packages / "inherited.pth").write_text("".join(pth_lines))
 
 
-def borrowed_pip(python: Path) -> list[str | Path]:
+def pip_install(venv: Path, arguments: list[str], constraints: list[str]) -> None:
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints_file:
+        constraints_file.write("\n".join(constraints) + "\n")
+        constraints_file.flush()
+        command = [*pip_command(venv), "install", "-c", constraints_file.name, *arguments]
+        if subprocess.run(command, stdout=sys.stderr).returncode != 0:
+            fail("pip failed, for the reason above. Check the network and the disk, and run the same command again.")
+
+
+def pip_command(venv: Path) -> list[str]:
+    """The environment's own pip, or else this Python's pip, pointed at it."""
+    venv_python = str(venv / "bin/python")
+    if any(venv.glob("lib/*/site-packages/pip")):
+        return [venv_python, "-m", "pip"]
     if not importlib.util.find_spec("pip"):
-        refuse(f"{sys.executable} has neither ensurepip nor pip. Install python3-venv, or name another as PYTHON.")
-    return [sys.executable, "-m", "pip", "--python", python]
+        fail(f"{sys.executable} has neither ensurepip nor pip. Install python3-venv, or name another as PYTHON.")
+    return [sys.executable, "-m", "pip", "--python", venv_python]
 
 
-def tell(text: str) -> None:
+def print_to_stderr(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def refuse(text: str) -> NoReturn:
-    tell(f"error: {text}")
+def fail(message: str) -> NoReturn:
+    """Exit as a UserError does. That class is not used, since importing it needs third-party packages."""
+    print_to_stderr(f"error: {message}")
     raise SystemExit(2)
 
 
 if __name__ == "__main__":
     try:
-        print(main(Path(sys.argv[1]), sys.argv[2]))
+        print(find_or_install_python(root=Path(sys.argv[1]), command=sys.argv[2]))
     except KeyboardInterrupt:
-        tell("The set-up was interrupted. The same command begins it again.")
-        raise SystemExit(130) from None
+        print_to_stderr("The set-up was interrupted. The same command begins it again.")
+        raise SystemExit(130) from None  # the shell's exit status for SIGINT
     except OSError as error:
-        refuse(f"Cannot set up: {error}. Make the folder writable, or activate a Python that has the packages.")
+        fail(f"Cannot set up: {error}. Make the folder writable, or activate a Python that has the packages.")

@@ -1,129 +1,214 @@
-"""The supervisor that decides for all nodes: when to start, when a run has crashed or hangs, and when to give up."""
+"""The supervisor that decides for all nodes: when to start, whether the run has crashed or hung, and when to give up.
 
-import itertools
+It runs on the machine where the user gave `start`. Without a hostfile, that is the node with NODE_RANK 0.
+"""
+
 import signal
 import time
-from typing import Any
+from typing import cast
 
 from zeroloop.config import UserError
 from zeroloop.run.status import FIGURES, FINISHED, REFUSED, STOPPED
+from zeroloop.tools.launch import timeouts
 from zeroloop.tools.launch.cluster import Cluster
-from zeroloop.tools.launch.connection import TICK
-from zeroloop.tools.launch.processes import marked, signal_all
+from zeroloop.tools.launch.connection import HEARTBEAT_SECONDS
+from zeroloop.tools.launch.outcome import (
+    CRASHED,
+    FAILED,
+    HUNG,
+    STOPPED_BEFORE_TRAINING,
+    NodeReport,
+    Outcome,
+    decide_outcome,
+    hang_timeout,
+)
+from zeroloop.tools.launch.processes import find_job_processes, signal_all
+from zeroloop.tools.launch.protocol import JobState
+from zeroloop.tools.launch.rendezvous import plan_launch
 from zeroloop.tools.launch.supervisor import Supervisor
-from zeroloop.tools.launch.environment import RETRY, seconds
-from zeroloop.tools.launch.outcome import CRASHED, FAILED, HUNG, NOTHING_TO_SAVE, Ending, hang_limit, judge
 
-FRUITLESS_STARTS = 5
-LAST_WORDS_SECONDS = 3  # for the other ranks to say what they saw; they may be stuck in a collective
+MAX_ATTEMPTS_WITHOUT_PROGRESS = 5
+EXIT_GRACE_SECONDS = 3  # for the other ranks to print their errors; they may be stuck in a collective and never exit
+COPIED_STATUS_KEYS = (*FIGURES, "phase", "output_dir")  # from node 0's status to state.json
 
 
 class Leader(Supervisor):
-    def run(self) -> Ending:
+    def run(self) -> Outcome:
         self.cluster = Cluster(self.job, self.layout)
-        fruitless = hangs = furthest = 0
-        for restarts in itertools.count():
-            self.publish(restarts=restarts, phase="starting")
-            furthest, checkpoint = max(furthest, self.state["step"] or 0), self.state["last_checkpoint"]
-            pause = seconds(RETRY) * 2 ** max(0, fruitless - 1) if restarts else 0
-            try:
-                started = self.start(pause, patient=self.job.resumed or restarts > 0)
-                # The limit doubles, so that a phase that is merely slow gets through in the end.
-                ending = self.watch(patience=2**hangs) if started else NOTHING_TO_SAVE
-            except UserError as error:
-                ending = Ending(REFUSED, str(error))
-            advanced = (self.state["step"] or 0) > furthest or self.state["last_checkpoint"] != checkpoint
-            fruitless, hangs = (0, 0) if advanced else (fruitless + 1, hangs + (ending.state == HUNG))
-            if not ending.is_final and self.stopping:
-                ending = ending.without_saving()
-            elif not ending.is_final and fruitless >= FRUITLESS_STARTS:
-                cure = "Mend the cause, which the log shows, and then: bash launch.sh resume"
-                ending = Ending(FAILED, f"{ending.message} {fruitless} starts in a row got no further. {cure}")
-            self.dismiss(ending)
-            if ending.is_final:
-                break
-            self.say(f"{ending.message} Restarting from the last checkpoint.")
-            self.publish(message=f"Last restart: {ending.message}")
-        return ending
+        restarts = 0
+        furthest_step = 0
+        attempts_without_progress = 0
+        hangs_without_progress = 0
+        while True:
+            self.update_state({"restarts": restarts, "phase": "starting"})
+            furthest_step = max(furthest_step, self.state["step"] or 0)
+            previous_checkpoint = self.state["last_checkpoint"]
 
-    def tick(self) -> None:
-        """Hear every node, and tell it how things stand."""
-        time.sleep(TICK)
-        peers = self.cluster.everyone()
-        for peer in peers:
-            for message in peer.link.receive():
-                self.log(message.pop("output", ""), peer.prefix)
-                peer.news |= message
-            self.asked_to_stop |= peer.news.get("stop", False)
-            self.asked_to_stop_now |= peer.news.get("stop_now", False)
-        for peer in peers:
-            peer.link.send(state=self.state, stop=self.stopping or any("shutting_down" in each.news for each in peers))
-
-    def start(self, pause: float, patient: bool) -> bool:
-        """Wait for every node and start the ranks. After a power cut, a node may take any time to come back."""
-        cluster, began, told = self.cluster, time.monotonic(), ""
-        while (missing := cluster.reach()) or time.monotonic() < began + pause:
-            if self.stopping:
-                return False
-            if missing and not patient:
-                cluster.refuse_if_hopeless(missing, waited=time.monotonic() - began)
-            if (why := cluster.why_missing(missing)) and why != told:
-                self.say(f"Waiting for {why}.")
-                told = why
-            self.publish(
-                nodes={name: "not reached" if n in missing else "ready" for n, name in enumerate(cluster.names)}
+            outcome = self.run_attempt(
+                backoff_seconds=restart_backoff(attempts_without_progress) if restarts else 0,
+                # After a power cut, a node may take any time to come back.
+                wait_forever=self.job.resumed or restarts > 0,
+                # Each hang doubles the timeout, so that a phase that is only slow gets through in the end.
+                hang_timeout_factor=2**hangs_without_progress,
             )
-            self.tick()
-        plan = cluster.plan()
-        for node, peer in cluster.peers.items():
-            peer.link.send(plan=plan | {"node": node})
-        if len(cluster.names) > 1:
-            self.say(f"Ranks: {', '.join(map('{} on {}'.format, plan['slots'], cluster.names))}.")
-        return True
 
-    def watch(self, patience: int) -> Ending:
-        seen: list[float | None] = []
-        moved = healthy = time.monotonic()  # by this machine's clock: a node's may be wrong after a power cut
-        while not self.stopping_now:
-            self.tick()
-            now, reports = time.monotonic(), self.cluster.reports()
-            statuses = [report["status"] for report in reports.values()]
-            self.show(reports, statuses[0])
-            if (times := [status.get("progress_time") for status in statuses]) != seen:
-                seen, moved = times, now
-            limit = patience * max(map(hang_limit, statuses))
-            if self.stopping and any(status.get("phase", "starting") == "starting" for status in statuses):
-                return NOTHING_TO_SAVE
-            if not (ending := judge(reports, has_worked=bool(self.job.output_dir))):
-                healthy = now
-                if now > moved + limit:
-                    return Ending(HUNG, f"The run has hung: no progress in {limit:.0f} s of {self.state['phase']}.")
+            reached_new_step = (self.state["step"] or 0) > furthest_step
+            if reached_new_step or self.state["last_checkpoint"] != previous_checkpoint:
+                attempts_without_progress = 0
+                hangs_without_progress = 0
+            else:
+                attempts_without_progress += 1
+                if outcome.state == HUNG:
+                    hangs_without_progress += 1
+
+            if outcome.should_restart and self.should_stop():
+                outcome = outcome.stopped_without_saving()
+            elif outcome.should_restart and attempts_without_progress >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
+                outcome = Outcome(
+                    FAILED,
+                    f"{outcome.message} {attempts_without_progress} starts in a row got no further. "
+                    "Fix the cause, which the log shows, and then: bash launch.sh resume",
+                )
+            self.end_attempt(outcome)
+            if not outcome.should_restart:
+                return outcome
+
+            self.log_event(f"{outcome.message} Restarting from the last checkpoint.")
+            self.update_state({"message": f"Last restart: {outcome.message}"})
+            restarts += 1
+
+    def run_attempt(self, backoff_seconds: float, wait_forever: bool, hang_timeout_factor: int) -> Outcome:
+        try:
+            if not self.wait_for_nodes(backoff_seconds, wait_forever):
+                return STOPPED_BEFORE_TRAINING
+            self.start_ranks()
+            return self.monitor(hang_timeout_factor)
+        except UserError as error:
+            return Outcome(REFUSED, str(error))
+
+    def heartbeat(self) -> None:
+        """Sleep for one interval, read every agent's messages, and send each the job's state."""
+        time.sleep(HEARTBEAT_SECONDS)
+        agents = self.cluster.all_agents()
+        for agent in agents:
+            for message in agent.connection.receive():
+                self.log(message.pop("output", ""), agent.log_prefix)
+                agent.latest |= message
+            if agent.latest.get("stop"):
+                self.stop_received = True
+            if agent.latest.get("stop_now"):
+                self.stop_now_received = True
+
+        stop = self.should_stop() or any("shutting_down" in agent.latest for agent in agents)
+        for agent in agents:
+            agent.connection.send({"state": self.state, "stop": stop})
+
+    def wait_for_nodes(self, backoff_seconds: float, wait_forever: bool) -> bool:
+        """Wait until every node is ready and the backoff is over. Returns False if the user stops the job first."""
+        start_time = time.monotonic()
+        last_logged = ""
+        while True:
+            missing = self.cluster.connect()
+            seconds_waited = time.monotonic() - start_time
+            if not missing and seconds_waited >= backoff_seconds:
+                return True
+            if self.should_stop():
+                return False
+            if missing and not wait_forever:
+                self.cluster.raise_if_unreachable(missing, seconds_waited)
+
+            waiting_for = self.cluster.describe_missing(missing)
+            if waiting_for and waiting_for != last_logged:
+                self.log_event(f"Waiting for {waiting_for}.")
+                last_logged = waiting_for
+            node_states = {}
+            for node_rank, name in enumerate(self.cluster.names):
+                node_states[name] = "not reached" if node_rank in missing else "ready"
+            self.update_state({"nodes": node_states})
+            self.heartbeat()
+
+    def start_ranks(self) -> None:
+        """Check the nodes' facts, and send each agent its plan."""
+        names = self.cluster.names
+        agents = [self.cluster.agents[node_rank] for node_rank in range(len(names))]
+        facts = [agent.latest["facts"] for agent in agents]
+
+        has_gpus = any(node["gpus"] for node in facts)
+        if self.job.had_gpus and not has_gpus:
+            raise UserError("This run had GPUs, and nvidia-smi shows none now. Fix that, or `start` it on the CPU.")
+        self.job.had_gpus = has_gpus
+
+        plans = plan_launch(self.layout, names, facts, is_remote=[agent.is_remote for agent in agents])
+        for agent, plan in zip(agents, plans, strict=True):
+            agent.connection.send({"plan": plan})
+        if len(names) > 1:
+            counts = [f"{num_ranks} on {name}" for num_ranks, name in zip(plans[0]["slots"], names, strict=True)]
+            self.log_event(f"Ranks: {', '.join(counts)}.")
+
+    def monitor(self, hang_timeout_factor: int) -> Outcome:
+        """Watch the ranks until the attempt has ended."""
+        # A node's clock may be wrong after a power cut. So its progress_time is only compared with its own last
+        # value, and durations are measured on this machine.
+        last_progress_times: list[float | None] = []
+        last_progress_at = time.monotonic()
+        last_running_at = time.monotonic()
+        while not self.should_stop_now():
+            self.heartbeat()
+            now = time.monotonic()
+            reports = self.cluster.reports()
+            self.record_progress(reports)
+
+            progress_times = [report.status.get("progress_time") for report in reports]
+            if progress_times != last_progress_times:
+                last_progress_times = progress_times
+                last_progress_at = now
+            timeout = hang_timeout_factor * max(hang_timeout(report.status) for report in reports)
+            if self.should_stop() and any(report.phase == "starting" for report in reports):
+                return STOPPED_BEFORE_TRAINING
+
+            outcome = decide_outcome(reports, has_started_before=bool(self.job.output_dir))
+            if outcome is None:
+                last_running_at = now
+                if now > last_progress_at + timeout:
+                    return Outcome(HUNG, f"The run has hung: no progress in {timeout:.0f} s of {self.state['phase']}.")
                 continue
-            over = all(report["lost"] or None not in report["exits"] for report in reports.values())
-            if over or now > healthy + (limit if ending.state == FINISHED else LAST_WORDS_SECONDS):
-                leaving = [name for name, report in reports.items() if "shutting_down" in report]
-                if leaving and ending.state == STOPPED and not self.stopping:
-                    return Ending(CRASHED, f"{leaving[0]} is shutting down, so the run has saved.")
-                return ending
-        return Ending(FAILED, "Ended at once, without saving. To go on: bash launch.sh resume")
 
-    def show(self, reports: dict[str, dict[str, Any]], status: dict[str, Any]) -> None:
-        self.job.learn_folder(status)
-        nodes = {}
-        for name, report in reports.items():
-            phase = "lost" if report["lost"] else report["status"].get("phase", "starting")
-            nodes[name] = f"{phase} (on {report['facts']['host']})"
-        known = {name: status[name] for name in (*FIGURES, "phase", "output_dir") if status.get(name) is not None}
-        self.publish(**known, nodes=nodes)
+            # The attempt is over. Give the processes time to exit by themselves, and a finished run all that it needs.
+            grace_seconds = timeout if outcome.state == FINISHED else EXIT_GRACE_SECONDS
+            if all(report.is_done for report in reports) or now > last_running_at + grace_seconds:
+                shutting_down = [report.name for report in reports if report.shutting_down]
+                if shutting_down and outcome.state == STOPPED and not self.should_stop():
+                    # The user did not ask for this stop, so the run restarts when the node is back.
+                    return Outcome(CRASHED, f"{shutting_down[0]} is shutting down, so the run has saved.")
+                return outcome
+        return Outcome(FAILED, "Ended at once, without saving. To continue: bash launch.sh resume")
 
-    def dismiss(self, ending: Ending) -> None:
-        """Each node closes its link once its last process is gone. One that cannot hear us does so by itself."""
-        for peer in self.cluster.everyone():
-            peer.link.send(end=ending)
-        while any("facts" in peer.news and not peer.link.lost for peer in self.cluster.everyone()):
-            self.tick()
-        self.cluster.hang_up()
-        signal_all(marked(self.job.folder), signal.SIGKILL)  # in case this machine's node was itself killed
+    def record_progress(self, reports: list[NodeReport]) -> None:
+        """Copy node 0's step, loss and speed, and each node's phase, to state.json."""
+        status = reports[0].status
+        self.job.record_output_dir(status)
+        progress = {key: value for key, value in status.items() if key in COPIED_STATUS_KEYS and value is not None}
+        changes = cast(JobState, progress)
+        changes["nodes"] = {}
+        for report in reports:
+            phase = "lost" if report.lost_reason else report.phase
+            changes["nodes"][report.name] = f"{phase} (on {report.host})"
+        self.update_state(changes)
+
+    def end_attempt(self, outcome: Outcome) -> None:
+        """Have every agent kill its ranks. An agent that cannot hear this does so when its connection times out."""
+        for agent in self.cluster.all_agents():
+            agent.connection.send({"end": [outcome.state, outcome.message]})
+        # An agent closes its connection once its last process is gone.
+        while any(agent.is_ready for agent in self.cluster.all_agents()):
+            self.heartbeat()
+        self.cluster.disconnect()
+        signal_all(find_job_processes(self.job.folder), signal.SIGKILL)  # in case this machine's agent was killed
+
+
+def restart_backoff(attempts_without_progress: int) -> float:
+    """The seconds to wait before a restart. They double from the second attempt in a row that made no progress."""
+    return timeouts.RETRY.seconds() * 2 ** max(0, attempts_without_progress - 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""One node's side of one attempt, which lasts as long as its link.
+"""The agent on each node. It starts the node's ranks, reports on them to the leader, and kills them at the end.
 
-The supervisor sends `work` and gets `facts`, then sends `plan` and gets reports, perhaps sends `stop`, and sends `end`.
+An agent serves one attempt. If it loses its connection to the leader, it kills its ranks, so none is left holding a
+GPU. The leader runs this module as a child process, locally or over ssh. A follower runs NodeAgent in its own process.
 """
 
 import os
@@ -13,124 +14,183 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from zeroloop.checkpointing.atomic import read_json, write_text
 from zeroloop.run.status import RUNNING
+from zeroloop.tools.launch.connection import HEARTBEAT_SECONDS, READ_BYTES, ConnectionToLeader
 from zeroloop.tools.launch.gpus import visible_gpus
-from zeroloop.tools.launch.connection import TICK, Link
-from zeroloop.tools.launch.processes import is_alive, marked, signal_all, start_ranks
-from zeroloop.tools.launch.environment import hide_secrets
+from zeroloop.tools.launch.outcome import Outcome
+from zeroloop.tools.launch.processes import find_job_processes, is_alive, signal_all
+from zeroloop.tools.launch.protocol import AgentMessage, LaunchPlan, LeaderMessage, NodeFacts, RunStatus, Work
+from zeroloop.tools.launch.ranks import start_ranks
+from zeroloop.tools.launch.redaction import redact
 
-UNKILLABLE_SECONDS = 120  # a process can be stuck in the GPU's driver for good
+KILL_TIMEOUT_SECONDS = 120  # a process that is stuck in the GPU driver may never die
+MAX_OUTPUT_BYTES = 2**22  # for one heartbeat, so that a flood of output cannot hold up the next
+
+# Gets the agent's report and the leader's latest messages. Returns what to add to the report.
+HeartbeatHook = Callable[[AgentMessage, list[LeaderMessage]], AgentMessage]
 
 
-class Node:
-    def __init__(self, link: Link, work: dict[str, Any] | None = None) -> None:
-        """A node that was started by hand brings its own work, and takes no command or variable from the network."""
-        self.link, self.work = link, work or {}
+class NodeAgent:
+    def __init__(self, connection: ConnectionToLeader, work: Work | None = None) -> None:
+        """A follower passes its own `work`, so that it never takes a command or a variable from the network."""
+        self.connection = connection
+        self.work: Work = work or {}
+        self.output = OutputPipe()
         self.processes: list[subprocess.Popen[bytes]] = []
-        self.status_file: Path | None = None
-        self.stop = self.signalled = False
-        self.output, self.ranks_output = os.pipe()
-        self.unfinished_line = b""
-        os.set_blocking(self.output, False)
-
-    def serve(self, each_tick: Callable[[dict[str, Any], list[dict[str, Any]]], dict[str, Any]]) -> list[str]:
-        """Return how the attempt ended, or nothing if the link was lost. `each_tick` may add to a report."""
-        ending: list[str] = []
-        try:
-            while not ending and not self.link.lost:
-                orders = self.link.receive()
-                for order in orders:
-                    self.obey(order)
-                    ending = order.get("end", ending)
-                report = self.report()
-                self.link.send(**report, **each_tick(report, orders))
-                time.sleep(TICK)
-        finally:
-            if self.status_file:
-                self.kill(self.status_file)
-                self.link.send(**self.report())
-                self.status_file.unlink(missing_ok=True)
-            for process in self.processes:
-                process.poll()
-            os.close(self.output)
-            os.close(self.ranks_output)
-            self.link.hang_up()
-        return ending
-
-    def obey(self, order: dict[str, Any]) -> None:
-        if "work" in order:
-            self.work = self.work or order["work"]
-            os.environ.update(self.work.get("variables", {}))
-            self.link.send(facts=self.facts())
-        if "plan" in order:
-            self.start(order["plan"])
-        self.stop = self.stop or order.get("stop", False)
-
-    def facts(self) -> dict[str, Any]:
-        # What a killed supervisor left behind would hold the GPUs, the port and the run's folder.
-        self.kill(self.folder)
-        port = None
-        if self.work["node"] == 0:
-            with suppress(OSError), socket.create_server(("", self.work["port"])) as probe:
-                port = probe.getsockname()[1]
-        route = os.environ.get("SSH_CONNECTION", "").split()[::2]  # the addresses of the caller, and of this node
-        told = {name: self.work[name] for name in ("node", "nodes", "slots")}
-        return told | {"host": socket.gethostname(), "gpus": len(visible_gpus()), "port": port, "route": route}
+        self.status_file: Path | None = None  # None until the ranks are started
+        self.stop_requested = False
+        self.sigterm_sent = False
 
     @property
     def folder(self) -> Path:
+        """This node's part of the job's folder. Nodes may share a disk."""
         return Path(self.work["folder"], f"node-{self.work['node']}")
 
-    def start(self, plan: dict[str, Any]) -> None:
-        self.status_file = self.folder / f"{uuid.uuid4().hex}.json"
-        script = [str(Path(self.work["root"], "train.py")), *self.work["arguments"]]
-        if self.work["recipe"] is not None:
-            write_text(self.folder / "recipe.yaml", self.work["recipe"], durable=False)
-            script.insert(1, str(self.folder / "recipe.yaml"))
-        self.processes = start_ranks(script, plan, self.status_file, self.ranks_output)
+    def serve(self, on_heartbeat: HeartbeatHook) -> Outcome | None:
+        """Run one attempt. Returns the outcome that the leader announced, or None if the connection was lost."""
+        outcome = None
+        try:
+            while outcome is None and not self.connection.lost:
+                messages = self.connection.receive()
+                for message in messages:
+                    self.handle(message)
+                    if "end" in message:
+                        outcome = Outcome(*message["end"])
+                report = self.poll_ranks()
+                self.connection.send(report | on_heartbeat(report, messages))
+                time.sleep(HEARTBEAT_SECONDS)
+        finally:
+            self.shut_down()
+        return outcome
 
-    def report(self) -> dict[str, Any]:
+    def handle(self, message: LeaderMessage) -> None:
+        if "work" in message:
+            if not self.work:
+                self.work = message["work"]
+            os.environ.update(self.work.get("variables", {}))
+            # Ranks that a killed supervisor left behind would hold the GPUs, the port and the run folder's lock.
+            self.kill_processes(self.folder)
+            self.connection.send({"facts": self.gather_facts()})
+        if "plan" in message:
+            self.start(message["plan"])
+        if message.get("stop"):
+            self.stop_requested = True
+
+    def gather_facts(self) -> NodeFacts:
+        master_port = None
+        if self.work["node"] == 0:
+            with suppress(OSError), socket.create_server(("", self.work["port"])) as probe:
+                master_port = probe.getsockname()[1]
+        # SSH_CONNECTION is "client_address client_port server_address server_port".
+        ssh_addresses = os.environ.get("SSH_CONNECTION", "").split()[::2]
+        return NodeFacts(
+            node=self.work["node"],
+            nodes=self.work["nodes"],
+            slots=self.work["slots"],
+            host=socket.gethostname(),
+            gpus=len(visible_gpus()),
+            port=master_port,
+            route=ssh_addresses,
+        )
+
+    def start(self, plan: LaunchPlan) -> None:
+        self.status_file = self.folder / f"{uuid.uuid4().hex}.json"
+        script = [str(Path(self.work["root"], "train.py"))]
+        if self.work["recipe"] is not None:
+            recipe_file = self.folder / "recipe.yaml"
+            write_text(recipe_file, self.work["recipe"], durable=False)
+            script.append(str(recipe_file))
+        script += self.work["arguments"]
+        self.processes = start_ranks(script, plan, self.status_file, self.output.write_fd)
+
+    def poll_ranks(self) -> AgentMessage:
+        """Report on the ranks, and pass a pending stop request on to them. Empty until they are started."""
         if not self.status_file:
             return {}
-        # In this order, so that a process that has ended is never seen without its last status and its last words.
+        # Exit statuses are read first, so that a process that has exited is reported with its last status and output.
         exits = [process.poll() for process in self.processes]
-        status = read_json(self.status_file) or {}
+        status = cast(RunStatus, read_json(self.status_file) or {})
         if status:
-            status["message"] = hide_secrets(status["message"])
-        if self.stop and not self.signalled and status.get("phase") not in (None, "starting", "ended"):
-            signal_all({each for each in marked(self.status_file) if each.pid in status["pids"]}, signal.SIGTERM)
-            self.signalled = True
-        vanished = status.get("state") == RUNNING and not all(map(is_alive, status["pids"]))
-        return {"exits": exits, "status": status, "vanished": vanished, "output": self.read_lines(None not in exits)}
+            status["message"] = redact(status["message"])
 
-    def read_lines(self, all_of_it: bool) -> str:
-        """Whole lines only, so that no secret slips through in two halves."""
-        text = self.unfinished_line
-        with suppress(BlockingIOError):
-            while len(text) < len(self.unfinished_line) + 2**22:
-                text += os.read(self.output, 2**16)
-        cut = len(text) if all_of_it else max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-        self.unfinished_line = text[cut:]
-        return hide_secrets(text[:cut].decode(errors="replace")) if cut else ""
+        # In the starting phase, SIGTERM would kill a rank instead of making it save.
+        can_save = status.get("phase") not in (None, "starting", "ended")
+        if self.stop_requested and can_save and not self.sigterm_sent:
+            ranks = {process for process in find_job_processes(self.status_file) if process.pid in status["pids"]}
+            signal_all(ranks, signal.SIGTERM)
+            self.sigterm_sent = True
 
-    def kill(self, status: Path) -> None:
-        deadline = time.monotonic() + UNKILLABLE_SECONDS
-        while (left := marked(status)) and time.monotonic() < deadline:
-            signal_all(left, signal.SIGKILL)
-            self.link.send()
-            time.sleep(TICK)
+        vanished = status.get("state") == RUNNING and not all(is_alive(pid) for pid in status["pids"])
+        output = self.output.read(include_partial_line=None not in exits)
+        return {"exits": exits, "status": status, "vanished": vanished, "output": output}
+
+    def kill_processes(self, scope: Path) -> None:
+        """Send SIGKILL until every process in `scope` is gone, while keeping up the heartbeat."""
+        deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
+        while time.monotonic() < deadline:
+            survivors = find_job_processes(scope)
+            if not survivors:
+                return
+            signal_all(survivors, signal.SIGKILL)
+            self.connection.send({})
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def shut_down(self) -> None:
+        if self.status_file:
+            self.kill_processes(self.status_file)
+            self.connection.send(self.poll_ranks())  # the last of their output
+            self.status_file.unlink(missing_ok=True)
+        for process in self.processes:
+            process.poll()  # reaps it
+        self.output.close()
+        self.connection.close()
+
+
+class OutputPipe:
+    """The pipe that all of a node's ranks print to."""
+
+    def __init__(self) -> None:
+        self.read_fd, self.write_fd = os.pipe()
+        os.set_blocking(self.read_fd, False)
+        self.partial_line = b""
+
+    def read(self, include_partial_line: bool) -> str:
+        """The new output, with secrets masked. A partial line is held back, since half a secret would not be masked."""
+        pending = self.partial_line
+        max_length = len(pending) + MAX_OUTPUT_BYTES
+        with suppress(BlockingIOError):  # the pipe is empty
+            while len(pending) < max_length:
+                pending += os.read(self.read_fd, READ_BYTES)
+
+        end = len(pending)
+        if not include_partial_line:
+            end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1  # a progress bar ends its lines with \r
+        self.partial_line = pending[end:]
+        if end == 0:
+            return ""
+        return redact(pending[:end].decode(errors="replace"))
+
+    def close(self) -> None:
+        os.close(self.read_fd)
+        os.close(self.write_fd)
 
 
 def main() -> None:
-    """Serve a supervisor on standard input and output."""
-    notice: dict[str, Any] = {}
-    node = Node(Link(sys.stdin.fileno(), sys.stdout.fileno(), lambda: None))
-    signal.signal(signal.SIGTERM, lambda *_: notice.update(shutting_down=True))
-    signal.signal(signal.SIGHUP, lambda *_: None)
-    node.serve(lambda *_: notice)
+    """Serve a leader on standard input and output."""
+    connection = ConnectionToLeader(sys.stdin.fileno(), sys.stdout.fileno(), close=lambda: None)
+    agent = NodeAgent(connection)
+    shutdown_notice: AgentMessage = {}
+
+    def on_sigterm(*_: object) -> None:
+        # The node is shutting down. Stay alive and tell the leader, so that the run saves first.
+        shutdown_notice["shutting_down"] = True
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    signal.signal(signal.SIGHUP, lambda *_: None)  # if ssh hangs up, the ranks still have to be killed
+    agent.serve(on_heartbeat=lambda *_: shutdown_notice)
 
 
 if __name__ == "__main__":

@@ -1,67 +1,125 @@
-"""From what the nodes report to how an attempt has ended."""
+"""Decides from the nodes' reports whether an attempt has ended, and how."""
 
 import signal
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from zeroloop.run.status import EXIT_STATUS, FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOPPED
-from zeroloop.tools.launch import environment as variables
+from zeroloop.tools.launch import timeouts
+from zeroloop.tools.launch.protocol import RunStatus
 
-CRASHED, HUNG, FAILED = "crashed", "hung", "failed"  # the first two are tried again
-STEPS_IN_A_HANG = 10
-SLOW_PHASE = 12  # a download, a save, an evaluation or a first step may take this many times the limit of a step
+# The supervisor's own states, besides those that a run reports.
+CRASHED = "crashed"  # will be restarted
+HUNG = "hung"  # will be restarted
+FAILED = "failed"  # will not
+
+HANG_STEPS = 10  # no progress for this many steps' time is a hang
+SLOW_PHASE_FACTOR = 12  # a download, a save, an evaluation or the first step gets this many times a step's timeout
+
+# What train.py's exit status means if it exits before writing any status: an exception such as a SyntaxError, or a
+# user's mistake.
+STARTUP_FAILURES = {1: FAILED, 2: REFUSED}
 
 
-class Ending(NamedTuple):
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended."""
+
     state: str
     message: str = ""
 
     @property
-    def is_final(self) -> bool:
-        return self.state not in (CRASHED, HUNG)
+    def should_restart(self) -> bool:
+        return self.state in (CRASHED, HUNG)
 
     @property
     def exit_status(self) -> int:
         return EXIT_STATUS.get(self.state, 1)
 
-    def without_saving(self) -> "Ending":
-        return Ending(FAILED, f"{self.message} The run has stopped without saving.")
+    def stopped_without_saving(self) -> "Outcome":
+        """What a crash or a hang becomes if the user has asked to stop, so that there will be no restart."""
+        return Outcome(FAILED, f"{self.message} The run has stopped without saving.")
 
 
-NOTHING_TO_SAVE = Ending(STOPPED, "Stopped before training began, so there was nothing to save.")
+STOPPED_BEFORE_TRAINING = Outcome(STOPPED, "Stopped before training began, so there was nothing to save.")
 
 
-def hang_limit(status: dict[str, Any]) -> float:
-    """How long a run may stand still in this status."""
-    step = status.get("seconds_per_step") or 0
-    limit = max(variables.seconds(variables.HANG), STEPS_IN_A_HANG * step)
-    stepping = step and status["phase"] == "training" and status["step"] != status["total_steps"]
-    return limit if stepping else SLOW_PHASE * limit
+@dataclass
+class NodeReport:
+    """The latest that the leader knows about one node. See AgentMessage for the fields that come from there."""
+
+    name: str
+    host: str
+    status: RunStatus
+    exit_statuses: list[int | None]
+    rank_vanished: bool
+    shutting_down: bool
+    lost_reason: str | None  # None while the node is connected
+
+    @property
+    def phase(self) -> str:
+        return self.status.get("phase", "starting")
+
+    @property
+    def is_done(self) -> bool:
+        """Whether no more output will come from it."""
+        return bool(self.lost_reason) or None not in self.exit_statuses
+
+    @property
+    def nonzero_exit_statuses(self) -> list[int]:
+        return [exit_status for exit_status in self.exit_statuses if exit_status]
 
 
-def judge(reports: dict[str, dict[str, Any]], has_worked: bool) -> Ending | None:
-    """None while the run goes on. The status counts for more than exit statuses, which launchers lose."""
-    statuses = [report["status"] for report in reports.values()]
+def hang_timeout(status: RunStatus) -> float:
+    """For how many seconds a run with this status may make no progress."""
+    seconds_per_step = status.get("seconds_per_step") or 0
+    timeout = max(timeouts.HANG.seconds(), HANG_STEPS * seconds_per_step)
+    in_ordinary_step = seconds_per_step and status["phase"] == "training" and status["step"] != status["total_steps"]
+    if in_ordinary_step:
+        return timeout
+    return SLOW_PHASE_FACTOR * timeout
+
+
+def decide_outcome(reports: list[NodeReport], has_started_before: bool) -> Outcome | None:
+    """Returns None while the run goes on. `has_started_before` says that train.py is known to load.
+
+    The run's own status is trusted over exit statuses, which launchers do not always pass on.
+    """
+    statuses = [report.status for report in reports]
     for status in statuses:
         if status.get("state") in (REFUSED, OUT_OF_MEMORY):
-            return Ending(status["state"], status["message"])
+            return Outcome(status["state"], status["message"])
     for state in (FINISHED, STOPPED):
         if all(status.get("state") == state for status in statuses):
-            return Ending(state, statuses[0]["message"])
-    if all(set(report["exits"]) == {0} for report in reports.values()) and not any(statuses):
-        return Ending(FINISHED)  # --help or a preview, which are no run
+            return Outcome(state, statuses[0]["message"])
+    all_exited_cleanly = all(set(report.exit_statuses) == {0} for report in reports)
+    if all_exited_cleanly and not any(statuses):
+        return Outcome(FINISHED)  # --help or a preview, which write no status
 
-    causes = []
-    for name, report in reports.items():
-        status, exits = report["status"], [each for each in report["exits"] if each]
-        if report["lost"]:
-            return Ending(CRASHED, f"The link to {name} was lost ({report['lost']}).")
-        if exits and not status and not has_worked and exits[0] in (1, 2):  # such as a SyntaxError
-            return Ending(FAILED if exits[0] == 1 else REFUSED, f"train.py did not start on {name}: see above.")
-        stuck_in_dying = (status.get("state"), status.get("phase")) == (RUNNING, "ended")
-        if exits or report.get("vanished") or stuck_in_dying:
-            killed = next((-each for each in exits if each < 0), None)
-            cause = f"was ended by signal {killed}" if killed else "died"
-            cause += " (the kernel does that when memory runs out)" if killed == signal.SIGKILL else ""
-            said = f": {status['message'].splitlines()[0].rstrip('.')}" if status.get("message") else ""
-            causes.append(f"A rank on {name} {cause}{said}.")
-    return Ending(CRASHED, " ".join(causes)) if causes else None
+    crashes = []
+    for report in reports:
+        if report.lost_reason:
+            return Outcome(CRASHED, f"The link to {report.name} was lost ({report.lost_reason}).")
+        failures = report.nonzero_exit_statuses
+        never_started = not report.status and not has_started_before
+        if never_started and failures and failures[0] in STARTUP_FAILURES:
+            return Outcome(STARTUP_FAILURES[failures[0]], f"train.py did not start on {report.name}: see above.")
+        # A rank writes this pair when it dies of an exception. Its process may then hang instead of exiting.
+        raised_exception = report.status.get("state") == RUNNING and report.phase == "ended"
+        if failures or report.rank_vanished or raised_exception:
+            crashes.append(describe_crash(report))
+    if crashes:
+        return Outcome(CRASHED, " ".join(crashes))
+    return None
+
+
+def describe_crash(report: NodeReport) -> str:
+    signals = [-exit_status for exit_status in report.nonzero_exit_statuses if exit_status < 0]
+    cause = "died"
+    if signals:
+        cause = f"was ended by signal {signals[0]}"
+        if signals[0] == signal.SIGKILL:
+            cause += " (the kernel does that when memory runs out)"
+    if report.status.get("message"):
+        first_line = report.status["message"].splitlines()[0]
+        cause += f": {first_line.rstrip('.')}"
+    return f"A rank on {report.name} {cause}."

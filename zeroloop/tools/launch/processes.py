@@ -1,66 +1,28 @@
-"""A node's ranks: starting them, and finding all that they leave behind without going by any name."""
+"""Finds and signals a job's processes.
 
-import base64
-import json
-import os
-import signal
-import subprocess
-import sys
+They are recognised by ZEROLOOP_STATUS in their environment, never by name. A rank keeps that variable when its parents
+die, and no other job has the same value. So orphans are found, and other jobs are safe.
+"""
+
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from zeroloop.tools.launch.gpus import visible_gpus
+STATUS_VARIABLE = "ZEROLOOP_STATUS"  # its value is <job folder>/node-<node rank>/<attempt>.json
 
 
-def start_ranks(script: list[str], plan: dict[str, Any], status: Path, output: int) -> list[subprocess.Popen[bytes]]:
-    node, slots = plan["node"], plan["slots"]
-    shared = os.environ | {"ZEROLOOP_STATUS": str(status), "MASTER_ADDR": plan["address"], "MASTER_PORT": plan["port"]}
-    shared["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    if slots[node] > 1:
-        shared.setdefault("OMP_NUM_THREADS", str(max(1, (psutil.cpu_count(logical=False) or 1) // slots[node])))
+def find_job_processes(scope: Path) -> list[psutil.Process]:
+    """The live ranks on this machine, and their descendants.
 
-    def start(command: list[str], **variables: int) -> subprocess.Popen[bytes]:
-        own = shared | {name: str(value) for name, value in variables.items()}
-        python = [sys.executable, "-u", *command]
-        return subprocess.Popen(python, env=own, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-
-    if not plan["hostfile"]:
-        sizes = {"WORLD_SIZE": sum(slots), "LOCAL_SIZE": slots[node], "LOCAL_WORLD_SIZE": slots[node]}
-        return [start(script, RANK=sum(slots[:node]) + each, LOCAL_RANK=each, **sizes) for each in range(slots[node])]
-
-    # This is what `deepspeed --hostfile` runs on each node, but no shell stands between it and the arguments.
-    world: dict[int, list[Any]] = {index: list(range(count)) for index, count in enumerate(slots)}
-    world[node] = visible_gpus()[: slots[node]] or world[node]
-    options = {"node_rank": node, "master_addr": plan["address"], "master_port": plan["port"], "log_level": "error"}
-    options["world_info"] = base64.urlsafe_b64encode(json.dumps(world).encode()).decode()
-    return [start(["-m", __name__, *(f"--{name}={value}" for name, value in options.items()), *script])]
-
-
-def launch_without_killing_on_sigterm() -> None:
-    """DeepSpeed's launcher answers SIGTERM by killing each rank after 30 s, even in the middle of its save.
-
-    Slurm and a shutdown signal every process, so it must not listen.
-    """
-    signal.signal(signal.SIGTERM, lambda *_: None)  # not SIG_IGN, which the ranks would inherit
-    from deepspeed.launcher import launch
-
-    signal.signal = lambda *_: None
-    launch.main()
-
-
-def marked(status: Path) -> list[psutil.Process]:
-    """The live processes whose ZEROLOOP_STATUS is this file or lies in this folder, and their descendants.
-
-    The variable stays with a rank whose parents have died, and no other job has it.
+    `scope` is a job's folder, one node's folder in it, or one attempt's status file.
     """
     found = []
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if Path(process.environ().get("ZEROLOOP_STATUS", "")).is_relative_to(status):
+        with suppress(psutil.Error):  # it has exited, or belongs to another user
+            status_file = Path(process.environ().get(STATUS_VARIABLE, ""))
+            if status_file.is_relative_to(scope):
                 found += [process, *process.children(recursive=True)]
     return [process for process in found if is_alive(process.pid)]
 
@@ -72,11 +34,7 @@ def is_alive(pid: int) -> bool:
         return False
 
 
-def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
+def signal_all(processes: Iterable[psutil.Process], signum: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
-            process.send_signal(number)
-
-
-if __name__ == "__main__":
-    launch_without_killing_on_sigterm()
+            process.send_signal(signum)
