@@ -1,7 +1,8 @@
 """The DeepSpeed config, the model and the optimizer: choose a ZeRO stage, load, quantize, add LoRA, freeze.
 
 What you freeze here with `requires_grad_(False)` stays frozen, and optimizer groups that you choose by parameter name
-are kept, whichever fast paths are on. `zeroloop export` calls a run's own `load_tokenizer` and `add_adapters`.
+are kept, whichever fast paths are on. Freezing later, in mid-run, needs --reference_mode.
+`zeroloop export` calls a run's own copies of `load_tokenizer` and `add_adapters`.
 """
 
 import re
@@ -36,7 +37,8 @@ def choose_ds_config_file(
         return Path(settings.deepspeed)
     # In this order: zero1, zero2, zero3, zero2_offload, zero3_offload. Each saves memory at some cost in speed.
     candidates = stages.ds_config_files(DS_CONFIGS)
-    # A file fits if the estimated peak memory, with the longest row and all layers recomputed, is within the budget.
+    # A file fits if the estimated peak memory, with the longest row and any recomputation, is within the
+    # budget: the bytes that are free on the smallest GPU. All ranks have the same numbers, and so choose alike.
     longest_row = int(dataset.lengths.max())
     problem = stages.FitProblem.on_device(model_config, settings, longest_row, dist.world_size, dist.device, budget)
     file = stages.first_that_fits(candidates, problem)
@@ -163,14 +165,14 @@ def build_optimizer(model: HFModel, settings: Settings) -> torch.optim.Optimizer
     The loop sets the learning rate. A group may carry an `lr_scale` to multiply it by.
     """
     # An optimizer in the DeepSpeed config is "Adam" or "AdamW". As in DeepSpeed, it decays every parameter.
-    ds_optimizer = settings.sections.get("optimizer")
-    decay_vectors = bool(ds_optimizer and settings.weight_decay)
+    ds_optimizer_name = settings.sections.get("optimizer")
+    decay_biases_and_norms = bool(ds_optimizer_name and settings.weight_decay)
     decayed = []
     not_decayed = []
     for _name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
-        if len(full_shape(parameter)) > 1 or decay_vectors:  # under ZeRO-3, `parameter.shape` is empty
+        if len(full_shape(parameter)) > 1 or decay_biases_and_norms:  # under ZeRO-3, `parameter.shape` is empty
             decayed.append(parameter)
         else:
             not_decayed.append(parameter)
@@ -178,7 +180,7 @@ def build_optimizer(model: HFModel, settings: Settings) -> torch.optim.Optimizer
         {"params": decayed, "weight_decay": settings.weight_decay},
         {"params": not_decayed, "weight_decay": 0.0},
     ]
-    optimizer_class = torch.optim.Adam if ds_optimizer == "Adam" else torch.optim.AdamW
+    optimizer_class = torch.optim.Adam if ds_optimizer_name == "Adam" else torch.optim.AdamW
     return optimizer_class(
         [group for group in groups if group["params"]],
         betas=(settings.adam_beta1, settings.adam_beta2),

@@ -7,6 +7,10 @@
     bash launch.sh start recipe.yaml                  the same, restarted after a crash
 
 The same command resumes a run that was stopped, on any number of GPUs.
+
+--fast_paths false runs the model's own layers and DeepSpeed's own optimizer step; sequences are still packed.
+--reference_mode replaces nothing at all, so that hooks, `safe_get_full_grad` and freezing mid-run work.
+
 Read this file first, then model_setup.py, data.py and checkpoint.py. examples/edits/ shows how to change them.
 """
 
@@ -88,18 +92,20 @@ def init_distributed(dist: DistContext) -> None:
     )
     dist.create_host_group()  # gloo, for stop flags, errors and metrics, so that sharing them never waits for the GPU
 
-    startup.skip_shared_memory_op()
-    startup.silence_memory_reports()
+    # `startup` has three small patches to DeepSpeed. docs/deepspeed.md lists every patch.
+    startup.skip_shared_memory_op()  # on a CPU, it would spend a minute compiling an optional op
+    startup.silence_memory_reports()  # its optimizers would print debugging reports
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)  # it adopts the group above
-    startup.pass_device_to_barriers(dist.device)
+    startup.pass_device_to_barriers(dist.device)  # on a single GPU, NCCL would warn at every barrier
 
 
 def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
+    # `raise_on_all_ranks(f, ...)` returns f(...). If that raises a UserError on any rank, all ranks raise it.
     dist.raise_on_all_ranks(check_before_loading, settings, dist.rank)
-    # On each node one rank goes first, so that the others find its downloads and its token cache.
+    # `local_rank0_first` does the same, but one rank per node goes first, to download and to fill the token cache.
     model_config = dist.local_rank0_first(model_setup.load_config, settings)
     tokenizer = dist.local_rank0_first(model_setup.load_tokenizer, settings)
-    settings = settings.with_values(
+    settings = settings.with_values(  # a copy, with the values that depend on the model and the machine
         cutoff_len=checks.choose_cutoff_len(settings, model_config, tokenizer),
         precision=choose_common_precision(settings.precision, dist),
         fast_paths=settings.fast_paths and not settings.reference_mode and has_fast_package(),
@@ -142,7 +148,8 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
     for step, micro_batches, global_target_tokens in run.timed(steps, engine):
         set_learning_rate(optimizer, step, run)
         loss = train_step(engine, step, micro_batches, global_target_tokens, run)
-        run.log(step, loss, engine, micro_batches)  # add metrics as keywords; like the loss, they are summed over ranks
+        # Add metrics as keywords. Like the loss they are summed over ranks, so pass this rank's share and not a mean.
+        run.log(step, loss, engine, micro_batches)
 
         actions = run.step_actions(step)  # the same on all ranks, whichever of them saw a signal or the clock
         if actions.evaluate and eval_dataset:
@@ -152,7 +159,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
         if actions.stop:
             return
 
-    checkpoint.save_final(engine, run, tokenizer)
+    checkpoint.save_final(engine, run, tokenizer)  # the last weights, or the best under load_best_model_at_end
     if settings.show_answers and dist.rank == 0:
         show_answers(settings, run.folder.path, tokenizer, eval_dataset)
 
@@ -165,12 +172,16 @@ def build_engine(
     has_images: bool,
     total_tokens: int,
 ) -> DeepSpeedEngine:
-    """`deepspeed.initialize`, with the fast paths around it. They change speed and rounding, and can be deleted."""
+    """`deepspeed.initialize`, with the fast paths around it.
+
+    They change only speed and rounding. You can delete both `if settings.fast_paths` blocks, and zeroloop/fast/.
+    """
     if settings.fast_paths:
         from zeroloop import fast
 
-        # Replaces the decoder's layers by fused ones with hand-written backward passes and Triton kernels, and the
-        # optimizer's hundreds of parameters by a few flat ones. The model's own parameters become views of those.
+        # Replaces the decoder's layers by fused ones, unless you have hooked or edited them. They have hand-written
+        # backward passes and, in a run of enough tokens to repay the warm-up, Triton kernels and CUDA graphs.
+        # It also replaces the layers' parameters in the optimizer by a few flat ones, of which they become views.
         fast.fuse_layers(model, optimizer, total_tokens)
     if not model.sharded and not settings.reference_mode:
         split_large_groups(optimizer)  # ZeRO 1 and 2 copy a whole group at a time, so this lowers the peak memory
@@ -202,8 +213,8 @@ def train_step(
         # `batch.weight` is 1, or 0 for filler: ZeRO needs every rank to run equally many micro-batches.
         micro_loss = batch.weight * summed_loss(engine(batch), batch) / global_target_tokens
         # The step's loss is the sum of all ranks' micro-losses, but DeepSpeed averages gradients over the ranks.
-        # Multiplying by the world size turns that mean back into a sum. scale_wrt_gas=False stops DeepSpeed from
-        # also dividing by gradient_accumulation_steps.
+        # Multiplying by the world size turns that mean back into a sum. The loss is fully normalized then, so
+        # scale_wrt_gas=False keeps DeepSpeed from dividing it by gradient_accumulation_steps, whatever that is set to.
         engine.backward(micro_loss * run.dist.world_size, scale_wrt_gas=False)
         loss += micro_loss.detach()
 
@@ -213,6 +224,8 @@ def train_step(
 
 def summed_loss(output: LogProbOutput, batch: Batch) -> Tensor:
     """The micro-batch's loss, summed over its targets. Safe to edit: it runs outside the CUDA graphs, at every step."""
+    # log_probs has an entry for each target. router_loss is 0 for a dense model. For a mixture of experts it is the
+    # balancing loss times its coefficient, also summed over the targets.
     return -output.log_probs.sum() + output.router_loss
 
 
@@ -262,9 +275,9 @@ def reseed(*key: int) -> None:
 def dry_run_steps(
     engine: DeepSpeedEngine, dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan
 ) -> Iterator[data.Step]:
-    """The heaviest step, which the loop then saves; a load; and that step again, now beside the optimizer's state."""
+    """Run the heaviest step, load its checkpoint, and run it again, now with Adam's state allocated."""
     step = next(data.steps(dataset, run, plan, start_step=data.heaviest_step(dataset, run) - 1))
-    yield step
+    yield step  # in a dry run, `run.step_actions` asks for a save after this step, and for a stop after the next
     checkpoint.load(engine, run)
     yield step
 

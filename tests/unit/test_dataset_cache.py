@@ -136,7 +136,8 @@ def test_a_source_column_reaches_the_batch_though_only_some_of_its_values_are_fr
 
 
 def test_a_row_can_hold_two_sequences(tmp_path, path, edited_data):
-    pair = "    return [sequence, label(recognise(record, settings, answer='wrong'), encoder, settings)]"
+    wrong = "parse_example(record, settings, answer='wrong')"
+    pair = f"    return [sequence, tokenize_and_mask({wrong}, chat_tokenizer, settings)]"
     tokenizer = byte_tokenizer()
     dataset, _ = edited_data(pair).load(settings_for(tmp_path, path), tokenizer)
     assert [marked(sequence, tokenizer) for sequence in dataset[2]] == [chat("q2", "aaa"), chat("q2", "w")]

@@ -12,7 +12,7 @@ from zeroloop.config import Settings, UserError
 from zeroloop.config.project import SHIPPED_PROJECT
 from zeroloop.config.units import GIB
 from zeroloop.tools import project
-from zeroloop.tools.launch.layout import NETWORK_CURE
+from zeroloop.tools.launch.layout import NETWORK_FIX
 
 TORCH_CURE = "Install a CUDA build of torch for this GPU, in this Python; on aarch64, use NVIDIA's PyTorch image."
 INSTALL_CURE = "In zeroloop's checkout, with this Python, run: pip install -c constraints.txt ."
@@ -127,7 +127,7 @@ def check_work() -> bool:
     checks = [
         ("matrix product", work.multiply, TORCH_CURE),
         ("attention", work.attend, TORCH_CURE),
-        ("rendezvous", work.connect, NETWORK_CURE),
+        ("rendezvous", work.connect, NETWORK_FIX),
         *[("all-reduce", work.reduce, NCCL_CURE)] * (os.environ["WORLD_SIZE"] != "1"),
         ("engine step", work.step, INSTALL_CURE),
     ]
