@@ -7,8 +7,13 @@ A checkpoint-N folder holds:
     manifest.json                each file's checksum, where each parameter lies in the shards, which run this is,
                                  and where its log stands
 
-It holds no base weights that are frozen, and no scheduler, data position or random state: those follow from the base
-model and the step's number. Every rank calls `save`, `load` and `save_final`.
+`run.state` is a dict for values of your own that must survive a resume. Rank 0's is saved, and restored on all ranks.
+
+A checkpoint holds no frozen base weights, 16-bit working weights, tokenizer, scheduler, data position or random state.
+Those follow from the base model, the master weights and the step's number. `zeroloop export` turns it into a folder
+that `from_pretrained` opens.
+
+Every rank calls `save`, `load` and `save_final`.
 """
 
 from pathlib import Path
@@ -56,7 +61,10 @@ def save(engine: DeepSpeedEngine, run: TrainingRun, step: int) -> None:
 
 
 def load(engine: DeepSpeedEngine, run: TrainingRun) -> Manifest | None:
-    """Load the newest good checkpoint into the engine and `run.state`. Returns its manifest, or None."""
+    """Load the newest good checkpoint into the engine and `run.state`. Returns its manifest, or None.
+
+    Newer checkpoints that are damaged are renamed, and a file that one node has lost is copied from another.
+    """
     shards = shards_of(engine, run)
     checkpoint = find_newest_good(shards, run)
     if checkpoint is None:
@@ -87,10 +95,11 @@ def restore(engine: DeepSpeedEngine, shards: Shards, checkpoint: SavedCheckpoint
 
 def find_newest_good(shards: Shards, run: TrainingRun) -> SavedCheckpoint | None:
     """Returns None if the run has no checkpoint. Raises if it has some and all are damaged."""
+    # `run.source` is the checkpoint that resume_from_checkpoint names, until the run has gone on from it.
     candidates = [SavedCheckpoint(run.source)] if run.source else checkpoints_on_any_node(run.folder)
     faults: dict[SavedCheckpoint, str] = {}
     for candidate in reversed(candidates):
-        # Checks the checksums and that it is this run's. A file that one node has lost is copied from another.
+        # Checks every file's checksum, and that the checkpoint is this run's.
         fault = verify(candidate, shards, run.folder, run.why_not_resume_from)
         if fault:
             faults[candidate] = fault
@@ -128,7 +137,7 @@ def prune(run: TrainingRun) -> None:
 
 def save_final(engine: DeepSpeedEngine, run: TrainingRun, tokenizer: Tokenizer) -> None:
     """Write final/, which plain `from_pretrained` opens, and mark the run as finished."""
-    if run.best and run.best["step"] != run.schedule.total_steps:
+    if run.settings.load_best_model_at_end and run.best and run.best["step"] != run.schedule.total_steps:
         load_best(engine, run, run.best["step"], run.best["loss"])
     if not run.settings.save_nothing:
         shards = shards_of(engine, run)

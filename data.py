@@ -2,9 +2,10 @@
 
 See what it makes of your data with `python train.py recipe.yaml --preview 3`.
 
-To change what is trained, edit `encode` or `tokenize_and_mask`. Any per-token array that they add to a sequence reaches
-the loss as `batch.columns[name]`. A row is one sequence, or several that share a micro-batch, such as a preference
-pair. Editing this file invalidates the token cache.
+A row is one sequence, or several that share a micro-batch, such as a preference pair. A TokenSequence is a dict of
+equally long arrays: `input_ids`, unshifted `labels`, and any columns of your own, which reach the loss as
+`batch.columns[name]`. To change what is trained, edit `encode` or `tokenize_and_mask`. Editing this file invalidates
+the token cache.
 """
 
 import math
@@ -13,7 +14,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,16 +23,16 @@ from zeroloop.dataset.cache import tokenize_dataset
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.collation import Batch, collate
 from zeroloop.dataset.formats import Conversation, parse_example
-from zeroloop.dataset.packing import assign_micro_batches, prefetch, seeded_permutation
+from zeroloop.dataset.packing import assign_micro_batches
+from zeroloop.dataset.prefetch import prefetch
 from zeroloop.dataset.record import Record
 from zeroloop.dataset.report import print_dataset_report
-from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset
+from zeroloop.dataset.shuffle import seeded_permutation
+from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset, TokenSequence
 from zeroloop.distributed.context import DistContext
 from zeroloop.memory.planning import MicroBatchPlan
 from zeroloop.model.loading import Tokenizer
 from zeroloop.run.training_run import TrainingRun
-
-Sequence = dict[str, Any]  # input_ids, unshifted labels and your own columns, all equally long; and any `images`
 
 
 class Step(NamedTuple):
@@ -48,21 +49,21 @@ def load(settings: Settings, tokenizer: Tokenizer) -> tuple[TokenizedDataset, To
     chat_tokenizer = ChatTokenizer(tokenizer, settings)
     train_dataset, eval_dataset = split(tokenize_dataset(encode, chat_tokenizer, settings), settings)
     if settings.eval_dataset:
-        eval_dataset = tokenize_dataset(encode, chat_tokenizer, settings, True)
+        eval_dataset = tokenize_dataset(encode, chat_tokenizer, settings, is_eval=True)
     if eval_dataset:
         eval_dataset.check_images()  # now, since an evaluation runs before its step is saved
     print_dataset_report(train_dataset, eval_dataset)
     return train_dataset, eval_dataset
 
 
-def encode(record: Record, chat_tokenizer: ChatTokenizer, settings: Settings) -> list[Sequence]:
+def encode(record: Record, chat_tokenizer: ChatTokenizer, settings: Settings) -> list[TokenSequence]:
     """The sequences of one row of the source, whose columns are in `record`. It runs once, in worker processes."""
     example = parse_example(record, settings)  # a Conversation, or plain text
     if is_empty(example):
         return record.drop("the text or answer is empty")
     if isinstance(example, str):
         input_ids = chat_tokenizer.tokenize_text(example)
-        sequence: Sequence = {"input_ids": input_ids, "labels": input_ids.copy()}
+        sequence: TokenSequence = {"input_ids": input_ids, "labels": input_ids.copy()}
     else:
         sequence = tokenize_and_mask(example, chat_tokenizer, settings)
 
@@ -78,7 +79,7 @@ def encode(record: Record, chat_tokenizer: ChatTokenizer, settings: Settings) ->
     return [sequence]
 
 
-def tokenize_and_mask(conversation: Conversation, chat_tokenizer: ChatTokenizer, settings: Settings) -> Sequence:
+def tokenize_and_mask(conversation: Conversation, chat_tokenizer: ChatTokenizer, settings: Settings) -> TokenSequence:
     """Each answer is a target, from after the generation prompt through its end-of-turn token."""
     rendered = chat_tokenizer.render(conversation)  # the chat template's text, and where the answers are in it
     input_ids, answers = chat_tokenizer.tokenize(rendered)
@@ -91,7 +92,7 @@ def tokenize_and_mask(conversation: Conversation, chat_tokenizer: ChatTokenizer,
         if answer.weight not in (0, 1):
             conversation.note("have a weight other than 0 or 1, which counts as 1")
 
-    sequence: Sequence = {"input_ids": input_ids, "labels": np.where(is_target, input_ids, IGNORE_INDEX)}
+    sequence: TokenSequence = {"input_ids": input_ids, "labels": np.where(is_target, input_ids, IGNORE_INDEX)}
     if rendered.images:
         sequence["images"] = rendered.images
         is_image_token = np.isin(input_ids, list(chat_tokenizer.image_ids))

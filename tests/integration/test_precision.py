@@ -80,9 +80,9 @@ def test_the_shortened_update_equals_deepspeeds_own(tmp_path, models, state, ran
         momentum = [index.read(name, "exp_avg").flatten() for name in sorted(index.shapes)]
         return torch.cat(update), torch.cat(momentum)
 
+    tolerance = 0.25 if state == "bf16" else 0.05  # bf16 master weights move in coarse steps; no update gives 1
     for ours, theirs in zip(update_and_momentum(True), update_and_momentum(False), strict=True):
-        print((ours - theirs).norm() / theirs.norm())
-        assert (ours - theirs).norm() < 0.1 * theirs.norm()
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
 def test_non_finite_steps_between_log_lines_stop_the_run_at_the_limit(tmp_path, models):

@@ -26,7 +26,8 @@ from transformers import AutoTokenizer
 
 import data
 from zeroloop.config import Settings, UserError
-from zeroloop.dataset.packing import assign_micro_batches, prefetch
+from zeroloop.dataset.packing import assign_micro_batches
+from zeroloop.dataset.prefetch import prefetch
 from zeroloop.dataset.report import preview_rows
 from zeroloop.distributed.context import DistContext
 from zeroloop.run.schedule import Schedule

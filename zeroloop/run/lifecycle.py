@@ -119,7 +119,7 @@ class Lifecycle:
             message = ""
         else:
             step = self.status.fields["step"] or 0
-            message = f"Stopped at step {step}. To go on, start it again, or: bash launch.sh resume"
+            message = f"Stopped at step {step}. To continue, start it again, or: bash launch.sh resume"
         self.record_end(FINISHED if self.finished else STOPPED, message)
         self.dist.barrier()  # every node's status is written before the first rank exits
         if message:

@@ -93,7 +93,7 @@ def started_from(existing: ExistingRun, named: str, manifest: Manifest | None, d
         return False
     if manifest:
         return origin["checksum"] == manifest["checksum"]
-    return dist.broadcast_object(existing.record["origin"]["path"] == named)  # nodes may name it differently
+    return dist.broadcast_object(origin["path"] == named)  # nodes may name it differently
 
 
 def decide(settings: Settings, record: RunRecord, existing: ExistingRun, source: Source | None, path: Path) -> Decision:
@@ -131,7 +131,7 @@ def inherited_batch_size(record: RunRecord, existing: ExistingRun, source: Sourc
         return source.manifest["identity"]["global_batch_size"]
     if not existing.record:
         return None
-    asked_before = existing.record.get("asked", asked)
+    asked_before = existing.record.get("asked") or asked
     if existing.finished and any(asked_before[name] != asked[name] for name in BATCH_SETTINGS):
         return None  # with other batch flags, the command means a new run
     return existing.record["identity"]["global_batch_size"]

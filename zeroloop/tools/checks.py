@@ -12,7 +12,7 @@ from importlib.metadata import PackageNotFoundError, requires, version
 
 from zeroloop.config import UserError
 from zeroloop.config.units import GIB
-from zeroloop.tools.launch.layout import NETWORK_CURE
+from zeroloop.tools.launch.layout import NETWORK_FIX
 
 Check = Callable[[], str]  # returns what it found, or raises
 
@@ -169,9 +169,9 @@ def check_training() -> bool:
 
     smoke_test = SmokeTest()
     checks = [
-        ("matrix product", smoke_test.time_matmul, TORCH_FIX),
+        ("matmul", smoke_test.time_matmul, TORCH_FIX),
         ("attention", smoke_test.time_attention, TORCH_FIX),
-        ("rendezvous", smoke_test.join_ranks, NETWORK_CURE),
+        ("rendezvous", smoke_test.join_ranks, NETWORK_FIX),
     ]
     if os.environ["WORLD_SIZE"] != "1":
         checks.append(("all-reduce", smoke_test.time_all_reduce, NCCL_FIX))
