@@ -1,4 +1,4 @@
-"""How zeroloop speaks: once for all ranks, and with a cure for every mistake."""
+"""Messages to the user: printing once for all ranks, and errors that name their cause and their fix."""
 
 import difflib
 import importlib
@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 
 class UserError(Exception):
-    """A mistake in a setting, file or row. The message names the cause and the cure."""
+    """A mistake in a setting, file or row. The message names the cause and the fix."""
 
 
 def print_rank0(text: str) -> None:
-    """Print on the first rank alone, above any progress bar."""
+    """Print on global rank 0 only, above any progress bar."""
     if os.environ.get("RANK", "0") == "0":
         tqdm.write(text)
         sys.stdout.flush()
@@ -28,13 +28,13 @@ def notice(text: str) -> None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the known word closest to `word`, or nothing if none is close."""
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {close[0]}?" if close else ""
+    """A sentence to append to an error, with a leading space, that suggests the closest known word. It may be empty."""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say which extra brings it."""
+    """Import an optional dependency. If it is missing, say what it is needed for and which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -44,11 +44,13 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def print_error(text: str) -> None:
+    """Print to stderr, on whichever rank calls it."""
     tqdm.write(f"error: {text}", file=sys.stderr)
     sys.stderr.flush()
 
 
 def print_error_on_local_rank0(text: str) -> None:
+    """Print once on each node, since each node's output may go to a different terminal or log."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print_error(text)
 

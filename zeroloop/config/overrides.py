@@ -1,142 +1,247 @@
-"""What a DeepSpeed config or an existing adapter says about the settings."""
+"""Settings that come from a DeepSpeed config, or from the config of an existing LoRA adapter.
+
+Such a value overrides a default. If it contradicts a value that the user gave, that is an error.
+"""
 
 import json
 import os
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, get_type_hints
 
-from zeroloop.config.ds_config import ignored_keys, parse_ds_config, without_auto
+from zeroloop.config.ds_config import DsConfig, JsonValue, Section, ignored_keys, parse_ds_config, without_auto
 from zeroloop.config.messages import UserError, did_you_mean, notice
-from zeroloop.config.settings import Settings
+from zeroloop.config.settings import MONITORS, Settings
 from zeroloop.config.text import read_text
+from zeroloop.config.values import convert
 
-Stated = dict[str, tuple[str, Any]]  # for a setting: who states it, and the value as written there
 
-# DeepSpeed's keys that are settings here. The loop, not the engine, forms the batches.
+class Override(NamedTuple):
+    source: str  # the key or the file that it comes from, for error messages
+    value: JsonValue  # as written there
+
+
+Overrides = dict[str, Override]  # by the setting's name
+
+# DeepSpeed's top-level keys that are settings here. The loop, not the engine, forms the batches.
 SETTING_OF_KEY = {
     "train_batch_size": "global_batch_size",
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
     "gradient_clipping": "max_grad_norm",
 }
-SETTING_OF_ADAM = {"lr": "learning_rate", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
-ADAM_KEYS = (*SETTING_OF_ADAM, "betas", "adam_w_mode", "torch_adam", "fused", "foreach", "set_grad_none")
-ADAM_FIXED = {"bias_correction": True, "amsgrad": False}
-SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-PLAIN_LORA = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "layers_to_transform")
+
+# The keys of optimizer.params: those that are settings, all that take any value, and those that take only one.
+SETTING_OF_ADAM_PARAM = {"lr": "learning_rate", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
+ADAM_PARAMS = (*SETTING_OF_ADAM_PARAM, "betas", "adam_w_mode", "torch_adam", "fused", "foreach", "set_grad_none")
+FIXED_ADAM_PARAMS = {"bias_correction": True, "amsgrad": False}
+
+LR_SCHEDULER_TYPES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+DEEPSPEED_WARMUP_STEPS = 1000  # DeepSpeed's defaults for warmup_num_steps and warmup_max_lr
+DEEPSPEED_MAX_LR = 0.001
+
+# An adapter whose config sets one of these is not plain LoRA.
+LORA_VARIANT_KEYS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "layers_to_transform")
 
 
-def stated_by_ds_config(settings: Settings) -> Stated:
-    """Also fills `settings.sections`, with what the config asks for beyond any setting."""
+def apply_overrides(settings: Settings, overrides: Overrides) -> None:
+    """Write the values into `settings`, and record in `settings.stated_by` where each came from."""
+    fields_by_name = {field.name: field for field in fields(settings)}
+    hints = get_type_hints(type(settings))
+    for name, (source, json_value) in overrides.items():
+        raw = json_value if isinstance(json_value, list) else str(json_value)
+        value = convert(fields_by_name[name], hints[name], raw, f"({source})")
+        current = getattr(settings, name)
+        agrees = sorted(current) == sorted(value) if isinstance(value, tuple) else current in (value, "auto")
+        if name in settings.given and not agrees:
+            fix = "Drop the setting"
+            if source.endswith(f" in {settings.deepspeed}"):
+                fix += ', or write "auto" in the config'
+            raise UserError(f"{name} is {current}, but {source} makes it {value}. {fix}.")
+        setattr(settings, name, value)
+        settings.stated_by[name] = source
+
+
+# A DeepSpeed config
+
+
+def ds_config_overrides(settings: Settings) -> Overrides:
+    """The settings that the file `settings.deepspeed` gives.
+
+    This and the functions below also put into `settings.sections` what the file asks for that no setting can express.
+    """
     path = str(settings.deepspeed)
-    written = parse_ds_config(path)
-    content = without_auto(written)
-    if ignored := ignored_keys(content):
-        own = [key for key in ignored if hasattr(settings, key)]
-        hint = f" Set {' and '.join(own)} in the recipe." if own else ""
-        notice(f"These keys in {path} have no effect: {', '.join(ignored)}.{hint}")
-    stated: Stated = {name: (key, content[key]) for key, name in SETTING_OF_KEY.items() if key in content}
-    stated |= precision_of(content, settings)
-    if "optimizer" in content:
-        stated |= optimizer_of(content["optimizer"], settings)
-    if "scheduler" in content:  # after the optimizer, whose rate it overwrites in DeepSpeed too
-        stated |= scheduler_of(written["scheduler"], settings)
-    for name in ("tensorboard", "wandb"):
-        if content.get(name, {}).get("enabled"):
-            if "report_to" in settings.given and not settings.report_to:
-                raise UserError(f"report_to is none, but {name}.enabled in {path} is true. Drop one of them.")
-            settings.sections[name] = content[name]
-    if board := settings.sections.get("tensorboard"):
-        place = os.path.join(board.get("output_path") or "", board.get("job_name") or "DeepSpeedJobName")
-        stated["logging_dir"] = ("tensorboard", place)
-    return {name: (f"{key} in {path}", value) for name, (key, value) in stated.items()}
+    with_auto = parse_ds_config(path)
+    ds_config = without_auto(with_auto)
+    report_ignored_keys(ds_config, settings)
+
+    overrides = {name: Override(key, ds_config[key]) for key, name in SETTING_OF_KEY.items() if key in ds_config}
+    overrides |= precision_overrides(ds_config, settings)
+    if "optimizer" in ds_config:
+        overrides |= optimizer_overrides(ds_config["optimizer"], settings)
+    if "scheduler" in ds_config:  # as in DeepSpeed, the scheduler's learning rate overrides the optimizer's
+        overrides |= scheduler_overrides(with_auto["scheduler"], settings)
+    overrides |= monitor_overrides(ds_config, settings)
+    return {name: Override(f"{key} in {path}", value) for name, (key, value) in overrides.items()}
 
 
-def precision_of(content: dict[str, Any], settings: Settings) -> Stated:
-    enabled = {name: content.get(name, {}).get("enabled") for name in ("fp16", "bf16")}
-    if all(enabled.values()):
-        raise UserError(f"{settings.deepspeed} enables both fp16 and bf16. Keep one: bf16, if the GPU has it.")
-    stated: Stated = {}
-    off = [name for name, on in enabled.items() if on is False]
-    if chosen := next((name for name, on in enabled.items() if on), None):
-        stated["precision"] = (f"{chosen}.enabled", chosen)
-    elif len(off) == 2 or settings.precision in off:
-        stated["precision"] = (" and ".join(f"{name}.enabled false" for name in off), "fp32")
-    if content.get("bf16", {}).get("bf16_optimizer_states"):
-        stated["optimizer_precision"] = ("bf16.bf16_optimizer_states", "bf16")
-    return stated
+def report_ignored_keys(ds_config: DsConfig, settings: Settings) -> None:
+    ignored = ignored_keys(ds_config)
+    if not ignored:
+        return
+    message = f"These keys in {settings.deepspeed} have no effect: {', '.join(ignored)}."
+    misplaced_settings = [key for key in ignored if hasattr(settings, key)]
+    if misplaced_settings:
+        message += f" Set {' and '.join(misplaced_settings)} in the recipe."
+    notice(message)
 
 
-def optimizer_of(section: dict[str, Any], settings: Settings) -> Stated:
-    path, kind, params = settings.deepspeed, section.get("type"), section.get("params", {})
-    if str(kind).lower() not in ("adam", "adamw"):
+def precision_overrides(ds_config: DsConfig, settings: Settings) -> Overrides:
+    # A dtype whose `enabled` is missing or "auto" is in neither list.
+    dtypes = ("fp16", "bf16")
+    enabled = [dtype for dtype in dtypes if ds_config.get(dtype, {}).get("enabled")]
+    disabled = [dtype for dtype in dtypes if ds_config.get(dtype, {}).get("enabled") is False]
+    if len(enabled) == len(dtypes):
+        raise UserError(f"{settings.deepspeed} enables both fp16 and bf16. Keep one: bf16, if the GPU supports it.")
+
+    overrides: Overrides = {}
+    if enabled:
+        overrides["precision"] = Override(f"{enabled[0]}.enabled", enabled[0])
+    elif len(disabled) == len(dtypes) or settings.precision in disabled:
+        source = " and ".join(f"{dtype}.enabled false" for dtype in disabled)
+        overrides["precision"] = Override(source, "fp32")
+    if ds_config.get("bf16", {}).get("bf16_optimizer_states"):
+        overrides["optimizer_precision"] = Override("bf16.bf16_optimizer_states", "bf16")
+    return overrides
+
+
+def optimizer_overrides(section: Section, settings: Settings) -> Overrides:
+    path = settings.deepspeed
+    optimizer_type = str(section.get("type"))
+    params = section.get("params", {})
+    if optimizer_type.lower() not in ("adam", "adamw"):
         raise UserError(
-            f"optimizer.type in {path} is {kind}. Choose Adam or AdamW, "
-            "or remove the section and make another optimizer in model_setup.py."
+            f"optimizer.type in {path} is {optimizer_type}. Choose Adam or AdamW, "
+            "or remove the section and build another optimizer in model_setup.py."
         )
     for key, value in params.items():
-        if key not in ADAM_KEYS and (key, value) not in ADAM_FIXED.items():
-            raise UserError(
-                f"optimizer.params.{key} in {path} is not supported.{did_you_mean(key, ADAM_KEYS)} Remove it."
-            )
-    stated = {name: (f"optimizer.params.{key}", params[key]) for key, name in SETTING_OF_ADAM.items() if key in params}
+        if key not in ADAM_PARAMS and (key, value) not in FIXED_ADAM_PARAMS.items():
+            suggestion = did_you_mean(key, ADAM_PARAMS)
+            raise UserError(f"optimizer.params.{key} in {path} is not supported.{suggestion} Remove it.")
+
+    overrides: Overrides = {}
+    for key, name in SETTING_OF_ADAM_PARAM.items():
+        if key in params:
+            overrides[name] = Override(f"optimizer.params.{key}", params[key])
+
     betas = params.get("betas", ["auto", "auto"])
     if not isinstance(betas, list) or len(betas) != 2:
         raise UserError(f"optimizer.params.betas in {path} is {betas!r}. Write two numbers, like [0.9, 0.999].")
-    stated |= {f"adam_beta{n}": ("optimizer.params.betas", beta) for n, beta in enumerate(betas, 1) if beta != "auto"}
-    # To DeepSpeed, Adam is AdamW unless adam_w_mode is off.
-    decoupled = str(kind).lower() == "adamw" or params.get("adam_w_mode", True)
-    settings.sections["optimizer"] = "AdamW" if decoupled else "Adam"
-    return stated
+    for name, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=True):
+        if beta != "auto":
+            overrides[name] = Override("optimizer.params.betas", beta)
+
+    # DeepSpeed's "Adam" is AdamW too, unless adam_w_mode is false.
+    decoupled_weight_decay = optimizer_type.lower() == "adamw" or params.get("adam_w_mode", True)
+    settings.sections["optimizer"] = "AdamW" if decoupled_weight_decay else "Adam"
+    return overrides
 
 
-def scheduler_of(section: dict[str, Any], settings: Settings) -> Stated:
-    """Here "auto" and silence differ: a key that is left out has DeepSpeed's default."""
-    path, kind = settings.deepspeed, str(section.get("type"))
-    if kind not in SCHEDULERS:
+def scheduler_overrides(section: Section, settings: Settings) -> Overrides:
+    """`section` still has its "auto" values: "auto" uses the setting, while a missing key has DeepSpeed's default."""
+    path = str(settings.deepspeed)
+    scheduler_type = str(section.get("type"))
+    if scheduler_type not in LR_SCHEDULER_TYPES:
         raise UserError(
-            f"scheduler.type in {path} is {kind}. Choose {' or '.join(SCHEDULERS)}, "
+            f"scheduler.type in {path} is {scheduler_type}. Choose {' or '.join(LR_SCHEDULER_TYPES)}, "
             "or remove the section and edit set_learning_rate in train.py."
         )
-    defaults = {"warmup_num_steps": 1000} | ({"warmup_max_lr": 0.001} if kind == "WarmupDecayLR" else {})
+    defaults: Section = {"warmup_num_steps": DEEPSPEED_WARMUP_STEPS}
+    if scheduler_type == "WarmupDecayLR":
+        defaults["warmup_max_lr"] = DEEPSPEED_MAX_LR
     params = without_auto(defaults | section.get("params", {}))
-    stated: Stated = {"lr_scheduler_type": (f"scheduler.type {kind}", SCHEDULERS[kind])}
-    if "warmup_max_lr" in params and kind != "WarmupCosineLR":
-        stated["learning_rate"] = ("scheduler.params.warmup_max_lr", params.pop("warmup_max_lr"))
+
+    overrides = {"lr_scheduler_type": Override(f"scheduler.type {scheduler_type}", LR_SCHEDULER_TYPES[scheduler_type])}
+    if "warmup_max_lr" in params and scheduler_type != "WarmupCosineLR":  # which has no such parameter
+        overrides["learning_rate"] = Override("scheduler.params.warmup_max_lr", params.pop("warmup_max_lr"))
     if "warmup_num_steps" in params:
-        stated["warmup_steps"] = ("scheduler.params.warmup_num_steps", params.pop("warmup_num_steps"))
-        stated["warmup_ratio"] = ("scheduler.params.warmup_num_steps", 0)
-    for key, value in params.items():
-        sound = value in ("log", "linear") if key == "warmup_type" else type(value) in (int, float) and value >= 0
-        if not sound:
-            wanted = "log or linear" if key == "warmup_type" else "a number, 0 or more"
-            raise UserError(f"scheduler.params.{key} in {path} is {value!r}. It takes {wanted}.")
-    params = {key: value if key == "warmup_type" else float(value) for key, value in params.items()}  # 0 is 0.0
-    settings.sections["scheduler"] = {"type": kind, "params": params}
-    return stated
+        overrides["warmup_steps"] = Override("scheduler.params.warmup_num_steps", params.pop("warmup_num_steps"))
+        overrides["warmup_ratio"] = Override("scheduler.params.warmup_num_steps", 0)
+
+    other_params = {key: checked_scheduler_param(key, value, path) for key, value in params.items()}
+    settings.sections["scheduler"] = {"type": scheduler_type, "params": other_params}
+    return overrides
 
 
-def stated_by_adapter(settings: Settings) -> Stated:
-    """The adapter's shape becomes the run's, so that its checkpoints make sense without that folder."""
+def checked_scheduler_param(key: str, value: JsonValue, path: str) -> str | float:
+    problem = f"scheduler.params.{key} in {path} is {value!r}"
+    if key == "warmup_type":
+        if value not in ("log", "linear"):
+            raise UserError(f"{problem}. It takes log or linear.")
+        return value
+    is_valid = type(value) in (int, float) and value >= 0  # isinstance would accept a bool
+    if not is_valid:
+        raise UserError(f"{problem}. It takes a number, 0 or more.")
+    return float(value)  # so that 0 and 0.0 give the same run identity
+
+
+def monitor_overrides(ds_config: DsConfig, settings: Settings) -> Overrides:
+    for monitor in MONITORS:
+        if not ds_config.get(monitor, {}).get("enabled"):
+            continue
+        if "report_to" in settings.given and not settings.report_to:
+            raise UserError(
+                f"report_to is none, but {monitor}.enabled in {settings.deepspeed} is true. Drop one of them."
+            )
+        settings.sections[monitor] = ds_config[monitor]
+
+    tensorboard = settings.sections.get("tensorboard")
+    if not tensorboard:
+        return {}
+    output_path = tensorboard.get("output_path") or ""
+    job_name = tensorboard.get("job_name") or "DeepSpeedJobName"  # DeepSpeed's default
+    return {"logging_dir": Override("tensorboard", os.path.join(output_path, job_name))}
+
+
+# An existing adapter
+
+
+def adapter_overrides(settings: Settings) -> Overrides:
+    """The adapter's rank, alpha and modules. They become settings, so that checkpoints load without its folder."""
     path = Path(str(settings.adapter_name_or_path), "adapter_config.json")
+    adapter_config = read_adapter_config(path)
+    values = {
+        "finetuning_type": "lora",
+        "lora_rank": adapter_config["r"],
+        "lora_alpha": adapter_config["lora_alpha"],
+        "additional_target": sorted(adapter_config.get("modules_to_save") or ()),
+    }
+    # A lora_target that the user gave, such as `all`, may name the same modules in other words. Whether it does shows
+    # when the adapter's weights are loaded.
+    target_modules = adapter_config["target_modules"]
+    if "lora_target" not in settings.given and isinstance(target_modules, list):
+        values["lora_target"] = sorted(target_modules)
+    return {name: Override(str(path), value) for name, value in values.items()}
+
+
+def read_adapter_config(path: Path) -> dict[str, JsonValue]:
+    """PEFT's adapter_config.json, which must describe plain LoRA."""
     if not path.is_file():
         final = path.parent / "final"
-        cure = (
-            f"Did you mean {final}?" if final.is_dir() else "Download the adapter, or `zeroloop export` a checkpoint."
-        )
-        raise UserError(f"adapter_name_or_path is {path.parent}, which is no folder with an {path.name}. {cure}")
+        fix = f"Did you mean {final}?" if final.is_dir() else "Download the adapter, or `zeroloop export` a checkpoint."
+        raise UserError(f"adapter_name_or_path is {path.parent}, which is no folder with an {path.name}. {fix}")
+
     try:
-        lora = json.loads(read_text(path, "adapter's config"))
-        kind, rank, alpha, targets = (lora[key] for key in ("peft_type", "r", "lora_alpha", "target_modules"))
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is not the config of a LoRA adapter. Name a folder that PEFT saved one in.") from None
-    odd = [key for key in PLAIN_LORA if lora.get(key)] + ["bias"] * (lora.get("bias", "none") != "none")
-    if kind != "LORA" or odd:
-        raise UserError(
-            f"{path} is not plain LoRA ({', '.join(odd) or kind}). Merge it into its base model, and train that."
-        )
-    values = {"finetuning_type": "lora", "lora_rank": rank, "lora_alpha": alpha}
-    values["additional_target"] = sorted(lora.get("modules_to_save") or ())
-    if "lora_target" not in settings.given and isinstance(targets, list):  # `all` may mean the same; loading tells
-        values["lora_target"] = sorted(targets)
-    return {name: (str(path), value) for name, value in values.items()}
+        config = json.loads(read_text(path, "adapter's config"))
+    except ValueError:
+        config = None
+    if not isinstance(config, dict) or not config.keys() >= {"peft_type", "r", "lora_alpha", "target_modules"}:
+        raise UserError(f"{path} is not the config of a LoRA adapter. Name a folder that PEFT saved one in.")
+
+    variants = [key for key in LORA_VARIANT_KEYS if config.get(key)]
+    if config.get("bias", "none") != "none":
+        variants.append("bias")
+    if config["peft_type"] != "LORA" or variants:
+        reason = ", ".join(variants) or config["peft_type"]
+        raise UserError(f"{path} is not plain LoRA ({reason}). Merge it into its base model, and train that.")
+    return config

@@ -1,4 +1,4 @@
-"""Every setting, with its type, default and help."""
+"""Every setting, with its type, default and help text. `--help` and docs/settings.md are generated from this file."""
 
 import copy
 import datetime
@@ -10,6 +10,10 @@ from zeroloop.config.messages import UserError
 
 S = TypeVar("S", bound="Settings")
 
+LORA_LEARNING_RATE = 2e-4
+FULL_LEARNING_RATE = 2e-5
+MONITORS = ("tensorboard", "wandb")
+
 
 def setting(
     default: Any,
@@ -20,17 +24,22 @@ def setting(
     least: float | None = None,
     below: float | None = None,
 ) -> Any:
-    """Declare a setting.
+    """Declare a field of `Settings`. It becomes a flag and a recipe key.
 
-    One that `defines_run` changes what is learnt, so a run cannot continue with another value of it.
-    A `path` is looked for beside the recipe too, and counts towards a run's identity by content, not by name.
+    defines_run   The setting changes what the model learns, so a run cannot be resumed with another value of it.
+    path          A relative value is also looked for beside the recipe. The run's identity depends on the file's
+                  content, and not on its name.
+    least, below  A number must satisfy least <= value < below.
     """
     metadata = {"help": help, "defines_run": defines_run, "path": path, "least": least, "below": below}
     return field(default=default, metadata=metadata)
 
 
-def defining(default: Any, help: str, **rules: Any) -> Any:
-    return setting(default, help, defines_run=True, **rules)
+def defining(
+    default: Any, help: str, *, path: bool = False, least: float | None = None, below: float | None = None
+) -> Any:
+    """Short for `setting(..., defines_run=True)`."""
+    return setting(default, help, defines_run=True, path=path, least=least, below=below)
 
 
 @dataclass
@@ -38,137 +47,224 @@ class Settings:
     """The recipe's keys, which are also the flags. Subclass it in train.py to add your own."""
 
     # Model
-    model_name_or_path: str = defining("", "A model on the Hugging Face Hub, or a folder.", path=True)
-    finetuning_type: Literal["lora", "full"] = defining("lora", "Train adapters, or every weight.")
-    lora_rank: int = defining(16, "The adapters' rank.", least=1)
-    lora_alpha: float | None = defining(None, "The adapters' scale times their rank. Default: twice the rank.", least=0)
-    lora_dropout: float = defining(0.0, "Dropout on the adapters' input.", least=0, below=1)
-    lora_target: tuple[str, ...] = defining(("all",), "Modules to adapt. `all` is every linear layer but the head.")
-    additional_target: tuple[str, ...] = defining((), "Modules trained in full beside the adapters, such as lm_head.")
-    adapter_name_or_path: str | None = defining(None, "Start from the LoRA adapter in this folder.", path=True)
-    quantization_bit: Literal[4] | None = defining(None, "Keep the frozen weights in 4 bits (LoRA, ZeRO 1 or 2).")
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
-        "auto", "Working precision. `auto` is bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU."
+    model_name_or_path: str = defining("", "A model ID on the Hugging Face Hub, or a local folder.", path=True)
+    finetuning_type: Literal["lora", "full"] = defining("lora", "Train LoRA adapters, or all of the weights.")
+    lora_rank: int = defining(16, "The rank of the LoRA matrices.", least=1)
+    lora_alpha: float | None = defining(
+        None, "An adapter's output is scaled by `lora_alpha` / `lora_rank`. Default: twice the rank.", least=0
     )
-    trust_remote_code: bool = setting(False, "Run the Python code in the model's repository.")
-    freeze_vision_tower: bool = defining(True, "Leave an image-text model's vision tower as it is.")
-    freeze_multi_modal_projector: bool = defining(True, "Leave the projector, between tower and text, as it is.")
+    lora_dropout: float = defining(0.0, "The dropout probability on the adapters' input.", least=0, below=1)
+    lora_target: tuple[str, ...] = defining(
+        ("all",), "The modules that get an adapter, such as q_proj,v_proj. `all` is every linear layer but the LM head."
+    )
+    additional_target: tuple[str, ...] = defining(
+        (), "Modules to train in full alongside the adapters, such as lm_head. PEFT calls them modules_to_save."
+    )
+    adapter_name_or_path: str | None = defining(
+        None, "Start from the LoRA adapter in this folder, instead of a new one.", path=True
+    )
+    quantization_bit: Literal[4] | None = defining(
+        None, "Quantize the frozen weights to 4 bits, as in QLoRA. It needs LoRA, and ZeRO stage 1 or 2."
+    )
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
+        "auto",
+        "The dtype of the forward and backward passes. `auto` is bf16 on a GPU that supports it, fp16 on an older GPU, "
+        "and fp32 on a CPU.",
+    )
+    trust_remote_code: bool = setting(False, "Allow Transformers to run the Python code in the model's repository.")
+    freeze_vision_tower: bool = defining(True, "Do not train an image-text model's vision tower.")
+    freeze_multi_modal_projector: bool = defining(
+        True, "Do not train the projector between the vision tower and the language model."
+    )
 
     # Data
     dataset: tuple[str, ...] = defining(
-        (), "Files, folders, globs, Hugging Face datasets or names in dataset_info.json.", path=True
+        (), "The training data: files, folders, globs, Hugging Face datasets or names in dataset_info.json.", path=True
     )
-    eval_dataset: tuple[str, ...] = setting((), "Held-out rows, named like `dataset`.", path=True)
-    dataset_dir: str | None = defining(None, "The folder of dataset_info.json and of relative names.", path=True)
-    dataset_config: str | None = defining(None, "A Hugging Face dataset's config. Or name it as name:config:split.")
-    dataset_split: str | None = defining(None, "Its split, such as train[:200]. Default: train.")
-    eval_dataset_split: str | None = setting(None, "That of `eval_dataset`. Default: validation, test or else train.")
-    messages_column: str | None = defining(None, "The column that holds a list of messages, if not a usual one.")
-    prompt_column: str | None = defining(None, "The column that holds the question, if not a usual one.")
-    query_column: str | None = defining(None, "A column to append to the question, like Alpaca's input.")
-    response_column: str | None = defining(None, "The column that holds the answer, if not a usual one.")
-    system_column: str | None = defining(None, "The column that holds the system message, if not a usual one.")
-    text_column: str | None = defining(None, "A column of plain text, of which every token is trained.")
-    val_size: float = defining(0.0, "Hold out this share (below 1) or count of the training rows.", least=0)
-    max_samples: int | None = defining(None, "Use only this many rows, drawn by the seed.", least=1)
-    cutoff_len: int | None = defining(None, "Cut rows at this many tokens. Default: the model's context.", least=2)
-    chat_template: str | None = defining(None, "A Jinja file. Default: the model's own template.", path=True)
-    template_date: str = defining("2026-01-01", "The date shown to templates that ask for today's.")
-    train_on_prompt: bool = defining(False, "Train every token, not only the answers.")
-    mask_history: bool = defining(False, "Train only the last answer of each conversation.")
-    drop_reasoning: bool = defining(False, "Remove the answers' reasoning, as for a template that leaves it out.")
-    media_dir: str | None = setting(None, "The folder of relative image paths. Default: the data file's.", path=True)
-    image_max_pixels: int = defining(768 * 768, "Shrink larger images to this area.", least=1)
-    image_min_pixels: int = defining(32 * 32, "Enlarge smaller images to this area.", least=1)
-    skip_bad_rows: bool = setting(False, "Count and skip malformed rows instead of stopping.")
-    preprocessing_num_workers: int | None = setting(None, "Processes that tokenise. Default: all cores.", least=1)
+    eval_dataset: tuple[str, ...] = setting((), "The evaluation data, in any form that `dataset` takes.", path=True)
+    dataset_dir: str | None = defining(
+        None, "The folder that holds dataset_info.json, and in which relative dataset names are looked up.", path=True
+    )
+    dataset_config: str | None = defining(
+        None, "The config (subset) of a Hugging Face dataset. You can also write the dataset as name:config:split."
+    )
+    dataset_split: str | None = defining(
+        None, "The split of a Hugging Face dataset to train on, such as train[:200]. Default: train."
+    )
+    eval_dataset_split: str | None = setting(
+        None, "The split of `eval_dataset`. Default: the first that exists of validation, test and train."
+    )
+    messages_column: str | None = defining(None, "The column with the list of messages. Default: detected by name.")
+    prompt_column: str | None = defining(None, "The column with the user's prompt. Default: detected by name.")
+    query_column: str | None = defining(None, "A column to append to the prompt, like Alpaca's input.")
+    response_column: str | None = defining(None, "The column with the assistant's response. Default: detected by name.")
+    system_column: str | None = defining(None, "The column with the system message. Default: detected by name.")
+    text_column: str | None = defining(None, "A column of plain text. All of its tokens count in the loss.")
+    val_size: float = defining(
+        0.0, "Split an eval dataset off the training data: a fraction if below 1, otherwise a number of rows.", least=0
+    )
+    max_samples: int | None = defining(None, "Use a random sample of this many rows, chosen by `seed`.", least=1)
+    cutoff_len: int | None = defining(
+        None, "Truncate sequences to this many tokens. Default: the model's context length.", least=2
+    )
+    chat_template: str | None = defining(
+        None, "A Jinja file with the chat template. Default: the model's own template.", path=True
+    )
+    template_date: str = defining("2026-01-01", "The date that a chat template gets when it asks for today's date.")
+    train_on_prompt: bool = defining(False, "Compute the loss on all tokens, and not only on the assistant's turns.")
+    mask_history: bool = defining(False, "Compute the loss only on the last assistant turn of each conversation.")
+    drop_reasoning: bool = defining(
+        False, "Remove the reasoning from the assistant's turns. Use it if the chat template leaves reasoning out."
+    )
+    media_dir: str | None = setting(
+        None, "The folder that relative image paths start from. Default: the data file's folder.", path=True
+    )
+    image_max_pixels: int = defining(768 * 768, "Scale larger images down to this many pixels.", least=1)
+    image_min_pixels: int = defining(32 * 32, "Scale smaller images up to this many pixels.", least=1)
+    skip_bad_rows: bool = setting(False, "Skip malformed rows and report their number, instead of stopping.")
+    preprocessing_num_workers: int | None = setting(
+        None, "The number of processes that tokenize the data. Default: one for each core.", least=1
+    )
     token_cache_dir: str | None = setting(
-        None, "Where prepared tokens are kept. Default: $ZEROLOOP_CACHE, or else ~/.cache/zeroloop."
+        None, "The folder for the cache of tokenized data. Default: $ZEROLOOP_CACHE, or else ~/.cache/zeroloop."
     )
 
     # Steps
-    global_batch_size: int | None = defining(None, "Rows a step, over all ranks. Default: 16.", least=1)
-    per_device_train_batch_size: int | None = setting(
-        None, "Times accumulation and ranks at the first start, another way to give the global batch.", least=1
+    global_batch_size: int | None = defining(
+        None, "The number of rows in an optimizer step, over all ranks. Default: 16.", least=1
     )
-    gradient_accumulation_steps: int | None = setting(None, "See `per_device_train_batch_size`.", least=1)
-    num_train_epochs: float = defining(3.0, "Passes over the rows.", least=0)
-    max_steps: int | None = defining(None, "Train this many steps, whatever the epochs.", least=1)
-    learning_rate: float | None = defining(None, "The peak rate. Default: 2e-4 for LoRA, 2e-5 for full.", least=0)
-    lr_scheduler_type: Literal["cosine", "linear", "constant"] = defining("cosine", "The rate after the warm-up.")
-    warmup_ratio: float = defining(0.0, "The share of the steps over which the rate rises.", least=0, below=1)
-    warmup_steps: int = defining(0, "The same as a count, which beats the ratio.", least=0)
-    weight_decay: float = defining(0.0, "AdamW's decay, on matrices only.", least=0)
-    adam_beta1: float = defining(0.9, "AdamW's decay of the mean gradient.", least=0, below=1)
-    adam_beta2: float = defining(0.999, "AdamW's decay of the mean squared gradient.", least=0, below=1)
-    adam_epsilon: float = defining(1e-8, "What AdamW adds to its divisor.", least=0)
-    max_grad_norm: float = defining(1.0, "Clip the gradient to this norm; 0 does not clip.", least=0)
-    seed: int = defining(42, "Decides the order of the rows, the adapters' start and dropout.", least=0)
+    per_device_train_batch_size: int | None = setting(
+        None,
+        "If set, global batch = this x `gradient_accumulation_steps` x world size, fixed at the first start. "
+        "It does not bound memory: `micro_batch_tokens` does.",
+        least=1,
+    )
+    gradient_accumulation_steps: int | None = setting(
+        None, "Only a factor of the global batch size: see `per_device_train_batch_size`.", least=1
+    )
+    num_train_epochs: float = defining(3.0, "The number of epochs, which may be fractional.", least=0)
+    max_steps: int | None = defining(
+        None, "Train for this many optimizer steps. It overrides `num_train_epochs`.", least=1
+    )
+    learning_rate: float | None = defining(
+        None, "The peak learning rate. Default: 2e-4 for LoRA, 2e-5 for full fine-tuning.", least=0
+    )
+    lr_scheduler_type: Literal["cosine", "linear", "constant"] = defining(
+        "cosine", "The learning rate schedule after the warmup."
+    )
+    warmup_ratio: float = defining(
+        0.0, "The fraction of the steps over which the learning rate warms up.", least=0, below=1
+    )
+    warmup_steps: int = defining(0, "The number of warmup steps. Unless it is 0, it overrides `warmup_ratio`.", least=0)
+    weight_decay: float = defining(0.0, "AdamW's weight decay. Biases and norm weights are not decayed.", least=0)
+    adam_beta1: float = defining(0.9, "AdamW's beta1, the decay rate of the first moment.", least=0, below=1)
+    adam_beta2: float = defining(0.999, "AdamW's beta2, the decay rate of the second moment.", least=0, below=1)
+    adam_epsilon: float = defining(1e-8, "AdamW's epsilon, which is added to the update's denominator.", least=0)
+    max_grad_norm: float = defining(1.0, "Clip the global gradient norm to this value. 0 turns clipping off.", least=0)
+    seed: int = defining(42, "The seed for shuffling, for initializing the adapters, and for dropout.", least=0)
 
     # Speed and memory
-    deepspeed: str | None = setting(None, "A DeepSpeed JSON file, such as ds_configs/zero3.json.", path=True)
+    deepspeed: str | None = setting(
+        None,
+        "A DeepSpeed config file, such as ds_configs/zero3.json. Default: the fastest in ds_configs/ that fits.",
+        path=True,
+    )
     micro_batch_tokens: int | Literal["auto"] = setting(
-        "auto", "Tokens in one forward pass. This bounds memory; a longer row goes alone.", least=1
+        "auto",
+        "The most tokens in a micro-batch, which bounds activation memory. A longer row gets a micro-batch of its own. "
+        "`auto` chooses by the free memory.",
+        least=1,
     )
     gradient_checkpointing: bool | Literal["auto"] = setting(
-        "auto", "Recompute activations. `auto` recomputes only as many layers as memory demands."
+        "auto", "Recompute activations in the backward pass. `auto` does so for only as many layers as memory requires."
     )
-    max_memory_gib: float | None = setting(None, "Use at most this much of each GPU's memory.", least=0.1)
+    max_memory_gib: float | None = setting(None, "Use at most this many GiB of each GPU's memory.", least=0.1)
     optimizer_precision: Literal["fp32", "bf16"] = setting(
-        "fp32", "Master weights and Adam's state. bf16 halves their memory, and loses small updates."
+        "fp32", "The dtype of the master weights and Adam's state. bf16 halves their memory, but loses small updates."
     )
     fast_paths: bool = setting(
-        True, "Fused layers, kernels, CUDA graphs and the faster step. Packing and the chunked head stay on without it."
+        True,
+        "Use the fused layers, the Triton kernels, CUDA graphs and the optimizer step without a host sync. If false, "
+        "sequence packing and the chunked LM head stay on: only `reference_mode` turns those off.",
     )
     reference_mode: bool = setting(
-        False, "Run Transformers' own forward pass and DeepSpeed's own backward and step, with nothing replaced. Slow."
+        False,
+        "Run Transformers' own forward pass and DeepSpeed's own backward pass and step: no fast paths, no sequence "
+        "packing and no chunked LM head. It is slow, and meant for debugging and hooks.",
     )
 
     # Run
-    output_dir: str | None = setting(None, "Default: a folder under runs/, named from what defines the run.")
-    logging_steps: int = setting(10, "Steps between log lines.", least=1)
-    eval_strategy: Literal["steps", "epoch", "no"] = setting("steps", "When to evaluate the held-out rows.")
-    eval_steps: int = setting(500, "Steps between evaluations. The last step is always evaluated.", least=1)
-    save_strategy: Literal["steps", "epoch", "no"] = setting("steps", "When to save. `no` still writes final/.")
-    save_steps: int = setting(500, "Steps between checkpoints.", least=1)
-    save_minutes: float = setting(30.0, "Also save by the clock, keeping the newest two; 0 does not.", least=0)
-    save_total_limit: int | None = setting(None, "Keep only this many of the checkpoints saved by step.", least=1)
-    load_best_model_at_end: bool = setting(False, "Save at each evaluation, and make final/ from the lowest eval_loss.")
-    max_skipped_steps: int = setting(25, "Stop after this many non-finite steps in a row.", least=1)
-    resume_from_checkpoint: str | None = setting(
-        None, "Go on from this checkpoint, even with another rate, length or data."
+    output_dir: str | None = setting(
+        None, "The folder for checkpoints, logs and final/. Default: one in runs/, named from the run's settings."
     )
-    overwrite_output_dir: bool = setting(False, "Move a different, finished run aside. Nothing is deleted.")
-    show_answers: int = setting(0, "At the end, answer this many held-out prompts before and after.", least=0)
+    logging_steps: int = setting(10, "The number of steps between log lines.", least=1)
+    eval_strategy: Literal["steps", "epoch", "no"] = setting(
+        "steps", "Evaluate every `eval_steps` steps, after each epoch, or never."
+    )
+    eval_steps: int = setting(
+        500, "The number of steps between evaluations. The last step is always evaluated.", least=1
+    )
+    save_strategy: Literal["steps", "epoch", "no"] = setting(
+        "steps", "Save a checkpoint every `save_steps` steps, after each epoch, or never. `no` still writes final/."
+    )
+    save_steps: int = setting(500, "The number of steps between checkpoints.", least=1)
+    save_minutes: float = setting(
+        30.0,
+        "Also save a checkpoint after this many minutes without one, and keep the newest two of these. 0 turns it off.",
+        least=0,
+    )
+    save_total_limit: int | None = setting(
+        None, "Keep only this many of the checkpoints that `save_strategy` schedules.", least=1
+    )
+    load_best_model_at_end: bool = setting(
+        False, "Save a checkpoint at each evaluation, and write final/ from the one with the lowest eval_loss."
+    )
+    max_skipped_steps: int = setting(
+        25, "Stop after this many consecutive steps were skipped because their gradients were not finite.", least=1
+    )
+    resume_from_checkpoint: str | None = setting(
+        None, "Resume from this checkpoint, even if the learning rate, the number of steps or the data has changed."
+    )
+    overwrite_output_dir: bool = setting(
+        False, "If `output_dir` holds a different, finished run, move that into a subfolder. Nothing is deleted."
+    )
+    show_answers: int = setting(
+        0, "At the end, print the base and the trained model's responses to this many eval prompts.", least=0
+    )
 
     # Monitors
-    report_to: tuple[str, ...] = setting((), "Also send the log to tensorboard, to wandb, or to both.")
-    logging_dir: str | None = setting(None, "TensorBoard's folder. Default: tensorboard/ in output_dir.")
-    run_name: str | None = setting(None, "The run's name in Weights & Biases. Default: that of output_dir.")
-    plot_loss: bool = setting(False, "Draw the losses in training_loss.png, at each save and at the end.")
+    report_to: tuple[str, ...] = setting((), "Also send the metrics to tensorboard, to wandb, or to both.")
+    logging_dir: str | None = setting(None, "The folder for TensorBoard's logs. Default: tensorboard/ in `output_dir`.")
+    run_name: str | None = setting(None, "The run's name in Weights & Biases. Default: the name of `output_dir`.")
+    plot_loss: bool = setting(False, "Plot the losses in training_loss.png, at each save and at the end.")
 
     # Benchmarks
-    random_weights: bool = defining(False, "Build the model on the device from its config alone.")
-    save_nothing: bool = setting(False, "Write no checkpoint, and no final/.")
+    random_weights: bool = defining(False, "Initialize the model at random from its config, and load no weights.")
+    save_nothing: bool = setting(False, "Write no checkpoints and no final/.")
 
     # Modes
-    preview: int = setting(0, "Print this many rows with the trained tokens marked, and stop.", least=0)
-    preview_file: str | None = setting(None, "Write every prepared row to this file as a JSON line, and stop.")
-    dry_run: bool = setting(False, "Try the heaviest step, a save and a load, keep nothing, and stop.")
-    profile: bool = setting(False, "Record steps 3 to 5 with torch.profiler, print the top operators, and stop.")
+    preview: int = setting(0, "Print this many rows, with the tokens that count in the loss marked, and exit.", least=0)
+    preview_file: str | None = setting(None, "Write every tokenized row to this JSON Lines file, and exit.")
+    dry_run: bool = setting(False, "Try the heaviest step, a checkpoint save and a load, and exit. Nothing is kept.")
+    profile: bool = setting(False, "Profile steps 3 to 5 with torch.profiler, print the top operators, and exit.")
     profile_dir: str = setting("profiles", "The folder that `profile` writes its traces to.")
-    loss_of: str | None = setting(None, "Write each held-out row's loss under this saved model or adapter, and stop.")
-    loss_file: str = setting("losses.jsonl", "The file that `loss_of` writes, a JSON line for each row.")
+    loss_of: str | None = setting(
+        None, "Compute each eval row's loss with this saved model or adapter, write it to `loss_file`, and exit."
+    )
+    loss_file: str = setting("losses.jsonl", "The JSON Lines file that `loss_of` writes, with a line for each row.")
 
     def __post_init__(self) -> None:
-        # What the user typed, as opposed to a default: a DeepSpeed config may override only the latter.
-        self.given = {each.name for each in fields(self) if getattr(self, each.name) != each.default}
-        self.stated_by: dict[str, str] = {}  # the settings that such a config or an adapter gave, and where
-        self.sections: dict[str, Any] = {}  # what the config's optimizer, scheduler and monitors say beyond those
+        # The names of the settings that the user set. A DeepSpeed config may override only the others.
+        self.given = {item.name for item in fields(self) if getattr(self, item.name) != item.default}
+        # For each setting that came from a DeepSpeed config or an adapter: the key and file that it came from.
+        self.stated_by: dict[str, str] = {}
+        # What a DeepSpeed config's optimizer, scheduler and monitor sections say that no setting can express.
+        self.sections: dict[str, Any] = {}
+
         if self.lora_alpha is None:
             self.lora_alpha = 2.0 * self.lora_rank
         if self.learning_rate is None:
-            self.learning_rate = 2e-4 if self.finetuning_type == "lora" else 2e-5
+            self.learning_rate = LORA_LEARNING_RATE if self.finetuning_type == "lora" else FULL_LEARNING_RATE
 
     def with_values(self: S, **values: object) -> S:
         """A copy with these values resolved. It still knows which settings the user gave."""
@@ -177,42 +273,55 @@ class Settings:
         return resolved
 
     def defining_sections(self) -> str | None:
-        """What a DeepSpeed config adds to the run's identity. Its optimizer differs from ours only in how it decays."""
+        """The sections of a DeepSpeed config that are part of the run's identity, as JSON. None if there are none."""
+        # A config's optimizer differs from the default one only in how it applies weight decay.
         names = ("optimizer", "scheduler") if self.weight_decay else ("scheduler",)
-        found = {name: self.sections[name] for name in names if name in self.sections}
-        return json.dumps(found, sort_keys=True) if found else None
+        sections = {name: self.sections[name] for name in names if name in self.sections}
+        return json.dumps(sections, sort_keys=True) if sections else None
 
     def check(self) -> None:
-        """Refuse values that are wrong only together."""
+        """Raise a UserError for what is missing, or for values that are valid alone but conflict with each other."""
         if not self.model_name_or_path:
-            raise UserError("No model is named. Add --model_name_or_path, with a Hub name or a folder.")
+            raise UserError("No model is named. Add --model_name_or_path, with a Hub model ID or a folder.")
         if not self.dataset:
-            raise UserError("No data is named. Add --dataset, with a file, a folder or a Hub name.")
+            raise UserError("No data is named. Add --dataset, with a file, a folder or a Hub dataset ID.")
         if self.quantization_bit and self.finetuning_type != "lora":
             raise UserError("4-bit weights cannot be trained. Set finetuning_type to lora, or drop quantization_bit.")
+
         if self.val_size and self.eval_dataset:
-            raise UserError("Both val_size and eval_dataset name held-out rows. Keep one of them.")
+            raise UserError("Both val_size and eval_dataset give the evaluation data. Keep one of them.")
         if self.val_size > 1 and self.val_size % 1:
-            raise UserError(f"val_size is {self.val_size}. Give a share below 1, or a whole number of rows.")
+            raise UserError(f"val_size is {self.val_size}. Give a fraction below 1, or a whole number of rows.")
         if self.text_column and (self.messages_column or self.prompt_column or self.response_column):
-            raise UserError("text_column makes rows plain text, and the other columns a conversation. Keep one kind.")
+            raise UserError(
+                "text_column is for plain text, while messages_column, prompt_column and response_column are for "
+                "conversations. Keep one kind."
+            )
         if self.train_on_prompt and self.mask_history:
-            raise UserError("train_on_prompt trains everything and mask_history only the last answer. Keep one.")
+            raise UserError(
+                "train_on_prompt computes the loss on all tokens, and mask_history only on the last assistant turn. "
+                "Keep one of them."
+            )
         if self.image_min_pixels > self.image_max_pixels:
             raise UserError(f"image_min_pixels is above image_max_pixels, {self.image_max_pixels}. Lower it.")
+
         if not self.num_train_epochs and not self.max_steps:
             raise UserError("num_train_epochs is 0, so nothing would be trained. Raise it, or set max_steps.")
-        if self.load_best_model_at_end:
-            if not (self.val_size or self.eval_dataset) or self.eval_strategy == "no":
-                raise UserError(
-                    "load_best_model_at_end needs evaluations. Set val_size or eval_dataset, with an eval_strategy."
-                )
-            if self.save_nothing:
-                raise UserError("load_best_model_at_end needs checkpoints, which save_nothing forbids. Keep one.")
-        if unknown := set(self.report_to) - {"tensorboard", "wandb"}:
-            raise UserError(f"report_to names {', '.join(sorted(unknown))}. It takes tensorboard, wandb, both or none.")
+        evaluates = bool(self.val_size or self.eval_dataset) and self.eval_strategy != "no"
+        if self.load_best_model_at_end and not evaluates:
+            raise UserError(
+                "load_best_model_at_end needs evaluations. Set val_size or eval_dataset, with an eval_strategy."
+            )
+        if self.load_best_model_at_end and self.save_nothing:
+            raise UserError("load_best_model_at_end needs checkpoints, which save_nothing turns off. Keep one of them.")
+
+        unknown_monitors = sorted(set(self.report_to) - set(MONITORS))
+        if unknown_monitors:
+            raise UserError(
+                f"report_to names {', '.join(unknown_monitors)}. It takes tensorboard, wandb, both or none."
+            )
         if self.dry_run and self.profile:
-            raise UserError("dry_run and profile each take steps of their own choice. Run one after the other.")
+            raise UserError("dry_run and profile cannot be combined. Run one after the other.")
         try:
             datetime.date.fromisoformat(self.template_date)
         except ValueError:

@@ -1,4 +1,4 @@
-"""Small text files that people write by hand: recipes, DeepSpeed configs, hostfiles and templates."""
+"""Reading the small text files that people write by hand: recipes, DeepSpeed configs, hostfiles and chat templates."""
 
 import codecs
 from pathlib import Path
@@ -7,19 +7,23 @@ from zeroloop.config.messages import UserError, did_you_mean
 
 
 def read_text(path: str | Path, what: str) -> str:
-    """The file's text with Unix line ends, whichever editor saved it. `what` names it in an error."""
+    """The file's text with Unix line endings, whichever editor saved it. Errors call the file "the `what`"."""
     path = Path(path)
     try:
-        raw = path.read_bytes()
+        content = path.read_bytes()
     except OSError as error:
-        hint = did_you_mean(str(path), map(str, path.parent.glob(f"*{path.suffix}")))
-        raise UserError(f"Cannot read the {what} {path}: {error.strerror}.{hint or ' Check the path.'}") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
+        similar_files = [str(sibling) for sibling in path.parent.glob(f"*{path.suffix}")]
+        fix = did_you_mean(str(path), similar_files) or " Check the path."
+        raise UserError(f"Cannot read the {what} {path}: {error.strerror}.{fix}") from None
+
+    # Windows programs may write UTF-16, UTF-8 with a byte order mark, or the code page 1252.
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encodings = ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
         try:
-            text = raw.decode(encoding)
+            text = content.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if "\0" not in text:
+        if "\0" not in text:  # binary files often decode without an error
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise UserError(f"The {what} {path} is not text. Save it as UTF-8.")
