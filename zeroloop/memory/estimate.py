@@ -1,209 +1,339 @@
-"""The memory formula: what a model of a given shape needs on one device, and how to make it fit."""
+"""Estimating a training run's peak memory on one GPU, and finding the fastest plan that fits a budget.
+
+    peak = model state + max(one micro-batch's forward and backward passes, the optimizer step)
+
+Functions whose names end in `_bytes` return bytes. The others count elements of the compute dtype. The factors on the
+activations are approximate: docs/memory.md compares the estimate with measured peaks.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
-from zeroloop.config.ds_config import BUCKET_ELEMENTS, offloads, zero_stage
+from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_stage
 from zeroloop.config.settings import Settings
+from zeroloop.model.attention import LONG_MAX_HEAD_DIM
 from zeroloop.model.head import CHUNK_LOGITS
 from zeroloop.model.inspection import ModelShape
 from zeroloop.model.recomputation import MemoryPlan
 
+# Sizes that the fused layers use, and that the estimate must therefore know.
+TILE_TOKENS = 4096  # a checkpointed layer runs its MLP on this many tokens at a time
+GATE_RANK = 32  # up to this rank, the MLP's LoRA matmuls are fused into its activation's kernel
+SEGMENT_ELEMENTS = 2**29  # with more trained weights than this, DeepSpeed gets the gradients one layer at a time
+
+# Micro-batch sizes, in tokens.
 AMPLE_TOKENS = 8192  # a larger micro-batch is no faster
-EFFICIENT_TOKENS = 2048  # a smaller one costs more than recomputation does
-TILE_TOKENS = 4096  # a recomputed layer takes its MLP this many tokens at a time
-GATE_RANK = 32  # adapters up to this rank are computed inside the MLP's activation
-SEGMENT_ELEMENTS = 2**29  # more trained weights than this are handed to DeepSpeed a layer at a time
+EFFICIENT_TOKENS = 2048  # a smaller one loses more speed than recomputation does
+SEARCH_STEP_TOKENS = 256
+
+NF4_BYTES = 0.52  # for each weight: half a byte, and its share of the quantization scales
+SMALL_CHUNK_LOGITS = CHUNK_LOGITS // 4  # the head's chunk size when memory is short
+
+# The fraction of the budget that a plan may fill. The allocator loses some to fragmentation, and NCCL needs buffers.
+USABLE_ON_ONE_RANK = 0.96
+USABLE_WITH_NCCL = 0.91
 
 
 @dataclass(frozen=True)
 class TrainingLayout:
-    """Where the model's state lives, and how its layers run."""
+    """How the model's state is sharded and offloaded, and which implementation its layers use."""
 
     world_size: int = 1
-    stage: int = 1
+    stage: int = 1  # of ZeRO
     offload_optimizer: bool = False
     offload_parameters: bool = False
-    element_bytes: int = 2  # bytes of a working number
-    optimizer_element_bytes: int = 4
-    quantized: bool = False
-    dropout: bool = False
-    fused: bool = True
-    kernels: bool = True
-    graphs: bool = False
-    whole_logits: bool = False  # on the padded path
-    fuses_mlp_adapters: bool = False  # the MLP's adapters are computed inside its activation, whose output is not kept
+    element_bytes: int = 2  # of the compute dtype, which the weights and activations have
+    optimizer_element_bytes: int = 4  # of the master weights, the accumulated gradients and Adam's moments
+    quantized: bool = False  # the frozen linear layers are in 4 bits
+    lora_dropout: bool = False
+    fused: bool = True  # the fused layers run, and not Transformers' own
+    kernels: bool = True  # the fused layers use Triton kernels, and not plain torch
+    cuda_graphs: bool = False
+    whole_logits: bool = False  # the padded path has no chunked head, and computes the logits of all tokens
+    fuses_mlp_adapters: bool = False  # see GATE_RANK; the activation's output is then not saved
 
     @classmethod
-    def of(cls, ds_config: dict[str, Any], settings: Settings, ranks: int, fused: bool) -> "TrainingLayout":
+    def of(cls, ds_config: DsConfig, settings: Settings, world_size: int, fused: bool) -> "TrainingLayout":
+        """The layout as far as it is known before the model is loaded. `fused` says whether it can be fused."""
         stage = max(1, zero_stage(ds_config))  # stage 0 is run as stage 1
-        lora, targets = settings.finetuning_type == "lora", set(settings.lora_target)
-        whole_mlp = targets <= {"all", "all-linear"} or targets >= {"gate_proj", "up_proj", "down_proj"}
+        is_lora = settings.finetuning_type == "lora"
+        targets = set(settings.lora_target)
+        adapts_whole_mlp = targets <= {"all", "all-linear"} or targets >= {"gate_proj", "up_proj", "down_proj"}
         return cls(
-            world_size=ranks,
+            world_size=world_size,
             stage=stage,
             offload_optimizer=offloads(ds_config, "optimizer"),
             offload_parameters=stage == 3 and offloads(ds_config, "param"),
             element_bytes=4 if settings.precision == "fp32" else 2,
             optimizer_element_bytes=2 if settings.optimizer_precision == "bf16" else 4,
             quantized=bool(settings.quantization_bit),
-            dropout=lora and settings.lora_dropout > 0,
+            lora_dropout=is_lora and settings.lora_dropout > 0,
             fused=fused and stage < 3,
-            fuses_mlp_adapters=lora and whole_mlp and settings.lora_rank <= GATE_RANK,
+            fuses_mlp_adapters=is_lora and adapts_whole_mlp and settings.lora_rank <= GATE_RANK,
         )
 
 
-def moment_bytes(shape: ModelShape, layout: TrainingLayout) -> int:
-    """Adam's two moments, which do not exist before the first step."""
-    return 0 if layout.offload_optimizer else 2 * layout.optimizer_element_bytes * shape.trained // layout.world_size
+def peak_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float = 1.0) -> float:
+    """The estimate. `trained_share` is the fraction of the tokens that are targets."""
+    micro_batch = micro_batch_bytes(shape, layout, plan, trained_share)
+    optimizer_step = optimizer_step_bytes(shape, layout)
+    # CUDA graphs keep a private memory pool, so with them the optimizer step cannot reuse the activations' memory.
+    transient = micro_batch + optimizer_step if layout.cuda_graphs else max(micro_batch, optimizer_step)
+    return model_state_bytes(shape, layout) + transient
 
 
-def state_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
-    """Weights, gradients and the optimizer: what stays whatever the micro-batch."""
-    weights: float = layout.element_bytes * shape.parameters
+# The model state, which does not depend on the micro-batch
+
+
+def model_state_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
+    weights = weight_bytes(shape, layout)
+    master_weights = master_weight_bytes(shape, layout)
+    moments = moment_bytes(shape, layout)
+    gradients = gradient_bytes(shape, layout)
+    return weights + master_weights + moments + gradients
+
+
+def weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
+    all_weights: float = layout.element_bytes * shape.parameters
     if layout.quantized:
-        weights -= (layout.element_bytes - 0.52) * shape.linear  # half a byte each, and their scales
-    if layout.stage == 3:
-        gathered = 2 * shape.linear / shape.layers + shape.vocabulary * shape.hidden
-        weights = (0 if layout.offload_parameters else weights / layout.world_size) + layout.element_bytes * gathered
-    share = 0 if layout.offload_optimizer else shape.trained / layout.world_size
-    master_is_weight = (
-        layout.optimizer_element_bytes == layout.element_bytes == 2 and layout.world_size == 1 and layout.fused
-    )
-    master = 0 if master_is_weight else layout.optimizer_element_bytes * share
-    gradients = layout.optimizer_element_bytes * (
-        shape.trained if layout.stage == 1 else shape.trained / layout.world_size
-    )
-    if layout.stage == 3 and layout.offload_optimizer:
-        gradients = 0
-    if layout.stage > 1:
-        gradients += 2 * layout.element_bytes * BUCKET_ELEMENTS
-    return weights + master + moment_bytes(shape, layout) + gradients
+        all_weights -= (layout.element_bytes - NF4_BYTES) * shape.linear
+    if layout.stage < 3:
+        return all_weights
+
+    shard = 0 if layout.offload_parameters else all_weights / layout.world_size
+    # Gathered at one time: the layer that runs, the one that is prefetched, and the embeddings or the LM head.
+    gathered_elements = 2 * shape.linear / shape.layers + shape.embedding_parameters
+    return shard + layout.element_bytes * gathered_elements
 
 
-def kept_per_token(shape: ModelShape, layout: TrainingLayout, selective_recompute: bool) -> float:
-    """The elements that one layer keeps for the backward pass."""
-    hidden, inner, attention = shape.hidden, shape.intermediate, 2 * (shape.query + shape.key)
-    sandwich = 2 * hidden + shape.query + shape.key if shape.sandwich else 0
-    if layout.fused:
-        cheap = 2 * hidden + (0 if layout.fuses_mlp_adapters else inner)
-        return 2 * hidden + attention + 2 * inner + sandwich + (0 if selective_recompute else cheap)
-    dropped = 1.5 * (6 * hidden + inner) if layout.dropout else 0  # each adapter's own input, and its mask
-    return 8 * hidden + attention + 4 * inner + 4 * sandwich + dropped
-
-
-def pass_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float) -> float:
-    """The most that one micro-batch's forward and backward passes hold."""
-    tokens, hidden, inner = plan.tokens, shape.hidden, shape.intermediate
-    inputs = min(plan.recomputed_layers, 2) if plan.offload_inputs else plan.recomputed_layers
-    layer = kept_per_token(shape, layout, plan.selective_recompute)
-    kept = tokens * ((shape.layers - plan.recomputed_layers) * layer + (inputs + 2) * hidden)
-
-    attention = tokens * (2 * hidden + 6 * shape.query)
-    if layout.fused and plan.recomputed_layers == shape.layers:
-        working = tokens * (layer - 2 * inner) + max(attention, 5 * min(tokens, TILE_TOKENS) * inner)
-    else:
-        working = max(attention, tokens * (3 * hidden + 2 * inner))
-        working += tokens * layer if plan.recomputed_layers == shape.layers else 0
-    if layout.fused and not layout.kernels:  # plain torch's intermediate results
-        working += 4 * inner * (min(tokens, TILE_TOKENS) if plan.recomputed_layers == shape.layers else tokens)
-    if layout.quantized:
-        working += 4 * hidden * inner  # the largest pair of matrices, unpacked
-    # Fresh gradients, until DeepSpeed has added them to its own. A graph keeps a second copy.
-    table = shape.vocabulary * hidden if shape.head_trained else 0
-    fresh = max(0, shape.trained - table)
-    fresh = fresh if layout.fused and fresh <= SEGMENT_ELEMENTS else fresh // shape.layers
-    working += fresh * (2 if layout.graphs else 1) + table
-
-    if layout.whole_logits:
-        head = tokens * shape.vocabulary * (1 + 8 / layout.element_bytes)
-    else:
-        trained = trained_share * tokens
-        head = min(trained * shape.vocabulary, plan.chunk_logits) + 6 * trained * hidden + table
-    # A graph's memory is its own, so the head cannot borrow from it.
-    text = kept + (working + head if layout.graphs else max(working, head))
-    # The tower runs before the layers keep anything, and its backward pass after they have let go.
-    return layout.element_bytes * (tokens * shape.tower_kept + max(text, tokens * shape.tower))
-
-
-def update_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
-    """What `engine.step` holds for a moment: copies of the largest piece of the gradient."""
-    table = shape.vocabulary * shape.hidden if shape.head_trained else 0
+def master_weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     if layout.offload_optimizer:
         return 0
-    largest = max(table, min(shape.trained, SEGMENT_ELEMENTS))
-    if layout.stage == 1 and layout.element_bytes == 2 and layout.world_size == 1 and layout.fused:
+    # With bf16 optimizer state on one rank, the fast step uses the model's weights as the master weights.
+    all_in_16_bits = layout.optimizer_element_bytes == 2 and layout.element_bytes == 2
+    if all_in_16_bits and layout.world_size == 1 and layout.fused:
         return 0
-    if layout.stage == 1 and layout.element_bytes == 2 and layout.optimizer_element_bytes == 4:
-        return 6 * largest  # joined, and then sent in bf16
-    return 8 * largest / layout.world_size  # the norm is taken in fp64
+    shard_elements = shape.trained / layout.world_size
+    return layout.optimizer_element_bytes * shard_elements
 
 
-def peak_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float = 1.0) -> float:
-    passes, update = pass_bytes(shape, layout, plan, trained_share), update_bytes(shape, layout)
-    return state_bytes(shape, layout) + (passes + update if layout.graphs else max(passes, update))
+def moment_bytes(shape: ModelShape, layout: TrainingLayout) -> int:
+    """This rank's shard of Adam's two moments. They are not allocated until the first optimizer step."""
+    if layout.offload_optimizer:
+        return 0
+    return 2 * layout.optimizer_element_bytes * shape.trained // layout.world_size
 
 
-def usable(budget: float, layout: TrainingLayout) -> float:
-    """The allocator cannot use every byte, and several ranks need room for NCCL's buffers besides."""
-    return budget * (0.96 if layout.world_size == 1 else 0.91)
+def gradient_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
+    """DeepSpeed's buffers, in which gradients are accumulated and reduced."""
+    if layout.stage == 1:  # which does not shard them
+        return layout.optimizer_element_bytes * shape.trained
+
+    on_the_host = layout.stage == 3 and layout.offload_optimizer
+    shard_elements = 0 if on_the_host else shape.trained / layout.world_size
+    reduce_buckets = 2 * layout.element_bytes * BUCKET_ELEMENTS  # one is filled while the other is being reduced
+    return layout.optimizer_element_bytes * shard_elements + reduce_buckets
 
 
-def savings(shape: ModelShape, layout: TrainingLayout, checkpointing: bool | str) -> Iterator[MemoryPlan]:
-    """The ways to save memory that the setting allows, fastest first."""
-    selective_recompute = MemoryPlan(0, selective_recompute=layout.fused, chunk_logits=CHUNK_LOGITS // 4)
-    if checkpointing is not True:
-        yield MemoryPlan(0)
-        yield selective_recompute
-    if checkpointing is not False:
-        for layers in range(shape.layers if checkpointing is True else 1, shape.layers + 1):
-            yield replace(selective_recompute, recomputed_layers=layers)
-        if layout.fused:
-            yield replace(selective_recompute, recomputed_layers=shape.layers, offload_inputs=True)
+# One micro-batch
+
+
+def micro_batch_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float) -> float:
+    """The peak of one micro-batch's forward and backward passes."""
+    saved = saved_activations(shape, layout, plan)
+    layer = layer_workspace(shape, layout, plan) + unaccumulated_gradients(shape, layout)
+    head = head_workspace(shape, layout, plan, trained_share)
+    # The head and a layer never run at the same time, but the head cannot reuse the private pool of a CUDA graph.
+    workspace = layer + head if layout.cuda_graphs else max(layer, head)
+    language_model = saved + workspace
+
+    # The tower's forward pass comes before the language model saves anything, and its backward pass after the language
+    # model has freed it all. So only the tower's saved activations add to the language model's.
+    tower_saved = plan.tokens * shape.tower_saved
+    tower_peak = plan.tokens * shape.tower_peak
+    return layout.element_bytes * (tower_saved + max(language_model, tower_peak))
+
+
+def saved_per_token(shape: ModelShape, layout: TrainingLayout, selective_recompute: bool) -> float:
+    """What one layer without gradient checkpointing saves for the backward pass, for each token."""
+    hidden = shape.hidden
+    intermediate = shape.intermediate
+    attention = 2 * (shape.q_dim + shape.kv_dim)  # the query, the key, the value and attention's output
+    # The inputs of Gemma's extra norms: after attention and after the MLP, and on the query and the key.
+    extra_norms = 2 * hidden + shape.q_dim + shape.kv_dim if shape.sandwich_norms else 0
+
+    if layout.fused:
+        norm_inputs = 2 * hidden
+        gate_and_up = 2 * intermediate
+        always_saved = norm_inputs + attention + gate_and_up + extra_norms
+        if selective_recompute:
+            return always_saved
+        norm_outputs = 2 * hidden
+        activation_output = 0 if layout.fuses_mlp_adapters else intermediate
+        return always_saved + norm_outputs + activation_output
+
+    # In Transformers' own layers, autograd saves about four times a norm's input, because the norm works in fp32.
+    norms = 4 * (2 * hidden + extra_norms)
+    mlp = 4 * intermediate  # gate, up, the activated gate, and its product with up
+    # With dropout, each of the seven adapters saves its own copy of its input, and a mask of half that size.
+    dropout = 1.5 * (6 * hidden + intermediate) if layout.lora_dropout else 0
+    return norms + attention + mlp + dropout
+
+
+def saved_activations(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
+    """What all layers together have saved at the end of the forward pass."""
+    plain_layers = shape.layers - plan.recomputed_layers
+    in_plain_layers = plain_layers * saved_per_token(shape, layout, plan.selective_recompute)
+
+    # A checkpointed layer saves only its input. If those are offloaded, two at most are on the GPU, in transit.
+    checkpointed_inputs = min(plan.recomputed_layers, 2) if plan.offload_inputs else plan.recomputed_layers
+    hidden_states = (checkpointed_inputs + 2) * shape.hidden  # also the embeddings and the last layer's output
+    return plan.tokens * (in_plain_layers + hidden_states)
+
+
+def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
+    """The temporary tensors of one layer's backward pass, with its recomputation."""
+    tokens = plan.tokens
+    hidden = shape.hidden
+    intermediate = shape.intermediate
+    per_token = saved_per_token(shape, layout, plan.selective_recompute)
+    all_checkpointed = plan.recomputed_layers == shape.layers
+    runs_mlp_in_tiles = layout.fused and all_checkpointed
+    mlp_tokens = min(tokens, TILE_TOKENS) if runs_mlp_in_tiles else tokens
+
+    # The gradients of attention's inputs and output, and the kernel's fp32 accumulator.
+    attention_backward = tokens * (2 * hidden + 6 * shape.q_dim)
+    if runs_mlp_in_tiles:
+        recomputed = tokens * (per_token - 2 * intermediate)  # gate and up exist for one tile only
+        mlp_backward = 5 * mlp_tokens * intermediate  # that tile's activations and their gradients
+    else:
+        # Unless all layers are checkpointed, a recomputed layer reuses the memory that a later, plain layer has freed.
+        recomputed = tokens * per_token if all_checkpointed else 0
+        mlp_backward = tokens * (3 * hidden + 2 * intermediate)
+    workspace = recomputed + max(attention_backward, mlp_backward)
+
+    if layout.fused and not layout.kernels:
+        workspace += 4 * intermediate * mlp_tokens  # plain torch materializes what a kernel keeps in registers
+    if layout.quantized:
+        workspace += 4 * hidden * intermediate  # gate_proj and up_proj, dequantized and then joined
+    return workspace
+
+
+def unaccumulated_gradients(shape: ModelShape, layout: TrainingLayout) -> int:
+    """Weight gradients that the backward pass has computed, and DeepSpeed has not yet added to its own buffers."""
+    head = shape.trained_head_parameters
+    all_layers = max(0, shape.trained - head)
+    handed_over_at_once = layout.fused and all_layers <= SEGMENT_ELEMENTS
+    layers = all_layers if handed_over_at_once else all_layers // shape.layers
+    copies = 2 if layout.cuda_graphs else 1  # a graph writes to a static buffer, from which the gradient is copied
+    return layers * copies + head
+
+
+def head_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float) -> float:
+    """The temporary tensors of the LM head and the loss."""
+    if layout.whole_logits:
+        copies = 1 + 8 / layout.element_bytes  # the logits, and two fp32 copies in the cross-entropy
+        return plan.tokens * shape.vocab_size * copies
+
+    targets = trained_share * plan.tokens
+    chunk_logits = min(targets * shape.vocab_size, plan.chunk_logits)
+    hidden_states = 6 * targets * shape.hidden  # those at the targets, and their gradients, partly in fp32
+    weight_gradient = shape.trained_head_parameters
+    return chunk_logits + hidden_states + weight_gradient
+
+
+# The optimizer step
+
+
+def optimizer_step_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
+    """What `engine.step` allocates for a moment: copies of the largest piece of the gradient."""
+    if layout.offload_optimizer:
+        return 0
+    largest_piece = max(shape.trained_head_parameters, min(shape.trained, SEGMENT_ELEMENTS))
+    is_16_bit_zero1 = layout.stage == 1 and layout.element_bytes == 2
+    if is_16_bit_zero1 and layout.world_size == 1 and layout.fused:
+        return 0  # on one rank, the fast step skips the reduction, and copies nothing
+    if is_16_bit_zero1 and layout.optimizer_element_bytes == 4:
+        return (4 + 2) * largest_piece  # it is flattened in fp32, and then cast to 16 bits for the all-reduce
+    return 8 * largest_piece / layout.world_size  # this rank's shard is cast to fp64 for the gradient norm
+
+
+# Finding a plan that fits
 
 
 @dataclass(frozen=True)
 class RowLengths:
-    """A rank's rows, in tokens."""
+    """The lengths of the rows that a rank will see, in tokens."""
 
     shortest: int
     longest: int
-    step: int  # at its heaviest
-    trained_share: float = 1.0
+    heaviest_step: int  # the most tokens that one rank gets in a step
+    trained_share: float = 1.0  # the largest fraction of a row's tokens that are targets
+
+
+def usable(budget: float, layout: TrainingLayout) -> float:
+    """How many of `budget` bytes a plan may fill."""
+    return budget * (USABLE_ON_ONE_RANK if layout.world_size == 1 else USABLE_WITH_NCCL)
+
+
+def savings(shape: ModelShape, layout: TrainingLayout, gradient_checkpointing: bool | str) -> Iterator[MemoryPlan]:
+    """The plans that the `gradient_checkpointing` setting allows, fastest first. Their `tokens` is not yet set."""
+    selective = MemoryPlan(tokens=0, selective_recompute=layout.fused, chunk_logits=SMALL_CHUNK_LOGITS)
+    if gradient_checkpointing is not True:
+        yield MemoryPlan(tokens=0)
+        yield selective
+    if gradient_checkpointing is not False:
+        fewest_layers = shape.layers if gradient_checkpointing is True else 1
+        for layers in range(fewest_layers, shape.layers + 1):
+            yield replace(selective, recomputed_layers=layers)
+        if layout.fused:
+            yield replace(selective, recomputed_layers=shape.layers, offload_inputs=True)
 
 
 def fit(shape: ModelShape, layout: TrainingLayout, settings: Settings, budget: float, load: RowLengths) -> MemoryPlan:
-    """The fastest plan within `budget` bytes, or else the smallest.
+    """The fastest plan that fits in `budget` bytes. If none does, the one that needs the least memory."""
 
-    A micro-batch must hold the longest row, and has no use for more than a step, or for room that no row fits into.
-    """
-    longest, wanted = load.longest, load.step
+    def clamp(tokens: int) -> int:
+        """A micro-batch must hold the longest row, and never needs to hold more than a whole step."""
+        return max(load.longest, min(load.heaviest_step, tokens))
+
+    def with_tokens(plan: MemoryPlan, tokens: int) -> MemoryPlan:
+        """Rows are never split, so plan only for as many tokens as whole rows can fill."""
+        max_rows = tokens // load.shortest
+        return replace(plan, tokens=min(tokens, max_rows * load.longest))
+
     if settings.micro_batch_tokens == "auto":
-        most = max(longest, min(wanted, AMPLE_TOKENS))
-        enough, fewest = max(longest, min(wanted, EFFICIENT_TOKENS)), longest
+        max_tokens = clamp(AMPLE_TOKENS)
+        efficient_tokens = clamp(EFFICIENT_TOKENS)
+        min_tokens = load.longest
     else:
-        most = enough = fewest = max(longest, min(wanted, settings.micro_batch_tokens))
+        max_tokens = efficient_tokens = min_tokens = clamp(settings.micro_batch_tokens)
 
-    def filled(plan: MemoryPlan, tokens: int) -> MemoryPlan:
-        return replace(plan, tokens=min(tokens, tokens // load.shortest * longest))
-
+    # Shrink the micro-batch down to an efficient size before recomputing more. Go below that only if nothing else fits.
     plans = list(savings(shape, layout, settings.gradient_checkpointing))
-    for floor in (enough, fewest):
+    for lower_limit in (efficient_tokens, min_tokens):
+        sizes = [*range(max_tokens, lower_limit, -SEARCH_STEP_TOKENS), lower_limit]
         for plan in plans:
-            for tokens in [*range(most, floor, -256), floor]:
-                if peak_bytes(shape, layout, filled(plan, tokens), load.trained_share) <= usable(budget, layout):
-                    return filled(plan, tokens)
-    return filled(plans[-1], fewest)
+            for tokens in sizes:
+                candidate = with_tokens(plan, tokens)
+                if peak_bytes(shape, layout, candidate, load.trained_share) <= usable(budget, layout):
+                    return candidate
+    return with_tokens(plans[-1], min_tokens)
 
 
 def try_graphs(
     shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, fit_to: Callable[[TrainingLayout], MemoryPlan]
 ) -> tuple[TrainingLayout, MemoryPlan, str | None]:
-    """The layout and the plan with CUDA graphs, which hold memory of their own; or as they were, and the reason."""
-    if plan.tokens > AMPLE_TOKENS and shape.head_size <= 128:
+    """Plan again with CUDA graphs, which need memory of their own. `fit_to` is `fit` for a given layout.
+
+    Returns the new layout, the new plan and None. If graphs would be slower, returns the given ones and the reason.
+    """
+    # Only rows longer than AMPLE_TOKENS make a micro-batch this large, unless the user has set its size.
+    if plan.tokens > AMPLE_TOKENS and shape.head_size <= LONG_MAX_HEAD_DIM:
         return layout, plan, "rows this long have a faster attention kernel outside them"
-    graphed = fit_to(replace(layout, graphs=True))
-    if graphed.recomputed_layers > plan.recomputed_layers or graphed.offload_inputs:
+
+    graph_layout = replace(layout, cuda_graphs=True)
+    graph_plan = fit_to(graph_layout)
+    if graph_plan.recomputed_layers > plan.recomputed_layers or graph_plan.offload_inputs:
         return layout, plan, "memory is too tight"
-    return replace(layout, graphs=True), graphed, None
+    return graph_layout, graph_plan, None

@@ -1,4 +1,8 @@
-"""Causal attention over sequences that lie end to end, none of which may see another."""
+"""Causal attention over packed sequences, in which no token attends to a token of another sequence.
+
+The fused layers call `attend` directly. Transformers' own layers reach it through `use_packed_attention`.
+In the shapes, T is the number of tokens in the micro-batch, and S the number of sequences.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,95 +13,151 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-IMPLEMENTATION = "zeroloop"
-LONG = 4096  # from here on SDPA's own choice of kernel, cuDNN's on Hopper, beats the variable-length one
-LONG_ROUNDING = 256  # cuDNN builds a plan for each new length, so lengths are rounded up
+ATTN_IMPLEMENTATION = "zeroloop"  # the name under which Transformers knows this attention
+
+# From this mean sequence length on, one SDPA call for each sequence is faster than the varlen kernel, because SDPA
+# can choose cuDNN's kernel on Hopper. That holds for heads up to LONG_MAX_HEAD_DIM.
+LONG = 4096
+LONG_MAX_HEAD_DIM = 128
+CUDNN_LENGTH_MULTIPLE = 256  # cuDNN builds a plan for each new length, so sequences are padded to a multiple of this
+
+# FlashAttention needs more shared memory for a head dimension above 192 than other GPUs have.
+LARGE_SHARED_MEMORY_GPUS = ((8, 0), (9, 0), (10, 0))  # compute capabilities: A100, H100, B200
+
+# Arguments of Transformers' attention functions that `attend` does not implement. `s_aux` holds attention sinks.
+UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias")
+
+# (query, key, value, cu_seqlens, window, scale) -> attn_out
+VarlenKernel = Callable[[Tensor, Tensor, Tensor, Tensor, int | None, float], Tensor]
 
 
 @dataclass
 class Packing:
-    """Where the sequences lie."""
+    """Where each sequence of a packed micro-batch starts and ends."""
 
-    cu_seqlens: Tensor
+    cu_seqlens: Tensor  # [S + 1], int32, on the device
     max_seqlen: int
-    lengths: list[int] | None  # unknown inside a CUDA graph
-    unsupported: set[str] = field(default_factory=set)  # what the model asked of attention and did not get
+    lengths: list[int] | None  # [S], on the host. None inside a CUDA graph, which is replayed for other lengths.
+    unsupported: set[str] = field(default_factory=set)  # which UNSUPPORTED_ARGUMENTS the model passed, for the probe
 
 
 def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether torch's own FlashAttention kernel applies."""
-    return (
-        device.type == "cuda"
-        and dtype != torch.float32
-        and head_size % 8 == 0
-        and torch.backends.cuda.is_flash_attention_available()
-        # Heads above 192 need more shared memory than the smaller chips have.
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and head_size <= (256 if torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0)) else 192)
-    )
+    """Whether torch's built-in FlashAttention kernel for variable-length (varlen) sequences can be used."""
+    if device.type != "cuda" or dtype == torch.float32 or head_size % 8 != 0:
+        return False
+    if not torch.backends.cuda.is_flash_attention_available():
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    max_head_size = 256 if capability in LARGE_SHARED_MEMORY_GPUS else 192
+    return capability >= (8, 0) and head_size <= max_head_size
 
 
 def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    query: Tensor,  # [T, heads, head_dim]
+    key: Tensor,  # [T, kv_heads, head_dim]
+    value: Tensor,  # [T, kv_heads, head_dim]
     packing: Packing,
     window: int | None,
     scale: float,
     dropout: float = 0.0,
-    kernel: Callable[..., Tensor] | None = None,
+    kernel: VarlenKernel | None = None,
 ) -> Tensor:
-    """All three are [tokens, heads, size]. A token sees `window` tokens, itself included.
+    """Causal attention within each sequence. Returns [T, heads, head_dim].
 
-    A `kernel` takes the place of torch's variable-length one.
+    With a sliding `window`, a token attends to that many tokens, itself included. If `kernel` is given, it replaces
+    torch's varlen kernel.
     """
-    size, lengths = query.shape[-1], packing.lengths
-    window = window if window and window < packing.max_seqlen else None
-    varlen = has_varlen(query.device, query.dtype, size) and value.shape[-1] == size
-    few_and_long = lengths is not None and len(query) >= LONG * len(lengths) and not window and size <= 128
-    if lengths is None or (varlen and not few_and_long):
+    head_dim = query.shape[-1]
+    lengths = packing.lengths
+    if not window or window >= packing.max_seqlen:  # such a window masks nothing
+        window = None
+
+    can_use_flash = has_varlen(query.device, query.dtype, head_dim) and value.shape[-1] == head_dim
+    sequences_are_long = lengths is not None and len(query) >= LONG * len(lengths)
+    sdpa_is_faster = sequences_are_long and not window and head_dim <= LONG_MAX_HEAD_DIM
+    if lengths is None or (can_use_flash and not sdpa_is_faster):
         if kernel:
             return kernel(query, key, value, packing.cu_seqlens, window, scale)
-        # The operator behind torch.nn.attention.varlen, whose wrapper lacks windows in torch 2.10,
-        # grouped heads before 2.13, and dropout.
-        edges, longest = packing.cu_seqlens, packing.max_seqlen
-        return torch.ops.aten._flash_attention_forward(
-            *(query, key, value, edges, edges, longest, longest, dropout, True, False),
-            scale=scale,
-            window_size_left=window - 1 if window else -1,
-            window_size_right=0,
-        )[0]
-    pieces = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
-    mixed = [attend_alone(*piece, window, scale, dropout, varlen) for piece in pieces]
-    return mixed[0] if len(mixed) == 1 else torch.cat(mixed)
+        return flash_varlen_attention(query, key, value, packing, window, scale, dropout)
+
+    sequences = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
+    attn_outs = [attend_one_sequence(q, k, v, window, scale, dropout, can_use_flash) for q, k, v in sequences]
+    return attn_outs[0] if len(attn_outs) == 1 else torch.cat(attn_outs)
 
 
-def attend_alone(
-    query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, dropout: float, rounded: bool
+def flash_varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, window: int | None, scale: float, dropout: float
 ) -> Tensor:
-    length, mask = len(query), None
-    if rounded and length % LONG_ROUNDING:  # no earlier token can see padding at the end
-        query, key, value = (F.pad(each, (0, 0, 0, 0, 0, -length % LONG_ROUNDING)) for each in (query, key, value))
-    if window and window < length:
-        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril_().triu_(1 - window)
-    if query.is_cuda and not rounded:  # the one fused kernel left takes no grouped heads
-        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-    query, key, value = (each.unsqueeze(0).transpose(1, 2) for each in (query, key, value))
-    mixed = F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=key.shape[1] < query.shape[1]
+    """All sequences in one call of the operator behind torch.nn.attention.varlen.
+
+    That public wrapper has no dropout, no sliding window in torch 2.10, and no grouped-query attention before 2.13.
+    """
+    outputs = torch.ops.aten._flash_attention_forward(
+        query,
+        key,
+        value,
+        packing.cu_seqlens,  # of the queries
+        packing.cu_seqlens,  # of the keys
+        packing.max_seqlen,  # of the queries
+        packing.max_seqlen,  # of the keys
+        dropout,
+        True,  # is_causal
+        False,  # return_debug_mask
+        scale=scale,
+        window_size_left=window - 1 if window else -1,  # -1 means no limit
+        window_size_right=0,
     )
-    return mixed.transpose(1, 2).squeeze(0)[:length]
+    return outputs[0]  # the others are the logsumexp and the dropout state, for the backward pass
 
 
-# Transformers' layers reach `attend` through the two functions below. The model asks for a mask of each kind, and
-# hands each layer the right one. Ours is a description instead of a tensor, so a sliding window is honoured
-# wherever the model's own forward has one. Outside `packed`, as in `generate`, both are plain SDPA.
+def attend_one_sequence(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, dropout: float, can_use_flash: bool
+) -> Tensor:
+    """SDPA on one sequence. The inputs and the output are [length, heads, head_dim], as in `attend`."""
+    length = len(query)
+    if can_use_flash and length % CUDNN_LENGTH_MULTIPLE:
+        # Attention is causal, so padding at the end cannot affect the real tokens.
+        padding = (0, 0, 0, 0, 0, -length % CUDNN_LENGTH_MULTIPLE)
+        query = F.pad(query, padding)
+        key = F.pad(key, padding)
+        value = F.pad(value, padding)
 
-_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
+    mask = None
+    if window and window < length:
+        mask = torch.ones(length, length, dtype=torch.bool, device=query.device)
+        mask.tril_().triu_(1 - window)  # a band: each token, and the window - 1 tokens before it
+
+    if query.is_cuda and not can_use_flash:
+        # SDPA's only other fused kernel, the memory-efficient one, does not support grouped-query attention.
+        key = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+        value = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+
+    query = query.unsqueeze(0).transpose(1, 2)  # [1, heads, length, head_dim]
+    key = key.unsqueeze(0).transpose(1, 2)
+    value = value.unsqueeze(0).transpose(1, 2)
+    attn_out = F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=mask is None,
+        scale=scale,
+        enable_gqa=key.shape[1] < query.shape[1],
+    )
+    return attn_out.transpose(1, 2).squeeze(0)[:length]
+
+
+# Transformers' layers reach `attend` through the two functions that `use_packed_attention` registers. A model calls
+# `make_mask` once for each kind of layer (full or sliding), and passes each layer's mask on to `attention_forward`.
+# Our mask is not a tensor but a `PackedMask`, which carries the window. So exactly those layers get a sliding window
+# that have one in the model's own forward pass. Outside a `packed` block, as in `generate`, both are plain SDPA.
+
+_current_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
 
 @dataclass
@@ -106,35 +166,52 @@ class PackedMask:
     window: int | None
 
 
+def use_packed_attention(text_config: PreTrainedConfig) -> None:
+    """Switch the language model that has this config to the attention in this file."""
+    AttentionInterface.register(ATTN_IMPLEMENTATION, attention_forward)
+    AttentionMaskInterface.register(ATTN_IMPLEMENTATION, make_mask)
+    text_config._attn_implementation = ATTN_IMPLEMENTATION
+
+
 @contextmanager
 def packed(packing: Packing) -> Iterator[None]:
-    token = _packing.set(packing)
+    """In this block, the model's forward pass treats its [1, T] input as these packed sequences."""
+    reset_token = _current_packing.set(packing)
     try:
         yield
     finally:
-        _packing.reset(token)
+        _current_packing.reset(reset_token)
 
 
-def make_mask(*arguments: Any, **options: Any) -> PackedMask | Tensor | None:
-    packing = _packing.get()
-    return PackedMask(packing, options.get("local_size")) if packing else sdpa_mask(*arguments, **options)
+def make_mask(*args: Any, **kwargs: Any) -> PackedMask | Tensor | None:
+    packing = _current_packing.get()
+    if packing is None:
+        return sdpa_mask(*args, **kwargs)
+    return PackedMask(packing, window=kwargs.get("local_size"))
 
 
 def attention_forward(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    module: nn.Module,
+    query: Tensor,  # [1, heads, T, head_dim] when packed
+    key: Tensor,  # [1, kv_heads, T, head_dim]
+    value: Tensor,  # [1, kv_heads, T, head_dim]
+    attention_mask: PackedMask | Tensor | None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    """Returns the output, [1, T, heads, head_dim], and None in place of the attention weights."""
     if not isinstance(attention_mask, PackedMask):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+
     packing = attention_mask.packing
-    # Noted and not raised: an exception in the middle of a forward pass would leave ZeRO-3's hooks astray.
-    packing.unsupported |= {name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None}
-    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    mixed = attend(query, key, value, packing, attention_mask.window, scale, options.get("dropout", 0.0))
-    return mixed.unsqueeze(0), None
+    # This records and does not raise: an exception in the middle of a forward pass would leave ZeRO-3's hooks in an
+    # inconsistent state.
+    for name in UNSUPPORTED_ARGUMENTS:
+        if kwargs.get(name) is not None:
+            packing.unsupported.add(name)
 
-
-def use_packed_attention(text_config: Any) -> None:
-    AttentionInterface.register(IMPLEMENTATION, attention_forward)
-    AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
-    text_config._attn_implementation = IMPLEMENTATION
+    query = query.squeeze(0).transpose(0, 1)  # [T, heads, head_dim]
+    key = key.squeeze(0).transpose(0, 1)
+    value = value.squeeze(0).transpose(0, 1)
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    attn_out = attend(query, key, value, packing, attention_mask.window, scale, kwargs.get("dropout", 0.0))
+    return attn_out.unsqueeze(0), None

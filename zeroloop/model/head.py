@@ -1,87 +1,150 @@
-"""From hidden states to the targets' log-probabilities, a chunk at a time, so that the full logits never exist."""
+"""The chunked LM head: from hidden states to the targets' log-probabilities, without ever holding all the logits.
+
+In the shapes, N is the number of targets in the micro-batch, and C the number in one chunk.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
-CHUNK_LOGITS = 2**29  # the head holds at most this many logits at a time
+CHUNK_LOGITS = 2**29  # the most logits that the head holds at a time
+# `score_in_torch` makes several fp32 copies of a chunk's logits, while a kernel works in place. So without a kernel,
+# chunks are this many times smaller.
+TORCH_CHUNK_DIVISOR = 8
 
-ScoreKernel = Callable[[Tensor, Tensor, float, float | None, bool], Tensor]  # does what `score_in_torch` does
+ScoreKernel = Callable[[Tensor, Tensor, float, float | None, bool], Tensor]  # a replacement for `score_in_torch`
+AutogradContext: TypeAlias = Any  # torch's FunctionCtx, which declares neither `saved_tensors` nor our attributes
 
 
-def score_in_torch(logits: Tensor, targets: Tensor, scale: float, cap: float | None, slopes: bool) -> Tensor:
-    """Each target's log-probability. With `slopes`, the logits are overwritten by its derivative."""
-    values = logits.float() * scale
-    if cap:
-        values = cap * torch.tanh(values / cap)
-    log_probs = values.log_softmax(-1)
-    result = log_probs.gather(1, targets[:, None]).squeeze(1)
-    if slopes:
-        slope = log_probs.exp_().neg_().scatter_add_(1, targets[:, None], torch.ones_like(result)[:, None])
-        logits.copy_(slope.mul_(scale * (1 - (values / cap).square()) if cap else scale))
-    return result
+def score_in_torch(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, write_grad: bool) -> Tensor:
+    """From logits [C, vocab] and targets [C] to the targets' log-probabilities, [C] in fp32.
+
+    With `write_grad`, each row of `logits` is overwritten by the gradient of that row's log-probability.
+    """
+    final_logits = logits.float() * scale
+    if softcap:
+        final_logits = softcap * torch.tanh(final_logits / softcap)
+    log_probs = final_logits.log_softmax(-1)  # [C, vocab]
+    target_log_probs = log_probs.gather(1, targets[:, None]).squeeze(1)
+
+    if write_grad:
+        # The gradient of log_softmax at the target is one_hot(target) - softmax. It reuses the memory of `log_probs`.
+        grad_logits = log_probs.exp_().neg_()
+        grad_logits.scatter_add_(1, targets[:, None], torch.ones_like(target_log_probs)[:, None])
+        if softcap:
+            grad_logits.mul_(scale * (1 - (final_logits / softcap).square()))  # tanh' = 1 - tanh^2
+        else:
+            grad_logits.mul_(scale)
+        logits.copy_(grad_logits)
+    return target_log_probs
 
 
 class Head(nn.Module):
-    """A module of its own, because ZeRO-3 gathers a weight for the module whose forward reads it."""
+    """Runs the model's output layer in chunks.
 
-    def __init__(self, linear: Any, text_config: Any) -> None:
+    It is a module because ZeRO-3 gathers a weight for the module whose forward pass reads it.
+    """
+
+    def __init__(self, lm_head: nn.Linear, text_config: PreTrainedConfig) -> None:
         super().__init__()
-        self.linear = [linear]  # in a list, so that it is not registered a second time
+        self.unregistered_lm_head = [lm_head]  # the list keeps its parameters from being registered a second time
         self.chunk_logits = CHUNK_LOGITS
         self.kernel: ScoreKernel | None = None  # `fast.fuse_layers` may set one
-        # A guess from the config, which probe.py holds against the model's own forward.
-        self.cap: float | None = getattr(text_config, "final_logit_softcapping", None)
-        self.scale = (getattr(text_config, "logit_scale", None) or 1.0) / getattr(text_config, "logits_scaling", 1.0)
+
+        # What the model does to its logits, guessed from the config: Gemma caps them, Cohere multiplies them and
+        # Granite divides them. probe.py checks the guess against the model's own forward pass.
+        self.softcap: float | None = getattr(text_config, "final_logit_softcapping", None)
+        multiplier = getattr(text_config, "logit_scale", None) or 1.0
+        divisor = getattr(text_config, "logits_scaling", 1.0)
+        self.logit_scale: float = multiplier / divisor
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        (linear,) = self.linear
-        return ChunkedHead.apply(hidden, linear.weight, linear.bias, targets, self, torch.is_grad_enabled())
+        """From hidden states [N, hidden] and targets [N] to log-probabilities, [N] in fp32."""
+        (lm_head,) = self.unregistered_lm_head
+        # Grad mode is read here, because it is always off inside an autograd function's forward.
+        return ChunkedHead.apply(hidden, lm_head.weight, lm_head.bias, targets, self, torch.is_grad_enabled())
+
+    def chunks(self, num_targets: int, vocab_size: int) -> list[slice]:
+        chunk_size = self.chunk_logits // vocab_size
+        if not self.kernel:
+            chunk_size //= TORCH_CHUNK_DIVISOR
+        chunk_size = max(1, chunk_size)
+        return [slice(start, start + chunk_size) for start in range(0, num_targets, chunk_size)]
 
     def score(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, slopes: bool
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, write_grad: bool
     ) -> tuple[Tensor, Tensor]:
+        """One chunk's log-probabilities [C], and its logits [C, vocab], or with `write_grad` their gradient."""
         logits = F.linear(hidden, weight, bias)
-        return (self.kernel or score_in_torch)(logits, targets, self.scale, self.cap, slopes), logits
+        score_logits = self.kernel or score_in_torch
+        log_probs = score_logits(logits, targets, self.logit_scale, self.softcap, write_grad)
+        return log_probs, logits
 
 
 class ChunkedHead(torch.autograd.Function):
-    """A token's log-probability depends on its own hidden state alone. So the forward pass, which has the logits at
-    hand, also finds that gradient's direction, and the backward pass only scales it, whatever the loss was."""
+    """The output layer and log_softmax, with most of the gradient computed in the forward pass.
+
+    A target's log-probability depends on its own hidden state only. So the forward pass, while it has a chunk's
+    logits, also computes d log_prob[i] / d hidden[i]. Whatever the loss is, the backward pass then only multiplies
+    each row by d loss / d log_prob[i]. It needs the logits again only if the head itself is trained.
+
+    Below, `grad_logits` is the gradient of the log-probabilities, and not yet of the loss.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, training: bool
+        ctx: AutogradContext,
+        hidden: Tensor,  # [N, hidden]
+        weight: Tensor,  # [vocab, hidden]
+        bias: Tensor | None,  # [vocab]
+        targets: Tensor,  # [N]
+        head: Head,
+        grad_enabled: bool,
     ) -> Tensor:
-        # Plain torch makes several fp32 copies of a chunk, where the kernel works in place.
-        size = max(1, head.chunk_logits // len(weight) // (1 if head.kernel else 8))
-        chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-        log_probs, directions = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        chunks = head.chunks(num_targets=len(hidden), vocab_size=len(weight))
+        log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)  # [N]
+        unscaled_grad_hidden = torch.empty_like(hidden)  # [N, hidden]: d log_prob[i] / d hidden[i]
         for chunk in chunks:
-            slopes = None  # freed before the next is made
-            log_probs[chunk], slopes = head.score(hidden[chunk], weight, bias, targets[chunk], training)
-            if training:
-                torch.mm(slopes, weight, out=directions[chunk])
-        ctx.save_for_backward(hidden, weight, bias, targets, directions)
-        ctx.head, ctx.chunks = head, chunks
-        ctx.last_slopes = slopes if chunks and any(ctx.needs_input_grad[1:3]) else None
+            grad_logits = None  # frees the previous chunk's before the next is allocated
+            log_probs[chunk], grad_logits = head.score(hidden[chunk], weight, bias, targets[chunk], grad_enabled)
+            if grad_enabled:
+                torch.mm(grad_logits, weight, out=unscaled_grad_hidden[chunk])
+
+        ctx.save_for_backward(hidden, weight, bias, targets, unscaled_grad_hidden)
+        ctx.head = head
+        ctx.chunks = chunks
+        ctx.head_is_trained = any(ctx.needs_input_grad[1:3])  # the weight or the bias
+        # The backward pass starts with the last chunk, so keeping that one saves a matmul.
+        ctx.last_grad_logits = grad_logits if chunks and ctx.head_is_trained else None
         return log_probs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, directions = ctx.saved_tensors
-        upstream, d_weight, d_bias = upstream[:, None], None, None
-        if any(ctx.needs_input_grad[1:3]):
+    def backward(ctx: AutogradContext, grad_log_probs: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, unscaled_grad_hidden = ctx.saved_tensors
+        grad_log_probs = grad_log_probs[:, None]  # [N, 1]
+        grad_weight = None
+        grad_bias = None
+        if ctx.head_is_trained:
             for chunk in reversed(ctx.chunks):
-                slopes, ctx.last_slopes = ctx.last_slopes, None
-                if slopes is None:
-                    _, slopes = ctx.head.score(hidden[chunk], weight, bias, targets[chunk], True)
-                scaled = (hidden[chunk] * upstream[chunk]).to(hidden.dtype)
-                d_weight = slopes.T @ scaled if d_weight is None else d_weight.addmm_(slopes.T, scaled)
+                # After the first iteration this assigns None, which frees the previous chunk's.
+                grad_logits = ctx.last_grad_logits  # [C, vocab]
+                ctx.last_grad_logits = None
+                if grad_logits is None:
+                    _, grad_logits = ctx.head.score(hidden[chunk], weight, bias, targets[chunk], write_grad=True)
+
+                # Scaling the hidden states gives the same product as scaling `grad_logits`, which is far larger.
+                scaled_hidden = (hidden[chunk] * grad_log_probs[chunk]).to(hidden.dtype)  # [C, hidden]
+                if grad_weight is None:
+                    grad_weight = grad_logits.T @ scaled_hidden  # [vocab, hidden]
+                else:
+                    grad_weight.addmm_(grad_logits.T, scaled_hidden)
                 if bias is not None:
-                    part = (upstream[chunk].T.to(slopes.dtype) @ slopes).squeeze(0)
-                    d_bias = part if d_bias is None else d_bias + part
-        return (directions * upstream).to(hidden.dtype), d_weight, d_bias, None, None, None
+                    chunk_grad_bias = (grad_log_probs[chunk].T.to(grad_logits.dtype) @ grad_logits).squeeze(0)
+                    grad_bias = chunk_grad_bias if grad_bias is None else grad_bias + chunk_grad_bias
+
+        grad_hidden = (unscaled_grad_hidden * grad_log_probs).to(hidden.dtype)
+        return grad_hidden, grad_weight, grad_bias, None, None, None

@@ -1,151 +1,210 @@
-"""A model's sizes, for the memory formula and for counting arithmetic."""
+"""Facts about a model's architecture: its sizes, the FLOPs of training it, and whether its layers can be fused."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.parameters import full_shape
-from zeroloop.model.loading import auto_class, frozen_parts, vision_parts
+from zeroloop.model.loading import auto_class, frozen_parts, is_inside, vision_parts
 
 FUSED_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen2_5_vl")
 FUSED_ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 
 
-@dataclass(frozen=True)
-class ModelShape:
-    """A model's sizes, in elements."""
-
-    parameters: int
-    trained: int
-    linear: int  # in the linear layers but the head: what 4 bits shrink
-    layers: int
-    hidden: int
-    intermediate: int  # over the experts that one token visits
-    query: int  # heads times their size
-    key: int
-    vocabulary: int
-    head_trained: bool
-    sandwich: bool = False  # a norm after each block too
-    idle: int = 0  # in the experts that a token does not visit
-    head_size: int = 128
-    window: int = 0
-    window_layers: int = 0
-    tower: int = 0  # what a vision tower holds for each token at its busiest
-    tower_kept: int = 0  # and, if it is trained, until the backward pass
-
-
-def activation_of(config: Any) -> str:
+def activation_of(config: PreTrainedConfig) -> str:
+    """The name of the MLP's activation function. Gemma's config has its own key for it."""
     return getattr(config, "hidden_activation", None) or config.hidden_act
 
 
-def why_not_fusable(config: Any) -> str | None:
-    """Why this architecture cannot be fused, if it cannot."""
-    text = config.get_text_config()
-    if config.model_type not in FUSED_ARCHITECTURES or activation_of(text) not in FUSED_ACTIVATIONS:
+def why_not_fusable(config: PreTrainedConfig) -> str | None:
+    """Why the fused layers do not support this architecture, or None if they do."""
+    text_config = config.get_text_config()
+    if config.model_type not in FUSED_ARCHITECTURES or activation_of(text_config) not in FUSED_ACTIVATIONS:
         return f"there are none for this architecture ({config.model_type})"
-    return "attention has dropout" if text.attention_dropout else None
+    if text_config.attention_dropout:
+        return "attention has dropout"
+    return None
 
 
-def size_of(parameter: Any) -> int:
-    """Its elements, even when sharded or packed into 4 bits."""
-    if getattr(parameter, "quant_state", None) is not None:
-        return parameter.quant_state.shape.numel()
-    return full_shape(parameter).numel()
+@dataclass(frozen=True)
+class ModelShape:
+    """The sizes that the memory estimate and the FLOP count need. All are in elements, not bytes."""
+
+    # Parameter counts
+    parameters: int
+    trained: int
+    linear: int  # in the language model's linear layers, without the LM head and adapters: what 4 bits quantize
+
+    # The language model's dimensions
+    layers: int
+    hidden: int
+    intermediate: int  # the MLP's width; in a mixture of experts, summed over the experts that one token is routed to
+    q_dim: int  # heads x head_size
+    kv_dim: int  # key-value heads x head_size
+    vocab_size: int
+
+    head_trained: bool  # whether the LM head is trained
+    sandwich_norms: bool = False  # as in Gemma, a norm follows attention and the MLP, besides the one before each
+    inactive_expert_parameters: int = 0  # in the experts that a token is not routed to
+    head_size: int = 128  # the dimension of one attention head
+    sliding_window: int = 0  # 0 if there is none
+    sliding_layers: int = 0  # how many layers use that window
+
+    # A vision tower's activations, for each image token
+    tower_peak: int = 0  # the most that exist at one time
+    tower_saved: int = 0  # those that a trained tower saves for the backward pass
+
+    @property
+    def embedding_parameters(self) -> int:
+        """In the embedding table. The LM head has as many."""
+        return self.vocab_size * self.hidden
+
+    @property
+    def trained_head_parameters(self) -> int:
+        return self.embedding_parameters if self.head_trained else 0
 
 
-def shape_of(model: Any) -> ModelShape:
-    config, head = model.config.get_text_config(), model.get_output_embeddings()
-    layers, hidden = config.num_hidden_layers, config.hidden_size
-    heads = first_of(config, "num_attention_heads", default=1)
-    head_size = first_of(config, "head_dim", default=hidden // heads)
-    inner = first_of(config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} | {*head.parameters()}
-    matrices = [
-        each
-        for name, each in outside(vision_parts(model), model.named_parameters())
-        if len(full_shape(each)) > 1 and each not in tables and "lora_" not in name
-    ]
-    visited = first_of(config, "num_experts_per_tok", default=1)
-    experts = first_of(config, "num_local_experts", "num_experts", "n_routed_experts", default=visited)
-    idle = sum(size_of(each) for name, each in model.named_parameters() if ".experts." in name) * (
-        1 - visited / experts
+def shape_of(model: PreTrainedModel) -> ModelShape:
+    """The model may be sharded by ZeRO-3, quantized, or on the meta device."""
+    config = model.config.get_text_config()
+    layers = config.num_hidden_layers
+    hidden = config.hidden_size
+    heads = config_size(config, "num_attention_heads", default=1)
+    kv_heads = config_size(config, "num_key_value_heads", default=heads)
+    head_size = config_size(config, "head_dim", default=hidden // heads)
+    mlp_width = config_size(
+        config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden
     )
-    windows = first_of(config, "layer_types", default=["sliding_attention"] * layers).count("sliding_attention")
+    # A config without layer_types applies its sliding window, if it has one, to every layer.
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+
+    active_experts = config_size(config, "num_experts_per_tok", default=1)
+    experts = config_size(config, "num_local_experts", "num_experts", "n_routed_experts", default=active_experts)
+    expert_parameters = sum(full_numel(weight) for name, weight in model.named_parameters() if ".experts." in name)
+
+    tower_peak, tower_saved = tower_activations(model)
     return ModelShape(
-        parameters=sum(map(size_of, model.parameters())),
-        trained=sum(size_of(each) for each in model.parameters() if each.requires_grad),
-        linear=sum(map(size_of, matrices)),
+        parameters=sum(full_numel(parameter) for parameter in model.parameters()),
+        trained=sum(full_numel(parameter) for parameter in model.parameters() if parameter.requires_grad),
+        linear=count_linear_parameters(model),
         layers=layers,
         hidden=hidden,
-        intermediate=inner * visited,
-        query=heads * head_size,
-        key=first_of(config, "num_key_value_heads", default=heads) * head_size,
-        vocabulary=config.vocab_size,
-        head_trained=any(each.requires_grad for each in head.parameters()),
-        sandwich=any(name.endswith("post_feedforward_layernorm") for name, _ in model.named_modules()),
-        idle=round(idle),
+        intermediate=mlp_width * active_experts,
+        q_dim=heads * head_size,
+        kv_dim=kv_heads * head_size,
+        vocab_size=config.vocab_size,
+        head_trained=any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters()),
+        sandwich_norms=any(name.endswith("post_feedforward_layernorm") for name, _ in model.named_modules()),
+        inactive_expert_parameters=round(expert_parameters * (1 - active_experts / experts)),
         head_size=head_size,
-        window=first_of(config, "sliding_window", default=0),
-        window_layers=windows,
-        **tower_sizes(model),
+        sliding_window=config_size(config, "sliding_window", default=0),
+        sliding_layers=layer_types.count("sliding_attention"),
+        tower_peak=tower_peak,
+        tower_saved=tower_saved,
     )
 
 
-def outside(parts: Iterable[str], named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    prefixes = tuple(f"{part}." for part in parts)
-    return [(name, each) for name, each in named if not f"{name}.".startswith(prefixes)]
-
-
-def tower_sizes(model: Any) -> dict[str, Any]:
-    """The elements that a vision tower holds for each image token: at its busiest, and until the backward pass."""
-    if not (parts := vision_parts(model)):
-        return {}
-    config = model.config.vision_config
-    hidden = first_of(config, "embed_dim", "hidden_size", default=1024)
-    patches = first_of(config, "spatial_merge_size", default=first_of(model.config, "scale_factor", default=2)) ** 2
-    # Norms and rotations work in fp32, on several copies.
-    layer = patches * (20 * hidden + 3 * first_of(config, "intermediate_size", default=4 * hidden))
-    text = {name for name, _ in outside(parts, model.named_parameters())}
-    if not any(each.requires_grad for name, each in model.named_parameters() if name not in text):
-        return {"tower": layer}
-    layers = first_of(config, "depth", "num_hidden_layers", default=1)
-    return {"tower": 2 * layer, "tower_kept": patches * hidden * layers}  # its layers are recomputed
-
-
-def first_of(config: Any, *names: str, default: Any) -> Any:
-    """Architectures spell a size in several ways, and a few give one for each layer."""
-    value = next((value for name in names if (value := getattr(config, name, None))), default)
-    return max(value) if isinstance(value, list) and isinstance(default, int) else value
-
-
-def planned_shape(config: Any, settings: Settings) -> ModelShape:
-    """The shape from the config alone, with adapters on every unfrozen linear layer if it is a LoRA run."""
+def planned_shape(config: PreTrainedConfig, settings: Settings) -> ModelShape:
+    """The shape before any weights are loaded. For LoRA, it assumes an adapter on every linear layer not frozen."""
     with torch.device("meta"):
         model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
     frozen = frozen_parts(model, settings)
-    model.requires_grad_(False)
-    for _, parameter in outside(frozen, model.named_parameters()):
-        parameter.requires_grad_(True)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not is_inside(name, frozen))
     shape = shape_of(model)
     if settings.finetuning_type == "full":
         return shape
-    linear = [each for _, each in outside(frozen, model.named_modules()) if type(each).__name__ in ("Linear", "Conv1D")]
-    sides = sum(sum(each.weight.shape) for each in linear if each is not model.get_output_embeddings())
-    adapters = settings.lora_rank * sides
-    return replace(shape, parameters=shape.parameters + adapters, trained=adapters, head_trained=False)
+
+    lm_head = model.get_output_embeddings()
+    lora_parameters = 0
+    for name, module in model.named_modules():
+        is_linear = type(module).__name__ in ("Linear", "Conv1D")  # GPT-2 calls its linear layers Conv1D
+        if is_linear and module is not lm_head and not is_inside(name, frozen):
+            # lora_A is [rank, in_features], and lora_B is [out_features, rank].
+            lora_parameters += settings.lora_rank * sum(module.weight.shape)
+    return replace(shape, parameters=shape.parameters + lora_parameters, trained=lora_parameters, head_trained=False)
+
+
+def config_size(config: PreTrainedConfig, *names: str, default: int) -> int:
+    """The first of `names` that the config sets, since architectures name the same size differently."""
+    for name in names:
+        value = getattr(config, name, None)
+        if value:
+            return max(value) if isinstance(value, list) else value  # a few give one size for each layer
+    return default
+
+
+def full_numel(parameter: nn.Parameter) -> int:
+    """The number of elements, even if the parameter is sharded or packed into 4 bits."""
+    quant_state = getattr(parameter, "quant_state", None)
+    if quant_state is not None:
+        return quant_state.shape.numel()
+    return full_shape(parameter).numel()
+
+
+def count_linear_parameters(model: PreTrainedModel) -> int:
+    """The elements of the language model's weight matrices, without the embeddings, the LM head and any adapters."""
+    embeddings_and_head = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    embeddings_and_head.update(model.get_output_embeddings().parameters())
+    vision = vision_parts(model)
+    count = 0
+    for name, parameter in model.named_parameters():
+        if is_inside(name, vision) or "lora_" in name or parameter in embeddings_and_head:
+            continue
+        if len(full_shape(parameter)) > 1:
+            count += full_numel(parameter)
+    return count
+
+
+def tower_activations(model: PreTrainedModel) -> tuple[int, int]:
+    """`ModelShape.tower_peak` and `ModelShape.tower_saved`. Both are 0 for a text model."""
+    parts = vision_parts(model)
+    if not parts:
+        return 0, 0
+    config = model.config.vision_config
+    hidden = config_size(config, "embed_dim", "hidden_size", default=1024)
+    intermediate = config_size(config, "intermediate_size", default=4 * hidden)
+    # A square of patches is merged into one token. Qwen and SmolVLM give its side in different places.
+    scale_factor = config_size(model.config, "scale_factor", default=2)
+    patches_per_token = config_size(config, "spatial_merge_size", default=scale_factor) ** 2
+    # The factor on `hidden` is large because the norms and RoPE work in fp32, on several copies.
+    one_layer = patches_per_token * (20 * hidden + 3 * intermediate)
+
+    is_trained = any(weight.requires_grad for name, weight in model.named_parameters() if is_inside(name, parts))
+    if not is_trained:
+        return one_layer, 0
+    # A trained tower uses gradient checkpointing. It saves each layer's input, and in the backward pass it holds one
+    # layer's activations together with their gradients.
+    layers = config_size(config, "depth", "num_hidden_layers", default=1)
+    return 2 * one_layer, patches_per_token * hidden * layers
 
 
 def count_flops(shape: ModelShape, lengths: Sequence[int], targets: int) -> float:
-    """A product costs two operations a weight forward, two back to its input, and two more if it is trained."""
-    table, active = shape.vocabulary * shape.hidden, shape.linear - shape.idle
-    trained = min(active, max(0, shape.trained - table * shape.head_trained))
+    """The FLOPs of a forward and a backward pass over sequences of these lengths, without any recomputation.
+
+    For each token, a weight in a matmul costs 2 FLOPs in the forward pass and 2 for the input's gradient. If it is
+    trained, its own gradient costs 2 more.
+    """
+    active_weights = shape.linear - shape.inactive_expert_parameters
+    trained_outside_head = max(0, shape.trained - shape.trained_head_parameters)
+    trained_weights = min(active_weights, trained_outside_head)
+    linear_flops = (4 * active_weights + 2 * trained_weights) * sum(lengths)
+
+    # The query-key pairs that the causal mask leaves, summed over the layers.
+    full_layers = shape.layers - shape.sliding_layers
     pairs = 0.0
     for length in lengths:
-        seen = min(length, shape.window or length)
-        pairs += (shape.layers - shape.window_layers) * length**2 / 2 + shape.window_layers * seen * (length - seen / 2)
-    head = (6 if shape.head_trained else 4) * table * targets
-    return (4 * active + 2 * trained) * sum(lengths) + 12 * shape.query * pairs + head
+        window = min(length, shape.sliding_window or length)
+        full_pairs = full_layers * length**2 / 2
+        sliding_pairs = shape.sliding_layers * window * (length - window / 2)
+        pairs += full_pairs + sliding_pairs
+    # Attention has 2 matmuls in the forward pass and 4 in the backward pass, each of 2 x q_dim FLOPs for a pair.
+    attention_flops = 12 * shape.q_dim * pairs
+
+    # The LM head runs only at the target positions.
+    head_flops = (6 if shape.head_trained else 4) * shape.embedding_parameters * targets
+    return linear_flops + attention_flops + head_flops

@@ -1,10 +1,10 @@
-"""Help with loading a model: clear errors, processors and vision parts, sharding under ZeRO-3, and random weights."""
+"""Loading a model and its processor with Transformers, with errors that say what to fix."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from deepspeed.utils import set_z3_leaf_modules
@@ -15,7 +15,9 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
+    BaseImageProcessor,
     BitsAndBytesConfig,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     ProcessorMixin,
@@ -23,151 +25,196 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from zeroloop.config.messages import UserError, require
+from zeroloop.config.settings import Settings
+from zeroloop.model.random_4bit import initialize_in_4bit
 
 HFModel: TypeAlias = PreTrainedModel | PeftModel
 Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin  # an image-text model has a processor
-
-
-def text_tokenizer(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
-    return tokenizer.tokenizer if hasattr(tokenizer, "image_processor") else tokenizer
+VisionPart = Literal["tower", "projector"]
 
 
 @contextmanager
 def explain_failure(name: str, part: str) -> Iterator[None]:
-    """Turn the many ways in which Transformers fails to find or read a model into one message."""
+    """Turn Transformers' many errors on loading the model `name` into one UserError. `part` is "config", say."""
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        if "trust_remote_code" in str(error):
-            cure = "It brings code of its own: read that, then set trust_remote_code."
+        message = str(error).strip() or type(error).__name__
+        reason = message.splitlines()[0].rstrip(".")
+        if "trust_remote_code" in message:
+            fix = "Its repository has its own Python code: read that code, then set trust_remote_code."
         elif Path(name).is_dir():
-            cure = "The folder must hold what save_pretrained writes for a causal language model and its tokenizer."
+            fix = "The folder must hold what save_pretrained writes for a causal language model and its tokenizer."
         else:
-            cure = (
+            fix = (
                 "No folder has that name. Check its spelling on the Hugging Face Hub; a gated model needs HF_TOKEN, "
                 "and a machine without network needs the model in its cache."
             )
-        raise UserError(f"Cannot load the {part} of the model {name}: {reason}. {cure}") from None
+        raise UserError(f"Cannot load the {part} of the model {name}: {reason}. {fix}") from None
 
 
-def takes_images(config: Any) -> bool:
-    known = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return known and getattr(config, "vision_config", None) is not None and not config.is_encoder_decoder
+# The model
 
 
-def auto_class(config: Any) -> Any:
-    """The class of Transformers that builds or loads this model."""
+def takes_images(config: PreTrainedConfig) -> bool:
+    """Whether this is a decoder-only image-text model."""
+    return (
+        config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        and getattr(config, "vision_config", None) is not None
+        and not config.is_encoder_decoder
+    )
+
+
+def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[AutoModelForImageTextToText]:
+    """The Transformers class that builds or loads this model."""
     return AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
 
 
-def four_bits(dtype: torch.dtype) -> Any:
-    """How frozen weights are quantised. An adapter learns to correct just this rounding, so the tools use it too."""
+def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """Transformers' `from_pretrained`, except that missing weights are an error and are not initialized at random."""
+    model, loading_info = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
+    missing = sorted(loading_info["missing_keys"])
+    if missing:
+        raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Download it again.")
+    keep_4bit_weights_trainable(model)
+    return model
+
+
+def random_model(
+    config: PreTrainedConfig,
+    device: torch.device,
+    sharded: bool,
+    quantization: BitsAndBytesConfig | None,
+    **options: Any,
+) -> PreTrainedModel:
+    """A randomly initialized model, built on the device from its config alone. `sharded` means under ZeRO-3."""
+    model_class = auto_class(config)
+    if sharded:  # DeepSpeed places each weight as it partitions it
+        return model_class.from_config(config, **options)
+    if not quantization:
+        with device:
+            return model_class.from_config(config, **options)
+
+    with torch.device("meta"):
+        model = model_class.from_config(config, **options)
+    initialize_in_4bit(model, device, quantization.bnb_4bit_quant_type)
+    keep_4bit_weights_trainable(model)
+    return model
+
+
+def gather_experts_together(model: nn.Module) -> None:
+    """Make ZeRO-3 gather each mixture-of-experts block whole, and not expert by expert.
+
+    Ranks route their tokens to different experts, and ZeRO-3 hangs unless all ranks gather the same modules in the
+    same order.
+    """
+    moe_classes = {
+        type(module) for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)
+    }
+    if moe_classes:
+        set_z3_leaf_modules(model, list(moe_classes))
+
+
+# 4-bit quantization
+
+
+def four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
+    """QLoRA's quantization of the frozen weights.
+
+    An adapter learns to compensate for exactly this quantization error, so the tools use the same config.
+    """
     require("bitsandbytes", "4bit", "quantization_bit")
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
 
 
-def from_pretrained(name: str, config: Any, **options: Any) -> Any:
-    """Transformers' own, except that it refuses missing weights, which Transformers fills with random numbers."""
-    model, found = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
-    if missing := sorted(found["missing_keys"]):
-        raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Fetch it again.")
-    keep_4bit_weights_trainable(model)
-    return model
-
-
-def load_processor(settings: Any, least: int, most: int) -> Any:
-    """The model's processor, with limits on an image's pixels put in its own terms, so that final/ keeps them."""
-    name = settings.model_name_or_path
-    for module in ("PIL", "torchvision"):
-        require(module, "images", "An image-text model")
-    with explain_failure(name, "processor"):
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
-    if not all(getattr(processor, part, None) is not None for part in ("image_processor", "image_token")):
-        raise UserError(
-            f"The model {name} has no processor that puts images among its tokens. Add its preprocessor_config.json, "
-            "or choose a model like Qwen2.5-VL or SmolVLM."
-        )
-    images = processor.image_processor
-    shortest, longest = images.size.get("shortest_edge"), images.size.get("longest_edge")
-    if hasattr(images, "merge_size") and shortest and longest:  # Qwen's two "edges" are areas
-        images.size = type(images.size)(shortest_edge=least, longest_edge=most)
-        for stale in vars(images).keys() & {"min_pixels", "max_pixels"}:  # saved, they would win at the next load
-            delattr(images, stale)
-    elif longest and not shortest:  # SmolVLM scales every image, up or down, to one length
-        images.size = type(images.size)(longest_edge=min(longest, math.isqrt(most)))
-    return processor
-
-
-def vision_parts(model: Any) -> dict[str, str]:
-    """The names of all that lies outside the language model, each with its part: "tower" or "projector"."""
-    if not takes_images(model.config):
-        return {}
-    names = {module: name for name, module in model.named_modules()}
-    tower, text = model.get_encoder("image"), (model.get_decoder(), model.get_output_embeddings())
-
-    def members(module: Any) -> list[str]:
-        own = [*module.named_children(), *module.named_parameters(recurse=False)]
-        return [
-            f"{names[module]}.{name}".lstrip(".") for name, each in own if all(each is not x for x in (tower, *text))
-        ]
-
-    parts = {name: "tower" if "audio" in name else "projector" for name in members(model.base_model)}
-    if tower is not model:  # Qwen keeps its projectors inside the tower, and calls them mergers
-        parts |= {name: "projector" if "merger" in name else "tower" for name in members(tower)}
-    return parts
-
-
-def frozen_parts(model: Any, settings: Any) -> list[str]:
-    """The names of the modules and weights that the two `freeze_` settings keep from being trained."""
-    frozen = {"tower": settings.freeze_vision_tower, "projector": settings.freeze_multi_modal_projector}
-    return [name for name, part in vision_parts(model).items() if frozen[part]]
-
-
-def gather_experts_together(model: nn.Module) -> None:
-    """Ranks route to different experts, and ZeRO-3 hangs unless all gather the same modules in the same order."""
-    blocks = {type(each) for each in model.modules() if isinstance(getattr(each, "experts", None), nn.Module)}
-    if blocks:
-        set_z3_leaf_modules(model, list(blocks))
-
-
 def keep_4bit_weights_trainable(model: nn.Module) -> None:
-    """On a CPU with AVX-512, bitsandbytes repacks its weights for inference at the first evaluation, for good."""
+    """Work around bitsandbytes on CPUs with AVX-512.
+
+    At the first evaluation, it would repack its weights into a layout that is for inference only, and never undo that.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
-def random_model(config: Any, device: torch.device, sharded: bool, quantization: Any, **options: Any) -> Any:
-    """A model built on the device from its config alone. In 4 bits, its 16-bit weights never exist all at once."""
-    if sharded:
-        return auto_class(config).from_config(config, **options)
-    with torch.device("meta") if quantization else device:
-        model = auto_class(config).from_config(config, **options)
-    if not quantization:
-        return model
-    bitsandbytes = require("bitsandbytes", "4bit", "quantization_bit")
-    head = model.get_output_embeddings()
-    linear: dict[str, Any] = {
-        name: each for name, each in model.named_modules() if type(each) is nn.Linear and each is not head
-    }
-    for name in linear:
-        model.set_submodule(name, nn.Identity())
-    model.to_empty(device=device)
-    for module in model.modules():
-        model._init_weights(module)
-    model.tie_weights()
-    for name, each in linear.items():
-        model._init_weights(each.to_empty(device=device))
-        kind = {"quant_type": quantization.bnb_4bit_quant_type}
-        packed = bitsandbytes.nn.Linear4bit(
-            each.in_features, each.out_features, False, each.weight.dtype, device="meta", **kind
+# The processor
+
+
+def text_tokenizer(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
+    """The tokenizer itself, or the one inside a processor."""
+    return tokenizer.tokenizer if hasattr(tokenizer, "image_processor") else tokenizer
+
+
+def load_processor(settings: Settings, least: int, most: int) -> ProcessorMixin:
+    """An image-text model's processor, set to resize images to between `least` and `most` pixels."""
+    name = settings.model_name_or_path
+    for module in ("PIL", "torchvision"):
+        require(module, "images", "An image-text model")
+    with explain_failure(name, "processor"):
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    if getattr(processor, "image_processor", None) is None or getattr(processor, "image_token", None) is None:
+        raise UserError(
+            f"The model {name} has no processor that inserts image tokens. Add its preprocessor_config.json, "
+            "or choose a model like Qwen2.5-VL or SmolVLM."
         )
-        packed.weight = bitsandbytes.nn.Params4bit(each.weight.data, requires_grad=False, **kind).to(device)
-        packed.bias, each.weight = each.bias, None
-        model.set_submodule(name, packed)
-    keep_4bit_weights_trainable(model)
-    model.is_loaded_in_4bit = True  # how PEFT knows which kind of adapter to add
-    return model
+    set_pixel_limits(processor.image_processor, min_pixels=least, max_pixels=most)
+    return processor
+
+
+def set_pixel_limits(image_processor: BaseImageProcessor, min_pixels: int, max_pixels: int) -> None:
+    """Write the limits into the processor's own `size`, so that they are saved with it in final/."""
+    size_class = type(image_processor.size)
+    shortest_edge = image_processor.size.get("shortest_edge")
+    longest_edge = image_processor.size.get("longest_edge")
+    if hasattr(image_processor, "merge_size") and shortest_edge and longest_edge:
+        # In Qwen's processor, the two "edges" are areas.
+        image_processor.size = size_class(shortest_edge=min_pixels, longest_edge=max_pixels)
+        # If these older attributes were saved too, they would override `size` at the next load.
+        for attribute in ("min_pixels", "max_pixels"):
+            if attribute in vars(image_processor):
+                delattr(image_processor, attribute)
+    elif longest_edge and not shortest_edge:
+        # SmolVLM's processor scales every image, up or down, until its longer side has this length.
+        image_processor.size = size_class(longest_edge=min(longest_edge, math.isqrt(max_pixels)))
+
+
+# The parts of an image-text model
+
+
+def vision_parts(model: PreTrainedModel) -> dict[str, VisionPart]:
+    """The names of the modules and parameters outside the language model, each with the part that it belongs to."""
+    if not takes_images(model.config):
+        return {}
+    module_names = {module: name for name, module in model.named_modules()}
+    tower = model.get_encoder("image")
+    known_modules = (tower, model.get_decoder(), model.get_output_embeddings())
+
+    def other_members(parent: nn.Module) -> list[str]:
+        """The full names of the direct children and parameters of `parent`, except for `known_modules`."""
+        names = []
+        for name, member in (*parent.named_children(), *parent.named_parameters(recurse=False)):
+            if not any(member is known for known in known_modules):
+                names.append(f"{module_names[parent]}.{name}".lstrip("."))
+        return names
+
+    parts: dict[str, VisionPart] = {}
+    # What lies between the tower and the language model is the projector. An audio encoder is frozen with the tower.
+    for name in other_members(model.base_model):
+        parts[name] = "tower" if "audio" in name else "projector"
+    if tower is not model:  # `get_encoder` returns the model itself if it finds no tower
+        for name in other_members(tower):
+            parts[name] = "projector" if "merger" in name else "tower"  # Qwen's projectors are inside its tower
+    return parts
+
+
+def frozen_parts(model: PreTrainedModel, settings: Settings) -> list[str]:
+    """The names of the modules and parameters that `freeze_vision_tower` and `freeze_multi_modal_projector` freeze."""
+    is_frozen = {"tower": settings.freeze_vision_tower, "projector": settings.freeze_multi_modal_projector}
+    return [name for name, part in vision_parts(model).items() if is_frozen[part]]
+
+
+def is_inside(name: str, parts: Iterable[str]) -> bool:
+    """Whether the module or parameter `name` is one of `parts`, or lies inside one."""
+    return any(name == part or name.startswith(f"{part}.") for part in parts)
