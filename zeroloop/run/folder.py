@@ -1,4 +1,4 @@
-"""What a run folder holds, and its lock. Nothing here imports torch."""
+"""The files in a run's folder (`output_dir`), and the lock on it. Nothing here imports torch."""
 
 import errno
 import json
@@ -19,20 +19,30 @@ from zeroloop.run.status import STATUS
 RunRecord = dict[str, Any]  # the content of run.json
 
 RECORD = "run.json"
-RECIPE = "recipe.yaml"
-CODE = "code"
-FINAL = "final"
+RECIPE = "recipe.yaml"  # the settings that the user gave
+CODE = "code"  # a copy of the root files
+FINAL = "final"  # the trained model or adapter
 LOCK = ".lock"
+
+# A text file with the path of the run that was last started. It is no symlink, since some file systems have none.
 LATEST = Path("runs", "latest")
+
+HELD_BY_ANOTHER_PROCESS = (errno.EACCES, errno.EAGAIN)  # POSIX allows lockf to report either
+
+
+# The lock
 
 
 def lock(folder: Path) -> IO[str]:
-    """Hold the folder until the returned file is closed. A POSIX lock dies with its process, and no child keeps it."""
+    """Lock the folder until the returned file is closed.
+
+    It is a POSIX lock, so it is released when this process dies, and child processes do not inherit it.
+    """
     file = (folder / LOCK).open("a")
     try:
         os.lockf(file.fileno(), os.F_TLOCK, 0)
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
+        if error.errno in HELD_BY_ANOTHER_PROCESS:
             file.close()
             raise UserError(
                 f"Another run is using {folder}. Stop it (bash launch.sh stop {folder}), or choose another output_dir."
@@ -42,28 +52,39 @@ def lock(folder: Path) -> IO[str]:
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether a run in another process holds the folder. Asking never takes the lock."""
+    """Whether a run in another process has locked the folder. This only tests the lock, and never takes it."""
     try:
         with (folder / LOCK).open() as file:
             os.lockf(file.fileno(), os.F_TEST, 0)
     except OSError as error:
-        return error.errno in (errno.EACCES, errno.EAGAIN)
+        return error.errno in HELD_BY_ANOTHER_PROCESS
     return False
 
 
+# runs/latest
+
+
 def latest() -> Path | None:
-    """The folder of the run that was last started from the working folder."""
-    return Path(LATEST.read_text().removesuffix("\n")) if LATEST.is_file() else None
+    """The folder of the run that was last started from the working directory."""
+    if not LATEST.is_file():
+        return None
+    return Path(LATEST.read_text().removesuffix("\n"))
 
 
 def through_latest(path: Path) -> Path:
-    """runs/latest is a file, since some disks have no links, but a user may name it as if it were one."""
-    return place / path.relative_to(LATEST) if path.is_relative_to(LATEST) and (place := latest()) else path
+    """Resolve a path such as runs/latest/final, as if runs/latest were a symlink."""
+    if not path.is_relative_to(LATEST):
+        return path
+    latest_folder = latest()
+    return latest_folder / path.relative_to(LATEST) if latest_folder else path
 
 
 def remember_as_latest(folder: Path) -> None:
-    with suppress(OSError):  # the working folder may be read-only
+    with suppress(OSError):  # the working directory may be read-only
         write_text(LATEST, f"{folder}\n")
+
+
+# The folder's content
 
 
 def check_holds_a_run(folder: Path) -> None:
@@ -72,45 +93,63 @@ def check_holds_a_run(folder: Path) -> None:
 
 
 def results(folder: Path) -> list[str]:
-    """The names of its checkpoints, oldest first, and then of final/."""
-    return [f"checkpoint-{step}" for step in checkpoint_steps(folder)] + [FINAL] * (folder / FINAL).is_dir()
+    """The names of the run's checkpoints, oldest first, followed by "final" if that exists."""
+    names = [f"checkpoint-{step}" for step in checkpoint_steps(folder)]
+    if (folder / FINAL).is_dir():
+        names.append(FINAL)
+    return names
 
 
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """run.json. If that is lost, the newest manifest still says which run this is."""
+def read_record(folder: Path) -> RunRecord | None:
+    """run.json. If it is missing or damaged, a record with only the identity, from the newest intact manifest."""
     record = read_json(folder / RECORD)
-    if record and record.keys() >= {"format", "identity"}:
+    if record and "format" in record and "identity" in record:
         check_format(record, folder / RECORD)
         return record
-    manifests = (read_manifest(folder / f"checkpoint-{step}") for step in reversed(checkpoint_steps(folder)))
-    return next(({"identity": manifest["identity"]} for manifest in manifests if manifest), None)
+    for step in reversed(checkpoint_steps(folder)):
+        manifest = read_manifest(folder / f"checkpoint-{step}")
+        if manifest:
+            return {"identity": manifest["identity"]}
+    return None
 
 
-def write_record(folder: Path, record: dict[str, Any]) -> None:
+def write_record(folder: Path, record: RunRecord) -> None:
+    """Write run.json, and the settings that the user gave as recipe.yaml."""
     write_text(folder / RECIPE, yaml.safe_dump(record["given"], allow_unicode=True))
     write_text(folder / RECORD, json.dumps(record, indent=1, default=str) + "\n")
 
 
 def keep_code(folder: Path, code: dict[str, bytes], keep_earlier: bool) -> None:
-    copies = {path.name: path.read_bytes() for path in (folder / CODE).glob("*.py")}
-    if keep_earlier and copies and copies != code:
-        (folder / CODE).rename(unused_path(folder / CODE))
+    """Write the root files to code/. With `keep_earlier`, an earlier copy that differs is first renamed to code-N/."""
+    code_folder = folder / CODE
+    earlier_code = {path.name: path.read_bytes() for path in code_folder.glob("*.py")}
+    if keep_earlier and earlier_code and earlier_code != code:
+        code_folder.rename(unused_path(code_folder))
     for name, content in code.items():
-        with atomic_file(folder / CODE / name) as file:
+        with atomic_file(code_folder / name) as file:
             file.write(content)
 
 
 def move_aside(folder: Path, after: int = 0) -> Path:
-    """Move the run, or what it did after a step, to a folder inside its own, which may be a mount point."""
-    aside = unused_path(folder / "previous")
-    aside.mkdir()
+    """Move final/ and the checkpoints after step `after` to a new previous-N/, with a copy of the logs and settings.
+
+    That is a subfolder, because `folder` itself may be a mount point, which cannot be renamed.
+    """
+    previous = unused_path(folder / "previous")
+    previous.mkdir()
     for name in (RECORD, RECIPE, LOG, STATUS, CODE, PLOT, TENSORBOARD):
+        if not (folder / name).exists():
+            continue
+        if name in (CODE, TENSORBOARD):
+            shutil.copytree(folder / name, previous / name)
+        else:
+            shutil.copy(folder / name, previous / name)
+
+    # final/ moves last, so that a crash half-way cannot leave what looks like an unfinished run.
+    later_checkpoints = [f"checkpoint-{step}" for step in checkpoint_steps(folder) if step > after]
+    for name in (*later_checkpoints, FINAL):
         if (folder / name).exists():
-            (shutil.copytree if name in (CODE, TENSORBOARD) else shutil.copy)(folder / name, aside / name)
-    # final/ goes last: a crash half-way must not leave what looks like an unfinished run.
-    for name in [*(f"checkpoint-{step}" for step in checkpoint_steps(folder) if step > after), FINAL]:
-        if (folder / name).exists():
-            (folder / name).rename(aside / name)
-    fsync(aside)
+            (folder / name).rename(previous / name)
+    fsync(previous)
     fsync(folder)
-    return aside
+    return previous

@@ -1,4 +1,8 @@
-"""What makes two starts the same run: its defining settings, with content in the place of paths."""
+"""A run's identity, which decides whether a command resumes an existing run or describes a different one.
+
+The identity holds the settings that define the run. A path enters it as a fingerprint of its content, so a model or a
+dataset can be moved or renamed. It is saved in run.json and in each checkpoint, so its keys must never change.
+"""
 
 import importlib.metadata
 import json
@@ -7,57 +11,81 @@ import struct
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import IO, Any
 
-from zeroloop.checkpointing.checksums import BLOCK_BYTES, checksum, digest
+from zeroloop.checkpointing.checksums import digest
 from zeroloop.config import Settings, UserError
 from zeroloop.config.project import PACKAGE
 from zeroloop.config.text import read_text
+from zeroloop.config.values import SettingValues
+from zeroloop.run.fingerprints import TensorFingerprint, path_fingerprint, sampled_file_fingerprint, tensor_fingerprints
+
+Identity = SettingValues  # by the setting's name: its value, or for a path its fingerprint
 
 ROOT_FILES = ("train.py", "model_setup.py", "data.py", "checkpoint.py")
 PACKAGES = ("zeroloop", "torch", "deepspeed", "transformers", "peft", "datasets", "tokenizers", "safetensors")
+
+# These settings matter only through the tokens that they lead to, so the tokenized dataset's fingerprint covers them.
 SEEN_IN_THE_TOKENS = ("dataset", "dataset_dir", "chat_template")
-BY_CONTENT = {"model_name_or_path": "the model's config or weights", "dataset": "the training rows' tokens"}
-BY_CONTENT |= {"adapter_name_or_path": "the adapter that it starts from"}
+# What a message calls the keys whose values are fingerprints, which would mean nothing to the user.
+BY_CONTENT = {
+    "model_name_or_path": "the model's config or weights",
+    "dataset": "the training rows' tokens",
+    "adapter_name_or_path": "the adapter that it starts from",
+}
+
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which Transformers looks for them
-SAMPLE = 1024  # bytes read at each sampled place
+VOLATILE_CONFIG_KEYS = ("transformers_version", "_name_or_path")  # they change when a model is merely saved again
 
 
-def values_of(settings: Settings) -> dict[str, Any]:
-    """The settings as they come back from a JSON file, so that saved and current ones compare equal."""
-    return json.loads(json.dumps({each.name: getattr(settings, each.name) for each in fields(settings)}, default=str))
+def values_of(settings: Settings) -> SettingValues:
+    """All settings after a round trip through JSON, so that they compare equal to those read from a file."""
+    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    return json.loads(json.dumps(values, default=str))
 
 
-def identify(settings: Settings, tokens: str) -> dict[str, Any]:
-    identity, values = {"model_name_or_path": model_fingerprint(settings), "dataset": tokens}, values_of(settings)
-    for each in fields(settings):
-        if each.metadata.get("defines_run") and each.name not in (*identity, *SEEN_IN_THE_TOKENS):
-            value = values[each.name]
-            identity[each.name] = path_fingerprint(value) if each.metadata.get("path") and value else value
-    return identity | {"deepspeed": settings.defining_sections()}
+def identify(settings: Settings, dataset_fingerprint: str) -> Identity:
+    identity: Identity = {"model_name_or_path": model_fingerprint(settings), "dataset": dataset_fingerprint}
+    values = values_of(settings)
+    for field in fields(settings):
+        is_covered = field.name in identity or field.name in SEEN_IN_THE_TOKENS
+        if is_covered or not field.metadata.get("defines_run"):
+            continue
+        value = values[field.name]
+        if value and field.metadata.get("path"):
+            value = path_fingerprint(value)
+        identity[field.name] = value
+    identity["deepspeed"] = settings.defining_sections()
+    return identity
 
 
-def differences(saved: dict[str, Any], current: dict[str, Any], settings: Settings) -> dict[str, str]:
-    """What differs, by setting. One that the saved run did not know yet counts as having had its default."""
-    saved = values_of(type(settings)()) | saved
-    return {
-        name: BY_CONTENT.get(name) or f"{name} (was {saved.get(name)}, now {value})"
-        for name, value in current.items()
-        if saved.get(name) != value
-    }
+def differences(saved: Identity, current: Identity, settings: Settings) -> dict[str, str]:
+    """For each key that differs, a description for the user."""
+    # A setting that did not exist yet when the run was saved counts as having had its default.
+    defaults = values_of(type(settings)())
+    saved = defaults | saved
+    descriptions = {}
+    for name, value in current.items():
+        if saved.get(name) != value:
+            descriptions[name] = BY_CONTENT.get(name) or f"{name} (was {saved.get(name)}, now {value})"
+    return descriptions
+
+
+# What else run.json records, and nodes compare
 
 
 def root_files(root: Path) -> dict[str, bytes]:
+    """The content of those root files that exist in `root`, by name."""
     return {name: (root / name).read_bytes() for name in ROOT_FILES if (root / name).is_file()}
 
 
 def own_template(settings: Settings) -> str | None:
-    """For the checkpoints, which hold no tokenizer, and outlast the file."""
+    """The text of the user's chat template. The run saves it, since its checkpoints may outlive the file."""
     return read_text(settings.chat_template, "chat template") if settings.chat_template else None
 
 
 def package_versions() -> dict[str, str]:
-    versions = {"python": ".".join(platform.python_version_tuple()[:2])}
+    major, minor, _ = platform.python_version_tuple()
+    versions = {"python": f"{major}.{minor}"}
     for name in PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):  # zeroloop itself may run from a checkout
             versions[name] = importlib.metadata.version(name)
@@ -65,85 +93,64 @@ def package_versions() -> dict[str, str]:
 
 
 def package_fingerprint() -> str:
-    """Two checkouts of zeroloop can differ under one version number."""
-    # A wheel keeps the root files in project/. They are compared by themselves, and a checkout has no such folder.
+    """A digest of zeroloop's source, since two checkouts can differ under one version number."""
+    # A wheel keeps the root files in project/, which a checkout does not have. Root files are compared separately.
     sources = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.is_relative_to(PACKAGE / "project")]
     return digest(b"".join(path.read_bytes() for path in sources))
 
 
+# The model's fingerprint
+
+
 def model_fingerprint(settings: Settings) -> str:
-    """A digest of the config and of samples of every tensor. A model on the Hub is downloaded here."""
-    name = settings.model_name_or_path
+    """A digest of the model's config and of samples of every tensor. A model on the Hub is downloaded here."""
+    model = settings.model_name_or_path
     try:
-        found = model_file(name, "config.json")
-        if found is None:
-            raise UserError(f"{name} has no config.json, so it is not a model. Check model_name_or_path.")
-        config = json.loads(found.read_bytes())
-        weights: dict[str, Any] = {}
-        for path in [] if settings.random_weights else weight_files(name):
-            weights |= sample_tensors(path) if path.suffix == ".safetensors" else {path.name: sample_file(path)}
+        config_file = find_model_file(model, "config.json")
+        if config_file is None:
+            raise UserError(f"{model} has no config.json, so it is not a model. Check model_name_or_path.")
+        config = json.loads(config_file.read_bytes())
+        weights = {} if settings.random_weights else weight_fingerprints(model)
     except (OSError, ValueError, KeyError, struct.error) as error:
+        reason = str(error).splitlines()[0]
         raise UserError(
-            f"Cannot read the model {name}: {str(error).splitlines()[0]} Check model_name_or_path, or fetch it again."
+            f"Cannot read the model {model}: {reason} Check model_name_or_path, or download it again."
         ) from None
-    notes = ("transformers_version", "_name_or_path")  # they change when a model is merely saved again
-    return digest([{key: value for key, value in config.items() if key not in notes}, weights])
+    stable_config = {key: value for key, value in config.items() if key not in VOLATILE_CONFIG_KEYS}
+    return digest([stable_config, weights])
 
 
-def model_file(model: str, name: str) -> Path | None:
-    from transformers.utils import cached_file
-
-    found = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
-    return Path(found) if found else None
+def weight_fingerprints(model: str) -> dict[str, TensorFingerprint | str]:
+    """By tensor for safetensors files. A pickled file has no such index, so it is sampled as a whole."""
+    fingerprints: dict[str, TensorFingerprint | str] = {}
+    for path in weight_files(model):
+        if path.suffix == ".safetensors":
+            fingerprints.update(tensor_fingerprints(path))
+        else:
+            fingerprints[path.name] = sampled_file_fingerprint(path)
+    return fingerprints
 
 
 def weight_files(model: str) -> list[Path]:
-    from transformers.utils.hub import get_checkpoint_shard_files
+    from transformers.utils.hub import get_checkpoint_shard_files  # here, so that this module imports without it
 
     for name in WEIGHTS:
-        if whole := model_file(model, name):
-            return [whole]
-        if index := model_file(model, f"{name}.index.json"):
-            return [Path(shard) for shard in get_checkpoint_shard_files(model, str(index))[0]]
+        single_file = find_model_file(model, name)
+        if single_file:
+            return [single_file]
+        index_file = find_model_file(model, f"{name}.index.json")
+        if index_file:
+            shards, _ = get_checkpoint_shard_files(model, str(index_file))
+            return [Path(shard) for shard in shards]
     raise UserError(
         f"{model} has a config but no weights ({' or '.join(WEIGHTS)}). "
-        "Fetch them, or set random_weights to measure speed without them."
+        "Download them, or set random_weights to measure speed without them."
     )
 
 
-def sample_tensors(path: Path) -> dict[str, Any]:
-    """By tensor, so that the way a model is cut into files does not count."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + struct.unpack("<Q", file.read(8))[0]
-        header = json.loads(file.read(start - 8)) if start <= size else {}
-        spans = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
-        if start + max((end for _, end in spans.values()), default=0) > size:
-            raise ValueError(f"{path} is cut short, or is not a safetensors file.")
-        return {
-            name: [header[name]["dtype"], header[name]["shape"], sample(file, start + begin, end - begin, places=4)]
-            for name, (begin, end) in spans.items()
-        }
+def find_model_file(model: str, name: str) -> Path | None:
+    """The file in the model's folder or in the Hub's cache, or None if the model has no such file."""
+    from transformers.utils import cached_file
 
-
-def sample_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return sample(file, 0, path.stat().st_size, places=4096)
-
-
-def sample(file: IO[bytes], start: int, size: int, places: int) -> str:
-    parts = [str(size).encode()]
-    for offset in range(0, size, max(SAMPLE, size // places)):
-        file.seek(start + offset)
-        parts.append(file.read(min(SAMPLE, size - offset)))
-    return digest(b"".join(parts))
-
-
-def path_fingerprint(names: str | list[str]) -> str:
-    """The content of any other defining path. A name that is no file or folder, as on the Hub, counts as itself."""
-    parts = []
-    for path in map(Path, [names] if isinstance(names, str) else names):
-        found = [each for each in (path, *sorted(path.rglob("*"))) if each.is_file()]
-        content = [sample_file(each) if each.stat().st_size > BLOCK_BYTES else checksum(each) for each in found]
-        parts.append(content or [str(path)])
-    return digest(parts)
+    path = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None

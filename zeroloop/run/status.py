@@ -1,26 +1,27 @@
-"""What a run tells its supervisor, and how it is asked to stop. Nothing here imports torch.
+"""status.json, in which a run reports to its supervisor, and how to stop a run. Nothing here imports torch.
 
-`status.json` in the run folder is replaced atomically, at most once a second and once more at the end. Each node
-writes its own; of nodes that share the folder, the first does. A start that is refused leaves the status of a run
-that lives in the folder as it was. If the variable ZEROLOOP_STATUS names a file, each node's first rank writes the
-same JSON there from the very start, refusals included.
+The file is in the run's folder. It is replaced atomically, at most once a second and once more at the end. Each node
+writes its own, and of nodes that share the folder, only the first does. A start that is refused does not overwrite the
+status of a run that is alive in the folder. If the environment variable ZEROLOOP_STATUS names a file, each node's
+local rank 0 also writes the same JSON there, from the very start and including refusals.
 
-    state             running, stopped, finished, refused (exit status 2) or out of memory (exit status 3).
-                      A crash leaves it at running, so "running" with no process alive means "start it again".
-    message           why it ended, or the exception that it crashed on
-    phase             starting, loading, training, evaluating, saving or ended
-    progress_time     Unix time of the last step or change of phase. It stands still in a hang.
-    output_dir        absolute; null until the settings are read
+    state           running, stopped, finished, refused (exit status 2) or out of memory (exit status 3).
+                    A crash leaves it at running, so "running" with no process alive means "start it again".
+    message         why the run ended, or the exception that it crashed on
+    phase           starting, loading, training, evaluating, saving or ended
+    progress_time   the Unix time of the last step or change of phase, which stands still if the run hangs
+    output_dir      an absolute path; null until the settings are read
     step, total_steps, loss, tokens_per_second, seconds_per_step, seconds_left, last_checkpoint (a folder's name)
-                      null until known
-    host, pids        this node's name, and its ranks' processes
-    nodes             the same for every node
+                    null until they are known
+    host, pids      this node's name, and the process IDs of its ranks
+    nodes           the host and pids of every node
 
-To stop a run, send SIGTERM or SIGINT to any rank, or make a file named `stop` in the run folder on any node. All
-ranks then save at the next step boundary and exit with status 0. Before the first step a signal ends them at once,
-as there is nothing to save. A run removes the file when it takes the folder and when it ends, so a supervisor that
-wants to stop a run in the starting phase must signal it, or make the file again. `folder.is_locked` tells whether a
-run is alive, and `folder.latest` which was started last.
+To stop a run, send SIGTERM or SIGINT to any rank, or create a file named `stop` in the run's folder on any node. All
+ranks then save a checkpoint after the current step, and exit with status 0. Before the first step there is nothing to
+save, so a signal ends them at once. A run deletes the `stop` file when it locks the folder and when it ends. So to stop
+a run that is still in the starting phase, signal it, or create the file again.
+
+`folder.is_locked` tells whether a run is alive, and `folder.latest` which run was started last.
 """
 
 import json
@@ -35,17 +36,26 @@ from typing import Any
 from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config.exit_states import RUNNING
 
-STATUS, STOP = "status.json", "stop"
+StatusFields = dict[str, Any]  # the content of status.json
+
+STATUS = "status.json"
+STOP = "stop"
+# The fields that report the training's progress.
 FIGURES = ("step", "total_steps", "loss", "tokens_per_second", "seconds_per_step", "seconds_left", "last_checkpoint")
+WRITE_INTERVAL_SECONDS = 1
 
 
 class Status:
-    """The loop only updates a dict. A thread writes it, so a slow disk never holds up a step."""
+    """The training loop only updates a dict. A background thread writes it, so a slow disk never delays a step."""
 
     def __init__(self, first_on_node: bool, output_dir: str | None = None) -> None:
-        named = os.environ.get("ZEROLOOP_STATUS")
-        self.paths = [Path(named).absolute()] if named and first_on_node else []
-        self.fields: dict[str, Any] = {
+        # The files to write. The run adds its own status.json once it has locked its folder.
+        self.paths: list[Path] = []
+        supervisor_file = os.environ.get("ZEROLOOP_STATUS")
+        if supervisor_file and first_on_node:
+            self.paths.append(Path(supervisor_file).absolute())
+
+        self.fields: StatusFields = {
             "state": RUNNING,
             "message": "",
             "phase": "starting",
@@ -56,28 +66,35 @@ class Status:
             "pids": [os.getpid()],
             "nodes": [],
         }
-        self.written: dict[Path, dict[str, Any]] = {}
-        self.writing, self.ended = threading.Lock(), threading.Event()
-        self.write()
-        threading.Thread(target=self.keep_writing, daemon=True).start()
+        self.last_written: dict[Path, StatusFields] = {}
+        self.write_lock = threading.Lock()
+        self.ended = threading.Event()
 
-    def update(self, **fields: Any) -> None:
+        self.write()
+        threading.Thread(target=self.write_periodically, daemon=True).start()
+
+    def update(self, **fields: object) -> None:
+        """Set these fields, and record that the run has made progress."""
+        # This builds a new dict, so the writer thread never sees a half-done update, and can tell a change by identity.
         self.fields = self.fields | fields | {"progress_time": time.time()}
 
     def end(self, state: str, message: str) -> None:
+        """Stop the writer thread, and flush the final status to the disk."""
         self.ended.set()
         self.update(state=state, message=message, phase="ended")
         self.write(durable=True)
 
-    def keep_writing(self) -> None:
-        while not self.ended.wait(1):
+    def write_periodically(self) -> None:
+        while not self.ended.wait(WRITE_INTERVAL_SECONDS):
             self.write()
 
     def write(self, durable: bool = False) -> None:
-        with self.writing:
+        """Write each file that is out of date. With `durable`, also fsync it."""
+        with self.write_lock:
             fields = self.fields
             for path in self.paths:
-                if self.written.get(path) is not fields:
-                    with suppress(OSError):  # a full disk is reported by the log or the save that meets it
-                        write_text(path, json.dumps(fields, indent=1) + "\n", durable)
-                        self.written[path] = fields
+                if self.last_written.get(path) is fields:
+                    continue
+                with suppress(OSError):  # a full disk is reported by the log or the checkpoint that runs into it
+                    write_text(path, json.dumps(fields, indent=1) + "\n", durable)
+                    self.last_written[path] = fields
