@@ -12,56 +12,85 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any
-
-import psutil
-import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+# The ranks are forked, which is safe only from a process that has started no threads and no CUDA.
 os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", HF_DEACTIVATE_ASYNC_LOAD="1")
-SIZES = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4}
 
+import psutil  # noqa: E402
+import torch  # noqa: E402
+from deepspeed import DeepSpeedEngine  # noqa: E402
+from support import harness  # noqa: E402
 
-def count_steps(rank: int) -> None:
-    from zeroloop.run import Run
+from zeroloop.dataset.collation import Batch  # noqa: E402
+from zeroloop.run.training_run import TrainingRun  # noqa: E402
 
-    log, counts = Run.log, []
-
-    def counted(run: Run, step: int, loss: Any, engine: Any, batches: Any) -> None:
-        log(run, step, loss, engine, batches)
-        torch.distributed.barrier()
-        counts.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
-        torch.distributed.barrier()
-        if step == run.total_steps and not rank:
-            sent = median(after - before for before, after in pairwise(counts[1:])) / run.ranks
-            Path("sent.json").write_text(
-                json.dumps([sent, engine.module.shape.trained, engine.module.shape.parameters])
-            )
-
-    Run.log = counted
+MODEL_SIZES = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4}
+WORLD_SIZE = 2
+ROWS_PER_RANK = 4
+MICRO_BATCH_TOKENS = (10_000, 1)  # a rank's rows all in one micro-batch, and each in its own
+BF16_BYTES = 2
+RESULT_FILE = "sent.json"  # rank 0 writes it in its working folder
 
 
 def main() -> None:
-    from support.harness import conversations, run_train, save_tiny_model, write_rows
-
     print("| | Stage | MB a rank sends, 1 micro-batch | 4 micro-batches | Trained weights, MB | All weights, MB |")
     print("|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        settings = {"model_name_or_path": save_tiny_model(folder / "model", **SIZES), "precision": "bf16"}
-        settings |= {"dataset": write_rows(folder / "rows.jsonl", conversations(1) * 40), "global_batch_size": 8}
-        settings |= {"max_steps": 5, "save_nothing": True}
-        for tuning in ("lora", "full"):
+        model = harness.save_tiny_model(folder / "model", **MODEL_SIZES)
+        dataset = harness.write_rows(folder / "rows.jsonl", harness.conversations(1) * 40)
+
+        def measure(finetuning_type: str, stage: int, micro_batch_tokens: int) -> dict[str, float]:
+            harness.run_train(
+                folder,
+                WORLD_SIZE,
+                before=count_bytes_sent,
+                model_name_or_path=model,
+                dataset=dataset,
+                finetuning_type=finetuning_type,
+                deepspeed=ROOT / "ds_configs" / f"zero{stage}.json",
+                micro_batch_tokens=micro_batch_tokens,
+                global_batch_size=WORLD_SIZE * ROWS_PER_RANK,
+                precision="bf16",
+                max_steps=5,
+                save_nothing=True,
+            ).succeeded()
+            return json.loads((folder / RESULT_FILE).read_text())
+
+        for finetuning_type in ("lora", "full"):
             for stage in (1, 2, 3):
-                cells = []
-                for tokens in (10_000, 1):
-                    layout = {"deepspeed": ROOT / "ds_configs" / f"zero{stage}.json", "micro_batch_tokens": tokens}
-                    run_train(folder, 2, count_steps, finetuning_type=tuning, **settings | layout).succeeded()
-                    sent, *elements = json.loads((folder / "sent.json").read_text())
-                    cells.append(sent)
-                cells += [2 * each for each in elements]
-                print(f"| {tuning} | {stage} | {' | '.join(f'{each / 1e6:.2f}' for each in cells)} |", flush=True)
+                packed, separate = [measure(finetuning_type, stage, tokens) for tokens in MICRO_BATCH_TOKENS]
+                sizes = [packed["sent"], separate["sent"], packed["trained_weights"], packed["all_weights"]]
+                cells = " | ".join(f"{size / 1e6:.2f}" for size in sizes)
+                print(f"| {finetuning_type} | {stage} | {cells} |", flush=True)
+
+
+def count_bytes_sent(rank: int) -> None:
+    """Runs in each rank before train.py, and makes it read the loopback counter after every step."""
+    original_log = TrainingRun.log
+    readings = []
+
+    def log_and_count(
+        run: TrainingRun, step: int, loss: torch.Tensor, engine: DeepSpeedEngine, micro_batches: list[Batch]
+    ) -> None:
+        original_log(run, step, loss, engine, micro_batches)
+        # Between the barriers, every rank has finished this step and none has begun the next.
+        torch.distributed.barrier()
+        readings.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
+        torch.distributed.barrier()
+        if step == run.schedule.total_steps and rank == 0:
+            bytes_per_step = [after - before for before, after in pairwise(readings[1:])]  # two steps warm up
+            shape = engine.module.shape
+            result = {
+                "sent": median(bytes_per_step) / run.dist.world_size,
+                "trained_weights": BF16_BYTES * shape.trained,
+                "all_weights": BF16_BYTES * shape.parameters,
+            }
+            Path(RESULT_FILE).write_text(json.dumps(result))
+
+    TrainingRun.log = log_and_count
 
 
 if __name__ == "__main__":

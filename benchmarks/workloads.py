@@ -1,15 +1,21 @@
-"""The jobs that are timed, who runs each and with which settings, and the files that they need."""
+"""What speed.py times: the models' shapes, the workloads, and the tools and settings that each is run with."""
 
-import json
-import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pages import PAGE, PAGE_TOKENS, write_page, write_processor
+from pages import PAGE_PIXELS
+
+Config = dict[str, Any]  # a model's config.json
+Options = dict[str, Any]  # zeroloop's settings, or a peer's TrainingArguments
+DS_CONFIGS = Path(__file__).resolve().parents[1] / "ds_configs"
 
 
-def qwen(hidden: int, intermediate: int, layers: int, heads: int, key_heads: int, **rest: Any) -> dict[str, Any]:
+# Model shapes, at their published sizes
+
+
+def qwen2(hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int) -> Config:
     return {
         "model_type": "qwen2",
         "architectures": ["Qwen2ForCausalLM"],
@@ -17,32 +23,62 @@ def qwen(hidden: int, intermediate: int, layers: int, heads: int, key_heads: int
         "intermediate_size": intermediate,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": key_heads,
+        "num_key_value_heads": kv_heads,
         "vocab_size": 151936,
         "tie_word_embeddings": True,
         "max_position_embeddings": 32768,
         "rope_theta": 1e6,
-        **rest,
     }
 
 
-def qwen_vl(*sizes: int, tower_intermediate: int) -> dict[str, Any]:
-    text = qwen(*sizes, vocab_size=152064, tie_word_embeddings=False, max_position_embeddings=128000)
-    tower = {"depth": 32, "hidden_size": 1280, "intermediate_size": tower_intermediate, "num_heads": 16}
+def with_vision_tower(text: Config, tower_intermediate: int) -> Config:
+    """Qwen2.5-VL, around a Qwen2.5 language model."""
     return text | {
         "model_type": "qwen2_5_vl",
         "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+        "max_position_embeddings": 128000,
         "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-        "vision_config": tower | {"out_hidden_size": text["hidden_size"]},
+        "vision_config": {
+            "depth": 32,
+            "hidden_size": 1280,
+            "intermediate_size": tower_intermediate,
+            "num_heads": 16,
+            "out_hidden_size": text["hidden_size"],
+        },
     }
 
 
-SHAPES = {
-    "qwen2.5-0.5b": qwen(896, 4864, 24, 14, 2),
-    "qwen2.5-1.5b": qwen(1536, 8960, 28, 12, 2),
-    "qwen2.5-7b": qwen(3584, 18944, 28, 28, 4, vocab_size=152064, tie_word_embeddings=False),
-    "qwen2.5-vl-7b": qwen_vl(3584, 18944, 28, 28, 4, tower_intermediate=3420),
-    "qwen2.5-vl-32b": qwen_vl(5120, 27648, 64, 40, 8, tower_intermediate=3456),
+def hybrid_layers(count: int, others: str, full_attention_every: int) -> Config:
+    """The depth of a model in which every n-th layer has full attention, and the rest are of the type `others`."""
+    layer_types = [others if number % full_attention_every else "full_attention" for number in range(1, count + 1)]
+    return {"num_hidden_layers": count, "layer_types": layer_types}
+
+
+LARGE_QWEN2_VOCABULARY = {"vocab_size": 152064, "tie_word_embeddings": False}  # from 7B up
+QWEN2_7B = qwen2(hidden=3584, intermediate=18944, layers=28, heads=28, kv_heads=4) | LARGE_QWEN2_VOCABULARY
+QWEN2_32B = qwen2(hidden=5120, intermediate=27648, layers=64, heads=40, kv_heads=8) | LARGE_QWEN2_VOCABULARY
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "architectures": ["Gemma4ForCausalLM"],
+    "vocab_size": 262144,
+    "tie_word_embeddings": True,
+    "head_dim": 256,
+    "global_head_dim": 512,  # in the layers with full attention
+    "final_logit_softcapping": 30.0,
+}
+LARGE_GEMMA4 = GEMMA4 | {
+    "attention_k_eq_v": True,  # the layers with full attention use their keys as values
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "max_position_embeddings": 262144,
+}
+
+SHAPES: dict[str, Config] = {
+    "qwen2.5-0.5b": qwen2(hidden=896, intermediate=4864, layers=24, heads=14, kv_heads=2),
+    "qwen2.5-1.5b": qwen2(hidden=1536, intermediate=8960, layers=28, heads=12, kv_heads=2),
+    "qwen2.5-7b": QWEN2_7B,
+    "qwen2.5-vl-7b": with_vision_tower(QWEN2_7B, tower_intermediate=3420),
+    "qwen2.5-vl-32b": with_vision_tower(QWEN2_32B, tower_intermediate=3456),
     "gemma-3-270m": {
         "model_type": "gemma3_text",
         "architectures": ["Gemma3ForCausalLM"],
@@ -56,94 +92,308 @@ SHAPES = {
         "vocab_size": 262144,
         "max_position_embeddings": 32768,
     },
+    # From here on only the language model is stated, without any vision or audio tower.
+    "qwen3.5-9b": {
+        "model_type": "qwen3_5_text",
+        "architectures": ["Qwen3_5ForCausalLM"],
+        **hybrid_layers(32, "linear_attention", full_attention_every=4),
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "vocab_size": 248320,
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+    },
+    "gpt-oss-20b": {  # in bf16, where the published experts are in MXFP4
+        "model_type": "gpt_oss",
+        "architectures": ["GptOssForCausalLM"],
+        **hybrid_layers(24, "sliding_attention", full_attention_every=2),
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "vocab_size": 201088,
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 131072,
+    },
+    "gemma-4-e2b": {
+        **GEMMA4,
+        **hybrid_layers(35, "sliding_attention", full_attention_every=5),
+        "hidden_size": 1536,
+        "hidden_size_per_layer_input": 256,
+        "intermediate_size": 6144,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 20,  # the last layers reuse earlier keys and values
+        "use_double_wide_mlp": True,  # in those same layers
+        "sliding_window": 512,
+        "max_position_embeddings": 131072,
+    },
+    "gemma-4-26b-a4b": {
+        **LARGE_GEMMA4,
+        **hybrid_layers(30, "sliding_attention", full_attention_every=6),
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "enable_moe_block": True,  # experts beside each layer's MLP
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+    },
+    "gemma-4-31b": {
+        **LARGE_GEMMA4,
+        **hybrid_layers(60, "sliding_attention", full_attention_every=6),
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "num_global_key_value_heads": 4,
+    },
 }
-LONG_ANSWER = 500  # trained tokens in a long row
-SHORT = "short"  # workload A on a few rows for one epoch, timed as a whole process
-LORA = {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+
+
+# What a workload is
+
+LORA_RANK = 16
+LORA_ALPHA = 32
+TIMED_WINDOWS = 3  # the speed is their median
+LONG_CHAT_TARGET_TOKENS = 500  # at the end of each row; the rest is the prompt
+
+# Options of the peers' entries. peers.py handles those that TrainingArguments does not have.
+SORTED = {"train_sampling_strategy": "group_by_length"}
+COMPILED = {"torch_compile_mode": "reduce-overhead"}  # the whole model, replayed as CUDA graphs
+RECOMPUTE = {"gradient_checkpointing": True}  # zeroloop has the same setting
+FLEX = {"attention": "flex_attention"}  # skips what lies outside a sliding window, and compiles its kernel
+
+
+def per_device(batch_size: int) -> Options:
+    """Gradient accumulation makes up the rest of the global batch. A label such as "4 x 4" names the two."""
+    return {"per_device_train_batch_size": batch_size}
+
+
+def ds_config(name: str) -> Options:
+    """zeroloop and the Trainer both take this option."""
+    return {"deepspeed": str(DS_CONFIGS / f"{name}.json")}
 
 
 @dataclass
 class Entry:
-    """One way to run a workload."""
+    """One way to run a workload, and one line of the results."""
 
     tool: str  # zeroloop, trainer, trl or unsloth; or fp32, the Trainer without 16 bits, as a reference for the losses
     label: str
-    gib: float  # roughly what it needs, so that --together knows who can share the GPU
-    options: dict[str, Any] = field(default_factory=dict)
+    gib: float  # roughly the GPU memory that it needs, so that --together knows which entries can share the GPU
+    options: Options = field(default_factory=dict)
+    step_multiplier: int | None = None  # overrides the workload's
 
     @property
-    def sorts(self) -> bool:
+    def sorts_by_length(self) -> bool:
         return SORTED.items() <= self.options.items()
 
     @property
     def compiles(self) -> bool:
-        return self.tool == "unsloth" or any("compile" in option or option in FLEX for option in self.options)
+        return self.tool == "unsloth" or any("compile" in name or name in FLEX for name in self.options)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Workload:
     title: str
-    shape: str
-    tuning: str
-    cutoff: int
-    rows_a_step: int
-    warm_up: int  # steps before the first of three timed windows
-    window: int
+    shape: str  # a key of SHAPES
+    layers: int | None = None  # keep only this many, so that the weights fit on one GPU and on a small disk
+    # Build the model on the GPU instead of loading a file, which is slow for large ones. Unsloth gets a file even so.
+    random_weights: bool = False
+    finetuning_type: Literal["lora", "full"]
+    lora_dropout: float = 0.05
+    # `alpaca` is the data as it is. The other two are made from its answers, and every row has cutoff_len tokens:
+    # `long_chat` is a long prompt with a short answer, and `plain_text` trains every token.
+    rows: Literal["alpaca", "long_chat", "plain_text"]
+    cutoff_len: int
+    global_batch_size: int
+    warmup_steps: int  # untimed steps before the first window; not a warm-up of the learning rate
+    window_steps: int
+    step_multiplier: int = 1  # zeroloop's warm-up and windows have this many times the steps, to last as long
     entries: list[Entry]
-    stretch: int = 1  # zeroloop's warm-up and windows have this many times the steps, so that they last as long
 
     @property
-    def rate(self) -> float:
-        return 2e-4 if self.tuning == "lora" else 2e-5
+    def model_config(self) -> Config:
+        config = dict(SHAPES[self.shape])
+        if self.layers:
+            config["num_hidden_layers"] = self.layers
+            if "layer_types" in config:
+                config["layer_types"] = config["layer_types"][: self.layers]
+        return config
 
     @property
-    def long(self) -> bool:
-        return self.cutoff > 2048
+    def model_name(self) -> str:
+        return f"{self.shape}-{self.layers}-layers" if self.layers else self.shape
 
     @property
-    def pages(self) -> bool:
+    def has_images(self) -> bool:
         return "vision_config" in SHAPES[self.shape]
 
     @property
-    def fresh_steps(self) -> int:
-        """After these the peers take the same rows again, so that they are timed on shapes that they have met."""
-        return self.warm_up + 3 * self.window * self.long
+    def total_steps(self) -> int:
+        return self.warmup_steps + TIMED_WINDOWS * self.window_steps
+
+    @property
+    def distinct_steps(self) -> int:
+        """After this many steps the peers repeat their rows, so that they are timed on lengths that they have met."""
+        return self.warmup_steps if self.rows == "alpaca" else self.total_steps
+
+    def zeroloop_settings(self, model: str, dataset: str) -> Options:
+        """The peers take their hyperparameters from these too."""
+        is_lora = self.finetuning_type == "lora"
+        settings = {
+            "model_name_or_path": model,
+            "dataset": dataset,
+            "finetuning_type": self.finetuning_type,
+            "cutoff_len": self.cutoff_len,
+            "global_batch_size": self.global_batch_size,
+            "learning_rate": 2e-4 if is_lora else 2e-5,
+            "lr_scheduler_type": "constant",
+        }
+        if is_lora:
+            settings |= {"lora_rank": LORA_RANK, "lora_alpha": LORA_ALPHA, "lora_dropout": self.lora_dropout}
+        if self.has_images:
+            settings["image_max_pixels"] = PAGE_PIXELS
+        return settings
 
 
-SORTED = {"train_sampling_strategy": "group_by_length"}
-COMPILED = {"torch_compile_mode": "reduce-overhead"}  # the whole model, replayed as CUDA graphs
-RECOMPUTE = {"gradient_checkpointing": True}
-FLEX = {"attention": "flex_attention"}  # skips what lies outside a sliding window, and compiles its kernel
+def as_flags(settings: Options) -> list[str]:
+    flags = []
+    for name, value in settings.items():
+        flags += [f"--{name}", str(value)]
+    return flags
+
+
+# The workloads
+
+SHORT = "short"  # not in WORKLOADS: the first two entries of A, for one epoch of a few rows, timed as whole processes
+SHORT_ROWS = 200
+DEFAULT_WORKLOADS = ["A", "B", "C", "D", "E", "F", "G", SHORT]
+WHOLE_GPU = 78  # GiB, for an entry that plans with all the memory that it finds, or whose need is unmeasured
+
+ZEROLOOP_DEFAULT = Entry("zeroloop", "", WHOLE_GPU)
+UNSLOTH_ENTRIES = [
+    Entry("unsloth", "offloaded recomputation", 36, RECOMPUTE),
+    Entry("unsloth", "no recomputation", WHOLE_GPU),
+]
+
+
+def lora_on_plain_text(
+    title: str,
+    shape: str,
+    layers: int | None = None,
+    global_batch_size: int = 2,
+    cutoff_len: int = 4096,
+    extra_entries: Sequence[Entry] = (),
+) -> Workload:
+    """The job on which recent architectures are timed, beside Unsloth."""
+    return Workload(
+        title=f"{title}, LoRA, {global_batch_size} x {cutoff_len:,} tokens",
+        shape=shape,
+        layers=layers,
+        random_weights=True,
+        finetuning_type="lora",
+        lora_dropout=0.0,
+        rows="plain_text",
+        cutoff_len=cutoff_len,
+        global_batch_size=global_batch_size,
+        warmup_steps=4,
+        window_steps=3,
+        entries=[ZEROLOOP_DEFAULT, *extra_entries, *UNSLOTH_ENTRIES],
+    )
+
+
 WORKLOADS = {
     "A": Workload(
-        *("1.5B LoRA, short rows", "qwen2.5-1.5b", "lora", 512, 16, 15, 5),
-        [
+        title="1.5B LoRA, short rows",
+        shape="qwen2.5-1.5b",
+        finetuning_type="lora",
+        rows="alpaca",
+        cutoff_len=512,
+        global_batch_size=16,
+        warmup_steps=15,
+        window_steps=5,
+        step_multiplier=10,
+        entries=[
             Entry("zeroloop", "", 24),
-            Entry("trainer", "4 x 4", 18, {"per_device_train_batch_size": 4}),
+            Entry("trainer", "4 x 4", 18, per_device(4)),
             Entry("trainer", "16 x 1, sorted by length", 58, SORTED),
             Entry("trainer", "16 x 1, sorted, layers compiled", 48, SORTED | {"compile_layers": True}),
             Entry("trainer", "16 x 1, sorted, compiled whole", 48, SORTED | COMPILED),
             Entry("trl", "16 x 1, sorted by length", 36, SORTED),
             Entry("unsloth", "16 x 1", 15),
             Entry("unsloth", "16 x 1, sorted by length", 24, SORTED | {"padding_free": False}),
-            Entry("fp32", "4 x 4", 30, {"per_device_train_batch_size": 4}),
+            Entry("fp32", "4 x 4", 30, per_device(4)),
         ],
-        stretch=10,
     ),
     "B": Workload(
-        *("0.5B full, short rows", "qwen2.5-0.5b", "full", 256, 4, 30, 10),
-        [
+        title="0.5B full, short rows",
+        shape="qwen2.5-0.5b",
+        finetuning_type="full",
+        rows="alpaca",
+        cutoff_len=256,
+        global_batch_size=4,
+        warmup_steps=30,
+        window_steps=10,
+        step_multiplier=10,
+        entries=[
             Entry("zeroloop", "", 16),
             Entry("trainer", "4 x 1", 10),
             Entry("trainer", "4 x 1, compiled whole", 10, COMPILED),
             Entry("trl", "4 x 1", 8),
             Entry("unsloth", "4 x 1", 7),
         ],
-        stretch=10,
     ),
     "C": Workload(
-        *("7B LoRA, 20,000 tokens a row", "qwen2.5-7b", "lora", 20000, 1, 1, 1),
-        [
+        title="7B LoRA, 20,000 tokens a row",
+        shape="qwen2.5-7b",
+        random_weights=True,
+        finetuning_type="lora",
+        rows="long_chat",
+        cutoff_len=20000,
+        global_batch_size=1,
+        warmup_steps=1,
+        window_steps=1,
+        entries=[
             Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
             Entry("zeroloop", "18.5 GiB", 20, {"max_memory_gib": 18.5}),
             Entry("unsloth", "offloaded recomputation", 24, RECOMPUTE),
@@ -153,17 +403,33 @@ WORKLOADS = {
         ],
     ),
     "D": Workload(
-        *("7B full, short rows", "qwen2.5-7b", "full", 256, 4, 15, 5),
-        [
+        title="7B full, short rows",
+        shape="qwen2.5-7b",
+        random_weights=True,
+        finetuning_type="full",
+        rows="alpaca",
+        cutoff_len=256,
+        global_batch_size=4,
+        warmup_steps=15,
+        window_steps=5,
+        step_multiplier=3,
+        entries=[
             Entry("zeroloop", "bf16 state, 80 GB", 68, {"max_memory_gib": 74.5, "optimizer_precision": "bf16"}),
             Entry("trainer", "4 x 1", 62),
             Entry("trainer", "4 x 1, compiled whole", 70, COMPILED),
         ],
-        stretch=3,
     ),
     "E": Workload(
-        *("270M full, 18,000 tokens a row", "gemma-3-270m", "full", 18000, 1, 2, 2),
-        [
+        title="270M full, 18,000 tokens a row",
+        shape="gemma-3-270m",
+        finetuning_type="full",
+        rows="long_chat",
+        cutoff_len=18000,
+        global_batch_size=1,
+        warmup_steps=2,
+        window_steps=2,
+        step_multiplier=5,
+        entries=[
             Entry("zeroloop", "", 18),
             Entry("trainer", "FlexAttention", 90, FLEX),
             Entry("trainer", "FlexAttention, compiled", 50, FLEX | {"torch_compile": True}),
@@ -171,76 +437,146 @@ WORKLOADS = {
             Entry("trl", "FlexAttention", 24, FLEX),
             Entry("unsloth", "", 14),
         ],
-        stretch=5,
     ),
     "F": Workload(
-        *("VL-7B LoRA, a page and 3,000 tokens a row", "qwen2.5-vl-7b", "lora", 3000, 8, 1, 1),
-        [
+        title="VL-7B LoRA, a page and 3,000 tokens a row",
+        shape="qwen2.5-vl-7b",
+        random_weights=True,
+        finetuning_type="lora",
+        rows="long_chat",
+        cutoff_len=3000,
+        global_batch_size=8,
+        warmup_steps=1,
+        window_steps=1,
+        step_multiplier=3,  # so that timing also goes beyond the steps whose images were prefetched in the warm-up
+        entries=[
             Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
-            Entry("trainer", "1 x 8, recomputed", 30, {"per_device_train_batch_size": 1} | RECOMPUTE),
-            Entry("fp32", "1 x 8, TF32 products", 50, {"per_device_train_batch_size": 1, "tf32": True} | RECOMPUTE),
+            Entry("trainer", "1 x 8, recomputed", 30, per_device(1) | RECOMPUTE),
+            Entry("fp32", "1 x 8, TF32 matmuls", 50, per_device(1) | RECOMPUTE | {"tf32": True}),
         ],
-        stretch=3,  # also outlasts the steps whose pages are decoded during the warm-up
     ),
     "G": Workload(
-        *("VL-32B LoRA, a page and 12,288 tokens a row", "qwen2.5-vl-32b", "lora", 12288, 1, 2, 1),
-        [Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75})],
+        title="VL-32B LoRA, a page and 12,288 tokens a row",
+        shape="qwen2.5-vl-32b",
+        random_weights=True,
+        finetuning_type="lora",
+        rows="long_chat",
+        cutoff_len=12288,
+        global_batch_size=1,
+        warmup_steps=2,
+        window_steps=1,
+        entries=[Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75})],
+    ),
+    # Recent architectures: linear attention, mixtures of experts, attention sinks, and shared keys and values.
+    "H": lora_on_plain_text(
+        "Qwen3.5-9B, 16 layers",
+        "qwen3.5-9b",
+        layers=16,
+        extra_entries=[Entry("zeroloop", "micro-batches of 4,096", 56, {"micro_batch_tokens": 4096})],
+    ),
+    "H-short": Workload(
+        title="Qwen3.5-9B, 16 layers, LoRA, short rows",
+        shape="qwen3.5-9b",
+        layers=16,
+        random_weights=True,
+        finetuning_type="lora",
+        lora_dropout=0.0,
+        rows="alpaca",
+        cutoff_len=512,
+        global_batch_size=16,
+        warmup_steps=15,
+        window_steps=5,
+        entries=[
+            ZEROLOOP_DEFAULT,
+            Entry("zeroloop", "micro-batches of 2,048", 36, {"micro_batch_tokens": 2048}),
+            *UNSLOTH_ENTRIES,
+        ],
+    ),
+    "I": lora_on_plain_text(
+        "Qwen3-30B-A3B, 12 layers", "qwen3-30b-a3b", layers=12, global_batch_size=4, cutoff_len=2048
+    ),
+    "J": lora_on_plain_text("gpt-oss-20b, 6 layers", "gpt-oss-20b", layers=6),
+    "K": lora_on_plain_text("Gemma 4 E2B", "gemma-4-e2b"),
+    "K-26B": lora_on_plain_text("Gemma 4 26B-A4B, 12 layers", "gemma-4-26b-a4b", layers=12),
+    "K-31B": lora_on_plain_text("Gemma 4 31B, 12 layers", "gemma-4-31b", layers=12),
+    # ZeRO stages and large batches. There is one rank, so only offload moves data over a link.
+    "A-zero3": Workload(
+        title="1.5B LoRA, short rows, no dropout, in 19 GiB",
+        shape="qwen2.5-1.5b",
+        finetuning_type="lora",
+        lora_dropout=0.0,
+        rows="alpaca",
+        cutoff_len=512,
+        global_batch_size=16,
+        warmup_steps=15,
+        window_steps=5,
+        entries=[
+            Entry("zeroloop", "", 21, {"max_memory_gib": 19}, step_multiplier=10),
+            Entry("zeroloop", "zero3", 21, ds_config("zero3") | {"max_memory_gib": 19}),
+            Entry("zeroloop", "zero3_offload", 21, ds_config("zero3_offload") | {"max_memory_gib": 19}),
+            Entry("trainer", "zero3, 4 x 4", 24, ds_config("zero3") | per_device(4)),
+            Entry("trainer", "zero3_offload, 4 x 4", 24, ds_config("zero3_offload") | per_device(4)),
+        ],
+    ),
+    "L": Workload(
+        title="7B LoRA, 4 x 4,096 tokens",
+        shape="qwen2.5-7b",
+        random_weights=True,
+        finetuning_type="lora",
+        lora_dropout=0.0,
+        rows="plain_text",
+        cutoff_len=4096,
+        global_batch_size=4,
+        warmup_steps=2,
+        window_steps=1,
+        entries=[
+            ZEROLOOP_DEFAULT,
+            Entry("zeroloop", "zero3", WHOLE_GPU, ds_config("zero3")),
+            Entry("zeroloop", "zero3_offload, 24 GiB", 26, ds_config("zero3_offload") | {"max_memory_gib": 24}),
+            Entry("trainer", "zero3, 4 x 1, recomputed", WHOLE_GPU, ds_config("zero3") | RECOMPUTE),
+            Entry(
+                "trainer",
+                "zero3_offload, 1 x 4, recomputed",
+                36,
+                ds_config("zero3_offload") | per_device(1) | RECOMPUTE,
+            ),
+        ],
+    ),
+    "M": Workload(
+        title="7B full, 64 x 1,024 tokens",
+        shape="qwen2.5-7b",
+        random_weights=True,
+        finetuning_type="full",
+        rows="plain_text",
+        cutoff_len=1024,
+        global_batch_size=64,
+        warmup_steps=2,
+        window_steps=1,
+        entries=[Entry("zeroloop", "bf16 state", WHOLE_GPU, {"optimizer_precision": "bf16"})],
+    ),
+    "N": Workload(
+        title="0.5B full, 128 x 1,024 tokens",
+        shape="qwen2.5-0.5b",
+        finetuning_type="full",
+        rows="plain_text",
+        cutoff_len=1024,
+        global_batch_size=128,
+        warmup_steps=3,
+        window_steps=2,
+        entries=[ZEROLOOP_DEFAULT],
+    ),
+    "O": Workload(
+        title="1.5B full, short rows, optimizer offloaded",
+        shape="qwen2.5-1.5b",
+        finetuning_type="full",
+        rows="alpaca",
+        cutoff_len=512,
+        global_batch_size=16,
+        warmup_steps=15,
+        window_steps=5,
+        entries=[
+            Entry("zeroloop", "zero2_offload", WHOLE_GPU, ds_config("zero2_offload")),
+            Entry("trainer", "zero2_offload, 16 x 1", WHOLE_GPU, ds_config("zero2_offload")),
+        ],
     ),
 }
-
-
-def write_model(shape: str, tokenizer: Path, folder: Path) -> None:
-    """The config and the tokenizer. `write_weights` adds random weights for the tools that must load some."""
-    folder.mkdir(parents=True, exist_ok=True)
-    config = {"dtype": "bfloat16"} | SHAPES[shape]
-    if "vision_config" in config:
-        config |= write_processor(tokenizer, folder)
-    else:
-        for file in tokenizer.iterdir():
-            if file.name.startswith(("tokenizer", "chat_template")):
-                shutil.copyfile(file, folder / file.name)
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def write_weights(folder: Path) -> None:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    model.save_pretrained(folder)
-
-
-def write_long_rows(alpaca: Path, tokenizer: Any, workload: Workload, path: Path) -> None:
-    """Eight rows made of the answers in the data, a little over the cutoff, so that each is cut to it."""
-    cutoff = workload.cutoff - PAGE_TOKENS * workload.pages
-    ids = tokenizer("\n".join(row["output"] for row in json.loads(alpaca.read_text()))).input_ids
-    with path.open("w") as file:
-        for start in range(0, 8000, 1000):
-            question, answer = ids[start : start + cutoff - LONG_ANSWER], ids[start + cutoff :][: 2 * LONG_ANSWER]
-            turns = ("system", ids[:0]), ("user", question), ("assistant", answer)
-            messages = [{"role": role, "content": tokenizer.decode(part) or "Go on."} for role, part in turns]
-            row: dict[str, Any] = {"messages": messages}
-            if workload.pages:
-                write_page(page := path.with_name(f"page-{start}.jpg"), start)
-                messages[1]["content"], row["image"] = "<image>" + messages[1]["content"], page.name
-            file.write(json.dumps(row) + "\n")
-
-
-def zeroloop_settings(workload: Workload, model: str, data: str) -> dict[str, Any]:
-    return {
-        "model_name_or_path": model,
-        "dataset": data,
-        "finetuning_type": workload.tuning,
-        "cutoff_len": workload.cutoff,
-        "global_batch_size": workload.rows_a_step,
-        "learning_rate": workload.rate,
-        "lr_scheduler_type": "constant",
-        **(LORA if workload.tuning == "lora" else {}),
-        **({"image_max_pixels": PAGE[0] * PAGE[1]} if workload.pages else {}),
-    }
-
-
-def as_flags(settings: dict[str, Any]) -> list[str]:
-    return [word for name, value in settings.items() for word in (f"--{name}", str(value))]

@@ -12,12 +12,14 @@ from support.images import write_jsonl
 from examples.leaflets import make_pages, score
 from zeroloop.config import Settings, read_settings
 
-LEFT, RIGHT = {"price": "1.99", "box": [0, 0, 400, 500]}, {"price": "2.49", "box": [500, 500, 1000, 1000]}
+LEFT = {"price": "1.99", "box": [0, 0, 400, 500]}
+RIGHT = {"price": "2.49", "box": [500, 500, 1000, 1000]}
 PERFECT = json.dumps([LEFT, RIGHT])
 
 
 @pytest.fixture
 def predictions(tmp_path):
+    """Writes a predictions.jsonl with a line for each answer. Every line's page holds LEFT and RIGHT."""
     Image.new("RGB", (2000, 1000), "white").save(tmp_path / "page.png")
 
     def write(*answers, name="after"):
@@ -27,17 +29,18 @@ def predictions(tmp_path):
     return write
 
 
-def metrics_of(path, **rules):
-    return score.score(score.read_pages(path, score.Rules(**rules)), score.Rules(**rules))
+def metrics_of(path, **keys):
+    config = score.MetricsConfig(**keys)
+    return score.compute_metrics(score.read_pages(path, config), config)
 
 
 def test_pages_follow_the_seed_and_their_boxes_hold_their_cards(tmp_path):
     for folder, seed in (("a", 0), ("b", 0), ("c", 1)):
-        make_pages.write_split(tmp_path / folder, "train", 3, 200, 2, seed)
+        make_pages.write_split(tmp_path / folder, "train", page_count=3, side=200, grid=2, seed=seed)
     for name in ("train.jsonl", "pages/train-2.png"):
         first, again, other = ((tmp_path / folder / name).read_bytes() for folder in "abc")
         assert first == again != other
-    page, products = make_pages.draw_page(random.Random(0), 1000, 3)
+    page, products = make_pages.draw_page(random.Random(0), side=1000, grid=3)  # so that boxes are in pixels
     assert products
     for x1, y1, x2, y2 in (product["box"] for product in products):
         assert page.getpixel((x1 + 5, y1 + 5)) == page.getpixel((x2 - 5, y2 - 5)) != page.getpixel((0, 0))
@@ -54,8 +57,12 @@ def test_metrics_equal_those_worked_out_by_hand(predictions):
     path = predictions(json.dumps([loose, RIGHT, RIGHT, {"box": [5, 5, 1, 1]}]), "I see milk.", PERFECT[:-9])
     assert metrics_of(path) == pytest.approx(
         {
-            **{"precision@0.5": 2 / 4, "recall@0.5": 2 / 6, "precision@0.8": 1 / 4, "recall@0.8": 1 / 6},
-            **{"price_accuracy": 1 / 2, "parsed": 1 / 3},
+            "precision@0.5": 2 / 4,
+            "recall@0.5": 2 / 6,
+            "precision@0.8": 1 / 4,
+            "recall@0.8": 1 / 6,
+            "price_accuracy": 1 / 2,
+            "parsed": 1 / 3,
         }
     )
 
@@ -79,14 +86,17 @@ def test_box_scales(predictions, scale, width, height):
     [(2, 2), ("$1.99", 1.99), ("1,99 €", 1.99), ("1,299.50", 1299.5), ("1.299", 1299), ("$.99", 0.99), ("free", None)],
 )
 def test_prices(written, price):
-    assert score.read_price(written) == price
+    assert score.parse_price(written) == price
 
 
-def test_the_gate_and_the_drawing(tmp_path, predictions, capsys):
-    half, whole = str(predictions(json.dumps([LEFT]), name="half")), str(predictions(PERFECT))
-    assert score.main([whole, "--baseline", half]) == score.main([half, "--draw", str(tmp_path / "drawn")]) == 0
+def test_exit_status_and_drawing(tmp_path, predictions, capsys):
+    half = str(predictions(json.dumps([LEFT]), name="half"))
+    whole = str(predictions(PERFECT))
+    assert score.main([whole, "--baseline", half]) == 0
+    assert score.main([half, "--draw", str(tmp_path / "drawn")]) == 0
     drawn = Image.open(tmp_path / "drawn" / "scored-1.png")
-    assert (drawn.getpixel((799, 250)), drawn.getpixel((1001, 750))) == ((255, 0, 0), (0, 128, 0))
+    assert drawn.getpixel((799, 250)) == (255, 0, 0)  # the predicted box is red
+    assert drawn.getpixel((1001, 750)) == (0, 128, 0)  # the missed one stays green
     assert score.main([half, "--baseline", whole]) == 1
     assert "recall@0.5 is more than 0.02 below the baseline" in capsys.readouterr().err
     assert score.main([str(predictions("nothing"))]) == 1
@@ -97,6 +107,7 @@ def test_the_gate_and_the_drawing(tmp_path, predictions, capsys):
     ("rules", "line", "message"),
     [
         ({"iou": 0.5}, "", "its keys are iou_thresholds"),
+        ({"iou_thresholds": []}, "", "at least one number"),
         ({"iou_thresholds": [50]}, "", "from 0 to 1"),
         ({"prediction_scale": "percent"}, "", "must be one of pixels"),
         ({"minimum": {"recall@0.6": 0.1}}, "", "a minimum for recall@0.6"),
@@ -104,7 +115,7 @@ def test_the_gate_and_the_drawing(tmp_path, predictions, capsys):
         ({}, '{"prediction": ""}', "after.jsonl, line 2"),
     ],
 )
-def test_mistakes_are_told_from_failures(tmp_path, predictions, capsys, rules, line, message):
+def test_bad_input_exits_with_status_2(tmp_path, predictions, capsys, rules, line, message):
     path = predictions(PERFECT)
     path.write_text(path.read_text() + line)
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
