@@ -71,7 +71,7 @@ def train_and_resume(settings: Options, output_dir: Path, port: int) -> tuple[li
     """Every step's loss in an unbroken run, and the same after its last steps are run again from its checkpoint."""
     run_settings = {"max_steps": TOTAL_STEPS, "save_steps": RESUME_STEP, "logging_steps": 1, "output_dir": output_dir}
     launcher = ["deepspeed", "--num_gpus", "1", "--master_port", str(port)]
-    command = [*launcher, ROOT / "train.py", *as_flags(settings | run_settings)]
+    command = [*launcher, str(ROOT / "train.py"), *as_flags(settings | run_settings)]
 
     def train() -> list[float]:
         subprocess.run(command, cwd=output_dir.parent, check=True)

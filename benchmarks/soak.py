@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NoReturn
@@ -105,7 +106,7 @@ class Attempt:
     def has_failed(self) -> bool:
         return any(process.exitcode for process in self.processes)
 
-    def kill(self, victims: list[BaseProcess], grace_seconds: float = 0) -> bool:
+    def kill(self, victims: Sequence[BaseProcess], grace_seconds: float = 0) -> bool:
         """Kill the victims and then the other ranks, as a supervisor would. Returns whether a victim was running."""
         for process in victims:
             process.kill()

@@ -178,14 +178,15 @@ def prepare_inputs(name: str, alpaca_file: Path, tokenizer_folder: Path, scratch
 class Contender:
     """A process of contender.py. It imports, waits for its job, warms up, and waits to have the machine to itself."""
 
+    process: subprocess.Popen[bytes]  # from `start` on
+
     def __init__(self, name: str, entry: Entry, folder: Path, unsloth_path: str | None) -> None:
         self.name = name  # the workload's
         self.entry = entry
         self.folder = folder
         self.unsloth_path = unsloth_path
         self.gib = math.inf if name == SHORT else entry.gib  # a process that is timed whole never shares the GPU
-        self.process: subprocess.Popen[bytes] | None = None
-        self.started = 0.0
+        self.started: float | None = None
 
     @property
     def loads_weights(self) -> bool:
@@ -245,8 +246,9 @@ class Contender:
         return job
 
     def send(self, job: Job) -> None:
-        if self.process is None:
+        if self.started is None:
             self.start()
+        assert self.process.stdin is not None
         if self.process.poll() is None:
             self.process.stdin.write(json.dumps(asdict(job)).encode() + b"\n")
 
@@ -257,6 +259,7 @@ class Contender:
 
     def time_and_finish(self) -> Result:
         """Let the process run its timed windows, and wait for it to exit."""
+        assert self.started is not None
         self.process.communicate(b"\n")
         result: Result = {"workload": self.name, "tool": self.entry.tool, "label": self.entry.label}
         log = (self.folder / "log").read_text()

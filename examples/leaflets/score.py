@@ -174,7 +174,7 @@ def parse_products(text: str, scale: str, image_size: Size, config: MetricsConfi
 
     products = []
     for product in objects:
-        written_box = next((product[key] for key in config.box_keys if key in product), None)
+        written_box: Json = next((product[key] for key in config.box_keys if key in product), None)
         box = None
         if is_box(written_box):
             x1, y1, x2, y2 = written_box
