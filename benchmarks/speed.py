@@ -139,7 +139,7 @@ def prepare_inputs(name: str, alpaca_file: Path, tokenizer_folder: Path, scratch
     import data
     import model_setup
     from zeroloop.config import Settings
-    from zeroloop.dataset.report import as_json
+    from zeroloop.dataset.report import json_default
 
     workload = workload_of(name)
     model_folder = scratch / workload.model_name
@@ -171,7 +171,7 @@ def prepare_inputs(name: str, alpaca_file: Path, tokenizer_folder: Path, scratch
         rows = data.rows_of_step(step, len(dataset), workload.global_batch_size, Settings.seed)
         sequences += [dataset[row][0] for row in rows]
     rows_file = scratch / f"{name}-rows.json"
-    rows_file.write_text(json.dumps(sequences, default=as_json))
+    rows_file.write_text(json.dumps(sequences, default=json_default))
     return Inputs(settings, rows_file, total_steps)
 
 

@@ -23,6 +23,7 @@ from zeroloop.fast import cuda_graphs as graphs
 from zeroloop.fast import decoder as fused
 from zeroloop.fast import layer, setup
 from zeroloop.memory import estimate as memory
+from zeroloop.memory import search
 from zeroloop.model import attention, device
 from zeroloop.model.log_prob_model import LogProbModel
 
@@ -154,12 +155,15 @@ def recomputed_tiled_and_offloaded():
     plans = [
         memory.MemoryPlan(0, selective_recompute=True, recomputed_layers=4, offload_inputs=True, chunk_logits=2**15)
     ]
-    with mock.patch.object(memory, "savings", lambda *_: iter(plans)), mock.patch.object(layer, "TILE_TOKENS", 64):
+    with (
+        mock.patch.object(search, "candidate_plans", lambda *_: iter(plans)),
+        mock.patch.object(layer, "TILE_TOKENS", 64),
+    ):
         compare("qwen2", False, {"num_hidden_layers": 4})
 
 
 def long_rows():
-    with mock.patch.object(attention, "LONG", 64), mock.patch.object(memory, "AMPLE_TOKENS", 64):
+    with mock.patch.object(attention, "LONG_SEQUENCE_TOKENS", 64), mock.patch.object(search, "AMPLE_TOKENS", 64):
         compare("llama", False, fast={"micro_batch_tokens": 1})
 
 

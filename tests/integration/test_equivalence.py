@@ -13,7 +13,8 @@ import model_setup
 from zeroloop.fast import decoder as fused
 from zeroloop.fast import layer
 from zeroloop.memory import estimate as memory
-from zeroloop.model.inspection import FUSED_ARCHITECTURES
+from zeroloop.memory import search
+from zeroloop.model.fusable import FUSED_ARCHITECTURES
 from zeroloop.model.log_prob_model import LogProbModel
 
 # Nine rows in steps of four: the third step has one row, fewer than the ranks, and the fourth starts an epoch.
@@ -150,8 +151,10 @@ def test_rows_go_alone_when_positions_depend_on_the_longest(tmp_path, models):
 def small_pieces(_):
     layer.TILE_TOKENS = 50
     fused.SEGMENT_ELEMENTS = 1000
-    savings = memory.savings
-    memory.savings = lambda *given: (memory.replace(plan, chunk_logits=2**15) for plan in savings(*given))
+    candidate_plans = search.candidate_plans
+    search.candidate_plans = lambda *given: (
+        search.replace(plan, chunk_logits=2**15) for plan in candidate_plans(*given)
+    )
 
 
 @pytest.mark.parametrize("tuning", ["full", "lora"])
@@ -164,7 +167,9 @@ def test_recomputed_tiled_and_chunked(tmp_path, models, kind, stage, tuning):
 @pytest.mark.parametrize("fast", [True, False])
 def test_some_layers_recomputed(tmp_path, models, fast):
     def one_layer(_):
-        memory.savings = lambda *given: iter([memory.MemoryPlan(0, selective_recompute=True, recomputed_layers=1)])
+        search.candidate_plans = lambda *given: iter(
+            [memory.MemoryPlan(0, selective_recompute=True, recomputed_layers=1)]
+        )
 
     assert "1 of 2 layers recomputed" in compare(tmp_path, models("qwen3"), "lora", before=one_layer, fast_paths=fast)
 

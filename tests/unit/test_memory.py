@@ -12,8 +12,9 @@ from transformers import AutoConfig
 
 from zeroloop.config import Settings
 from zeroloop.config.units import GIB
-from zeroloop.memory import estimate, stages
-from zeroloop.memory.estimate import RowLengths, TrainingLayout
+from zeroloop.memory import estimate, search, stages
+from zeroloop.memory.estimate import TrainingLayout
+from zeroloop.memory.search import RowLengths
 from zeroloop.model.inspection import planned_shape
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -26,7 +27,7 @@ def model_shape(name, **settings):
 
 def plan_for(shape, lengths, gib):
     """With the default settings, on one GPU with this much memory."""
-    return estimate.fit(shape, TrainingLayout(), Settings(), gib * GIB, lengths)
+    return search.fit(shape, TrainingLayout(), Settings(), gib * GIB, lengths)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_the_number_of_lora_parameters():
 
 def test_less_memory_recomputes_more_and_never_more_than_it_must():
     shape = model_shape("qwen2.5-7b")
-    lengths = RowLengths(shortest=20_000, longest=20_000, heaviest_step=20_000, trained_share=0.05)
+    lengths = RowLengths(shortest=20_000, longest=20_000, heaviest_step=20_000, target_fraction=0.05)
     plans = [plan_for(shape, lengths, gib) for gib in (130, 75, 50, 30, 18.5)]
     assert [plan.selective_recompute for plan in plans] == [False, True, True, True, True]
     assert [plan.offload_inputs for plan in plans] == [False, False, False, False, True]
@@ -56,11 +57,11 @@ def test_less_memory_recomputes_more_and_never_more_than_it_must():
         assert roomier.recomputed_layers < tighter.recomputed_layers
 
     layout = TrainingLayout()
-    usable = estimate.usable(50 * GIB, layout)
+    usable = search.usable(50 * GIB, layout)
     plan_for_50_gib = plans[2]
     one_layer_fewer = replace(plan_for_50_gib, recomputed_layers=plan_for_50_gib.recomputed_layers - 1)
-    assert estimate.peak_bytes(shape, layout, plan_for_50_gib, lengths.trained_share) <= usable
-    assert estimate.peak_bytes(shape, layout, one_layer_fewer, lengths.trained_share) > usable
+    assert estimate.peak_bytes(shape, layout, plan_for_50_gib, lengths.target_fraction) <= usable
+    assert estimate.peak_bytes(shape, layout, one_layer_fewer, lengths.target_fraction) > usable
 
 
 def test_short_rows_get_smaller_micro_batches_before_any_recomputation():

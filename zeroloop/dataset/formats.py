@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from zeroloop.config import Settings
 from zeroloop.dataset.columns import columns_from_settings, find_columns
-from zeroloop.dataset.image_placeholders import PLACEHOLDER, attach_images, read_image_column
+from zeroloop.dataset.image_placeholders import IMAGE_PLACEHOLDER, attach_images, read_image_column
 from zeroloop.dataset.messages import Message, Tool, as_text, check_turn_order, parse_messages, parse_tools
 from zeroloop.dataset.readers.json_reader import parse_if_string
 from zeroloop.dataset.record import BadRow, ColumnMap, Json, Record, excerpt, normalize_name
@@ -125,9 +125,9 @@ def parse_prompt(parts: RowParts, num_images: int) -> list[Message]:
     messages.append(text_message("user", "\n".join(text for text in question_texts if text)))
 
     # A table of images, questions and answers has no placeholders. Its images go before the first question.
-    has_placeholders = any(PLACEHOLDER in message["content"] for message in messages)
+    has_placeholders = any(IMAGE_PLACEHOLDER in message["content"] for message in messages)
     if isinstance(prompt, str) and not has_placeholders:
-        messages[0]["content"] = PLACEHOLDER * num_images + messages[0]["content"]
+        messages[0]["content"] = IMAGE_PLACEHOLDER * num_images + messages[0]["content"]
     return messages
 
 

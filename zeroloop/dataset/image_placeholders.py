@@ -3,7 +3,7 @@
 from zeroloop.dataset.readers.json_reader import parse_if_string
 from zeroloop.dataset.record import BadRow, ColumnMap, Json, Record, is_nan
 
-PLACEHOLDER = "<image>"
+IMAGE_PLACEHOLDER = "<image>"
 UNSUPPORTED_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 
 
@@ -48,11 +48,11 @@ def attach_images(messages: list[dict[str, Json]], column_images: list[Json]) ->
 
 def image_slots(message: dict[str, Json]) -> list[Json]:
     """For each placeholder in the message, its image, or None if it has none yet."""
-    return message.get("images") or [None] * message["content"].count(PLACEHOLDER)
+    return message.get("images") or [None] * message["content"].count(IMAGE_PLACEHOLDER)
 
 
 def placeholder_mismatch(num_placeholders: int, num_images: int) -> BadRow:
     return BadRow(
-        f"the row has {num_placeholders} {PLACEHOLDER} placeholder(s) for {num_images} image(s). "
-        f"Write {PLACEHOLDER} in the questions once for each entry of `images`, where it belongs."
+        f"the row has {num_placeholders} {IMAGE_PLACEHOLDER} placeholder(s) for {num_images} image(s). "
+        f"Write {IMAGE_PLACEHOLDER} in the questions once for each entry of `images`, where it belongs."
     )

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from zeroloop.dataset.image_placeholders import PLACEHOLDER
+from zeroloop.dataset.image_placeholders import IMAGE_PLACEHOLDER
 from zeroloop.dataset.readers.json_reader import parse_if_string
 from zeroloop.dataset.record import BadRow, ColumnMap, Json, excerpt, is_nan, normalize_fields, normalize_name
 
@@ -176,8 +176,8 @@ def parse_content_parts(items: list[Json], description: str) -> ContentParts:
 
         if part_type in IMAGE_PART_TYPES:
             image = first_present(fields, "image_url", "image", "url", "path", "value")
-            images_by_placeholder[parts.text.count(PLACEHOLDER)] = image
-            parts.text += PLACEHOLDER
+            images_by_placeholder[parts.text.count(IMAGE_PLACEHOLDER)] = image
+            parts.text += IMAGE_PLACEHOLDER
         elif value is not None and part_type in ("text", "input_text", "output_text"):
             parts.text += as_text(value, part_description)
         elif value is not None and part_type in ("reasoning", "thinking"):
@@ -190,7 +190,7 @@ def parse_content_parts(items: list[Json], description: str) -> ContentParts:
             )
 
     if images_by_placeholder:
-        num_placeholders = parts.text.count(PLACEHOLDER)
+        num_placeholders = parts.text.count(IMAGE_PLACEHOLDER)
         parts.images = [images_by_placeholder.get(index) for index in range(num_placeholders)]
     return parts
 

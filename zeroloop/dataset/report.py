@@ -61,10 +61,10 @@ def describe_sources(dataset: TokenizedDataset) -> list[str]:
 
 def describe_lengths(title: str, dataset: TokenizedDataset) -> str:
     num_tokens = dataset.lengths.sum()
-    trained_share = dataset.num_targets.sum() / num_tokens
+    target_fraction = dataset.num_targets.sum() / num_tokens
     median, p90, p99, longest = np.percentile(dataset.lengths, [50, 90, 99, 100], method="inverted_cdf")
     return (
-        f"{title}: {len(dataset):,} rows, {num_tokens:,} tokens, {trained_share:.0%} trained. "
+        f"{title}: {len(dataset):,} rows, {num_tokens:,} tokens, {target_fraction:.0%} trained. "
         f"Length: median {median:,}, 90% {p90:,}, 99% {p99:,}, longest {longest:,}"
     )
 
@@ -92,7 +92,7 @@ def highlight_targets(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBas
         token_ids = [token_id for _, token_id in group]
         text = tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
         if "images" in sequence:
-            text = counted(text)
+            text = collapse_image_tokens(text)
         if is_trained:
             text = f"⟦{text}⟧"
             if sys.stdout.isatty():
@@ -107,7 +107,7 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def counted(text: str) -> str:
+def collapse_image_tokens(text: str) -> str:
     """Shorten each run of image tokens to one token and its count, such as <|image_pad|>*729."""
 
     def shorten(match: re.Match[str]) -> str:
@@ -117,7 +117,7 @@ def counted(text: str) -> str:
     return REPEATED_TOKEN.sub(shorten, text)
 
 
-def as_json(value: np.ndarray | ImageRef) -> Json:
+def json_default(value: np.ndarray | ImageRef) -> Json:
     """The `default` that `json.dumps` needs for a sequence: an array becomes a list, and an image its name."""
     if isinstance(value, ImageRef):
         return value.name
@@ -131,7 +131,7 @@ def write_preview_file(dataset: TokenizedDataset, path: str) -> None:
         with open(path, "w") as file:
             for index in range(len(dataset)):
                 for sequence in dataset[index]:
-                    file.write(json.dumps(sequence, default=as_json) + "\n")
+                    file.write(json.dumps(sequence, default=json_default) + "\n")
     except OSError as error:
         raise UserError(f"Cannot write preview_file {path}: {error.strerror}. Name another file.") from None
     print_rank0(f"Wrote {len(dataset):,} rows to {path}")

@@ -18,7 +18,7 @@ from zeroloop.fast.layer import Layer
 from zeroloop.fast.operations import Operations
 from zeroloop.memory.estimate import SEGMENT_ELEMENTS
 from zeroloop.model.attention import Packing
-from zeroloop.model.inspection import activation_of
+from zeroloop.model.fusable import activation_of
 from zeroloop.model.log_prob_model import DecoderReplacement
 from zeroloop.model.probe import hooked
 from zeroloop.model.recomputation import MemoryPlan

@@ -16,7 +16,7 @@ from zeroloop.fast.flat_parameters import Joined
 from zeroloop.fast.mlp import Mlp
 from zeroloop.memory.estimate import TILE_TOKENS
 from zeroloop.model.attention import attend
-from zeroloop.model.inspection import activation_of
+from zeroloop.model.fusable import activation_of
 
 
 class NoNorm:

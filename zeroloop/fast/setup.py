@@ -8,7 +8,7 @@ from zeroloop.ds_internals import optimizer_step
 from zeroloop.fast import vision_tower
 from zeroloop.fast.decoder import FusedDecoder, unfusable_layers
 from zeroloop.fast.operations import Operations
-from zeroloop.model.inspection import why_not_fusable
+from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.log_prob_model import LogProbModel
 
 WORTH_A_WARM_UP = 50_000  # tokens; a shorter run ends before compiling kernels and capturing graphs have paid off

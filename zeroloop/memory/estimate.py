@@ -1,4 +1,4 @@
-"""Estimating a training run's peak memory on one GPU, and finding the fastest plan that fits a budget.
+"""Estimating a training run's peak memory on one GPU.
 
     peak = model state + max(one micro-batch's forward and backward passes, the optimizer step)
 
@@ -6,13 +6,10 @@ Functions whose names end in `_bytes` return bytes. The others count elements of
 activations are approximate: docs/memory.md compares the estimate with measured peaks.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_stage
 from zeroloop.config.settings import Settings
-from zeroloop.model.attention import LONG_MAX_HEAD_DIM
-from zeroloop.model.head import CHUNK_LOGITS
 from zeroloop.model.inspection import ModelShape
 from zeroloop.model.recomputation import MemoryPlan
 
@@ -21,17 +18,7 @@ TILE_TOKENS = 4096  # a checkpointed layer runs its MLP on this many tokens at a
 GATE_RANK = 32  # up to this rank, the MLP's LoRA matmuls are fused into its activation's kernel
 SEGMENT_ELEMENTS = 2**29  # with more trained weights than this, DeepSpeed gets the gradients one layer at a time
 
-# Micro-batch sizes, in tokens.
-AMPLE_TOKENS = 8192  # a larger micro-batch is no faster
-EFFICIENT_TOKENS = 2048  # a smaller one loses more speed than recomputation does
-SEARCH_STEP_TOKENS = 256
-
 NF4_BYTES = 0.52  # for each weight: half a byte, and its share of the quantization scales
-SMALL_CHUNK_LOGITS = CHUNK_LOGITS // 4  # the head's chunk size when memory is short
-
-# The fraction of the budget that a plan may fill. The allocator loses some to fragmentation, and NCCL needs buffers.
-USABLE_ON_ONE_RANK = 0.96
-USABLE_WITH_NCCL = 0.91
 
 
 @dataclass(frozen=True)
@@ -73,9 +60,9 @@ class TrainingLayout:
         )
 
 
-def peak_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float = 1.0) -> float:
-    """The estimate. `trained_share` is the fraction of the tokens that are targets."""
-    micro_batch = micro_batch_bytes(shape, layout, plan, trained_share)
+def peak_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, target_fraction: float = 1.0) -> float:
+    """The estimate. `target_fraction` is the fraction of the tokens that are targets."""
+    micro_batch = micro_batch_bytes(shape, layout, plan, target_fraction)
     optimizer_step = optimizer_step_bytes(shape, layout)
     # CUDA graphs keep a private memory pool, so with them the optimizer step cannot reuse the activations' memory.
     transient = micro_batch + optimizer_step if layout.cuda_graphs else max(micro_batch, optimizer_step)
@@ -138,11 +125,11 @@ def gradient_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
 # One micro-batch
 
 
-def micro_batch_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float) -> float:
+def micro_batch_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, target_fraction: float) -> float:
     """The peak of one micro-batch's forward and backward passes."""
     saved = saved_activations(shape, layout, plan)
     layer = layer_workspace(shape, layout, plan) + unaccumulated_gradients(shape, layout)
-    head = head_workspace(shape, layout, plan, trained_share)
+    head = head_workspace(shape, layout, plan, target_fraction)
     # The head and a layer never run at the same time, but the head cannot reuse the private pool of a CUDA graph.
     workspace = layer + head if layout.cuda_graphs else max(layer, head)
     language_model = saved + workspace
@@ -229,13 +216,13 @@ def unaccumulated_gradients(shape: ModelShape, layout: TrainingLayout) -> int:
     return layers * copies + head
 
 
-def head_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, trained_share: float) -> float:
+def head_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, target_fraction: float) -> float:
     """The temporary tensors of the LM head and the loss."""
     if layout.whole_logits:
         copies = 1 + 8 / layout.element_bytes  # the logits, and two fp32 copies in the cross-entropy
         return plan.tokens * shape.vocab_size * copies
 
-    targets = trained_share * plan.tokens
+    targets = target_fraction * plan.tokens
     chunk_logits = min(targets * shape.vocab_size, plan.chunk_logits)
     hidden_states = 6 * targets * shape.hidden  # those at the targets, and their gradients, partly in fp32
     weight_gradient = shape.trained_head_parameters
@@ -256,84 +243,3 @@ def optimizer_step_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     if is_16_bit_zero1 and layout.optimizer_element_bytes == 4:
         return (4 + 2) * largest_piece  # it is flattened in fp32, and then cast to 16 bits for the all-reduce
     return 8 * largest_piece / layout.world_size  # this rank's shard is cast to fp64 for the gradient norm
-
-
-# Finding a plan that fits
-
-
-@dataclass(frozen=True)
-class RowLengths:
-    """The lengths of the rows that a rank will see, in tokens."""
-
-    shortest: int
-    longest: int
-    heaviest_step: int  # the most tokens that one rank gets in a step
-    trained_share: float = 1.0  # the largest fraction of a row's tokens that are targets
-
-
-def usable(budget: float, layout: TrainingLayout) -> float:
-    """How many of `budget` bytes a plan may fill."""
-    return budget * (USABLE_ON_ONE_RANK if layout.world_size == 1 else USABLE_WITH_NCCL)
-
-
-def savings(shape: ModelShape, layout: TrainingLayout, gradient_checkpointing: bool | str) -> Iterator[MemoryPlan]:
-    """The plans that the `gradient_checkpointing` setting allows, fastest first. Their `tokens` is not yet set."""
-    selective = MemoryPlan(tokens=0, selective_recompute=layout.fused, chunk_logits=SMALL_CHUNK_LOGITS)
-    if gradient_checkpointing is not True:
-        yield MemoryPlan(tokens=0)
-        yield selective
-    if gradient_checkpointing is not False:
-        fewest_layers = shape.layers if gradient_checkpointing is True else 1
-        for layers in range(fewest_layers, shape.layers + 1):
-            yield replace(selective, recomputed_layers=layers)
-        if layout.fused:
-            yield replace(selective, recomputed_layers=shape.layers, offload_inputs=True)
-
-
-def fit(shape: ModelShape, layout: TrainingLayout, settings: Settings, budget: float, load: RowLengths) -> MemoryPlan:
-    """The fastest plan that fits in `budget` bytes. If none does, the one that needs the least memory."""
-
-    def clamp(tokens: int) -> int:
-        """A micro-batch must hold the longest row, and never needs to hold more than a whole step."""
-        return max(load.longest, min(load.heaviest_step, tokens))
-
-    def with_tokens(plan: MemoryPlan, tokens: int) -> MemoryPlan:
-        """Rows are never split, so plan only for as many tokens as whole rows can fill."""
-        max_rows = tokens // load.shortest
-        return replace(plan, tokens=min(tokens, max_rows * load.longest))
-
-    if settings.micro_batch_tokens == "auto":
-        max_tokens = clamp(AMPLE_TOKENS)
-        efficient_tokens = clamp(EFFICIENT_TOKENS)
-        min_tokens = load.longest
-    else:
-        max_tokens = efficient_tokens = min_tokens = clamp(settings.micro_batch_tokens)
-
-    # Shrink the micro-batch down to an efficient size before recomputing more. Go below that only if nothing else fits.
-    plans = list(savings(shape, layout, settings.gradient_checkpointing))
-    for lower_limit in (efficient_tokens, min_tokens):
-        sizes = [*range(max_tokens, lower_limit, -SEARCH_STEP_TOKENS), lower_limit]
-        for plan in plans:
-            for tokens in sizes:
-                candidate = with_tokens(plan, tokens)
-                if peak_bytes(shape, layout, candidate, load.trained_share) <= usable(budget, layout):
-                    return candidate
-    return with_tokens(plans[-1], min_tokens)
-
-
-def try_graphs(
-    shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, fit_to: Callable[[TrainingLayout], MemoryPlan]
-) -> tuple[TrainingLayout, MemoryPlan, str | None]:
-    """Plan again with CUDA graphs, which need memory of their own. `fit_to` is `fit` for a given layout.
-
-    Returns the new layout, the new plan and None. If graphs would be slower, returns the given ones and the reason.
-    """
-    # Only rows longer than AMPLE_TOKENS make a micro-batch this large, unless the user has set its size.
-    if plan.tokens > AMPLE_TOKENS and shape.head_size <= LONG_MAX_HEAD_DIM:
-        return layout, plan, "rows this long have a faster attention kernel outside them"
-
-    graph_layout = replace(layout, cuda_graphs=True)
-    graph_plan = fit_to(graph_layout)
-    if graph_plan.recomputed_layers > plan.recomputed_layers or graph_plan.offload_inputs:
-        return layout, plan, "memory is too tight"
-    return graph_layout, graph_plan, None

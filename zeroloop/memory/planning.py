@@ -12,8 +12,9 @@ from zeroloop.config import Settings, notice
 from zeroloop.config.ds_config import DsConfig
 from zeroloop.dataset.collation import collate
 from zeroloop.dataset.store import TokenizedDataset
-from zeroloop.memory import estimate
-from zeroloop.memory.estimate import RowLengths, TrainingLayout
+from zeroloop.memory import estimate, search
+from zeroloop.memory.estimate import TrainingLayout
+from zeroloop.memory.search import RowLengths
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
 
@@ -45,13 +46,13 @@ def plan_micro_batches(
         fuses_mlp_adapters=model.fused is not None and model.fused.fuses_mlp_adapters,
     )
     lengths = row_lengths(model, settings, train_dataset, global_batch_size)
-    fit = partial(estimate.fit, model.shape, settings=settings, budget=budget, load=lengths)
+    fit = partial(search.fit, model.shape, settings=settings, budget=budget, lengths=lengths)
     plan = fit(layout)
 
     # Ranks that chose differently would plan different micro-batches and hang, so one rank's reason holds for all.
     why_no_graphs = model.dist.first_not_none(model.why_no_cuda_graphs())
     if not why_no_graphs:
-        layout, plan, why_no_graphs = estimate.try_graphs(model.shape, layout, plan, fit)
+        layout, plan, why_no_graphs = search.try_graphs(model.shape, layout, plan, fit)
     plan = replace(
         plan,
         cuda_graph_max_seqlen=None if why_no_graphs else train_dataset.longest,
@@ -63,7 +64,7 @@ def plan_micro_batches(
     if rope_depends_on_length(model, longest_sequence):
         notice("This model rescales its positions by the longest row in a batch, so each row goes alone.")
         max_tokens = 1
-    peak_bytes = estimate.peak_bytes(model.shape, layout, plan, lengths.trained_share)
+    peak_bytes = estimate.peak_bytes(model.shape, layout, plan, lengths.target_fraction)
     return MicroBatchPlan(max_tokens, not model.packs_sequences, plan, layout, peak_bytes, why_no_graphs)
 
 
@@ -77,9 +78,9 @@ def row_lengths(
     else:
         heaviest_step = longest * rows_per_rank
     if model.dist.device.type == "cpu" and settings.micro_batch_tokens == "auto":  # a CPU gains nothing from more
-        heaviest_step = min(heaviest_step, estimate.EFFICIENT_TOKENS)
-    target_share = float((dataset.num_targets / dataset.lengths).max())
-    return RowLengths(int(dataset.lengths.min()), longest, heaviest_step, target_share)
+        heaviest_step = min(heaviest_step, search.EFFICIENT_TOKENS)
+    target_fraction = float((dataset.num_targets / dataset.lengths).max())
+    return RowLengths(int(dataset.lengths.min()), longest, heaviest_step, target_fraction)
 
 
 def rope_depends_on_length(model: LogProbModel, longest_sequence: int) -> bool:

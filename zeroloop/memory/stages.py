@@ -10,10 +10,12 @@ from transformers import PreTrainedConfig
 from zeroloop.config import Settings
 from zeroloop.config.ds_config import DsConfig, offloads, read_ds_config, zero_stage
 from zeroloop.config.project import SHIPPED_PROJECT
-from zeroloop.memory import estimate
+from zeroloop.memory import estimate, search
 from zeroloop.memory.device import has_unified_memory
-from zeroloop.memory.estimate import RowLengths, TrainingLayout
-from zeroloop.model.inspection import ModelShape, planned_shape, why_not_fusable
+from zeroloop.memory.estimate import TrainingLayout
+from zeroloop.memory.search import RowLengths
+from zeroloop.model.fusable import why_not_fusable
+from zeroloop.model.inspection import ModelShape, planned_shape
 
 FASTEST_FIRST = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 
@@ -80,5 +82,5 @@ def can_help(ds_config: DsConfig, problem: FitProblem) -> bool:
 def fits(ds_config: DsConfig, problem: FitProblem) -> bool:
     layout = TrainingLayout.of(ds_config, problem.settings, problem.world_size, problem.fused)
     one_row = RowLengths(problem.longest_row, problem.longest_row, problem.longest_row)
-    plan = estimate.fit(problem.shape, layout, problem.settings, problem.budget, one_row)
-    return estimate.peak_bytes(problem.shape, layout, plan) <= estimate.usable(problem.budget, layout)
+    plan = search.fit(problem.shape, layout, problem.settings, problem.budget, one_row)
+    return estimate.peak_bytes(problem.shape, layout, plan) <= search.usable(problem.budget, layout)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from zeroloop.config import Settings, print_rank0
 from zeroloop.config.ds_config import DsConfig, offloads, zero_stage
 from zeroloop.distributed.context import DistContext
-from zeroloop.memory.estimate import EFFICIENT_TOKENS
+from zeroloop.memory.search import EFFICIENT_TOKENS
 from zeroloop.metrics.throughput import Work, format_duration, over_all_ranks
 
 POOR_MFU = 0.2

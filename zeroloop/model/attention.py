@@ -21,7 +21,7 @@ ATTN_IMPLEMENTATION = "zeroloop"  # the name under which Transformers knows this
 
 # From this mean sequence length on, one SDPA call for each sequence is faster than the varlen kernel, because SDPA
 # can choose cuDNN's kernel on Hopper. That holds for heads up to LONG_MAX_HEAD_DIM.
-LONG = 4096
+LONG_SEQUENCE_TOKENS = 4096
 LONG_MAX_HEAD_DIM = 128
 CUDNN_LENGTH_MULTIPLE = 256  # cuDNN builds a plan for each new length, so sequences are padded to a multiple of this
 
@@ -77,7 +77,7 @@ def attend(
         window = None
 
     can_use_flash = has_varlen(query.device, query.dtype, head_dim) and value.shape[-1] == head_dim
-    sequences_are_long = lengths is not None and len(query) >= LONG * len(lengths)
+    sequences_are_long = lengths is not None and len(query) >= LONG_SEQUENCE_TOKENS * len(lengths)
     sdpa_is_faster = sequences_are_long and not window and head_dim <= LONG_MAX_HEAD_DIM
     if lengths is None or (can_use_flash and not sdpa_is_faster):
         if kernel:

@@ -1,4 +1,4 @@
-"""Facts about a model's architecture: its sizes, the FLOPs of training it, and whether its layers can be fused."""
+"""Facts about a model's architecture: its sizes, and the FLOPs of training it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,24 +10,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.model.loading import auto_class, frozen_parts, is_inside, vision_parts
-
-FUSED_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen2_5_vl")
-FUSED_ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
-
-
-def activation_of(config: PreTrainedConfig) -> str:
-    """The name of the MLP's activation function. Gemma's config has its own key for it."""
-    return getattr(config, "hidden_activation", None) or config.hidden_act
-
-
-def why_not_fusable(config: PreTrainedConfig) -> str | None:
-    """Why the fused layers do not support this architecture, or None if they do."""
-    text_config = config.get_text_config()
-    if config.model_type not in FUSED_ARCHITECTURES or activation_of(text_config) not in FUSED_ACTIVATIONS:
-        return f"there are none for this architecture ({config.model_type})"
-    if text_config.attention_dropout:
-        return "attention has dropout"
-    return None
 
 
 @dataclass(frozen=True)

@@ -195,7 +195,7 @@ class LogProbModel(nn.Module):
         if self.fused:
             embeddings = self.decoder.embed_tokens(batch.input_ids)  # [T, hidden]
             if self.vision and batch.images:
-                embeddings = self.vision.fill(embeddings, batch)
+                embeddings = self.vision.merge_image_features(embeddings, batch)
             return self.fused(embeddings, position_ids, packing, batch.target_positions), None
 
         input_ids = batch.input_ids[None]  # [1, T]

@@ -122,7 +122,7 @@ class Vision:
             output = self.model.base_model.get_image_features(**self.to_device(pixels), return_dict=True)
             return torch.cat(tuple(output.pooler_output))
 
-    def fill(self, embeddings: Tensor, batch: Batch) -> Tensor:
+    def merge_image_features(self, embeddings: Tensor, batch: Batch) -> Tensor:
         """The token embeddings [T, hidden], with the image features in place of those of the image tokens."""
         is_image_token = (batch.input_ids == self.image_token_id)[:, None]  # [T, 1]
         return embeddings.masked_scatter(is_image_token, self.features(batch.images))

@@ -13,7 +13,7 @@ from zeroloop.run.folder import FINAL, RECORD, move_aside, remember_as_latest
 from zeroloop.run.lifecycle import Lifecycle
 from zeroloop.run.record import check_nodes_agree, new_record
 from zeroloop.run.schedule import check_batch_settings, make_schedule, requested_batch_size
-from zeroloop.run.status import FIGURES, STATUS
+from zeroloop.run.status import PROGRESS_FIELDS, STATUS
 from zeroloop.run.training_run import TrainingRun
 
 SAME_MEMORY = 0.97  # with at least this share of the memory that it had, a resumed run plans as it did before
@@ -106,7 +106,7 @@ def publish_status(lifecycle: Lifecycle, total_steps: int) -> None:
         return
     if lifecycle.finished:
         last_status = read_json(folder.path / STATUS) or {}
-        status.update(**{name: last_status.get(name) for name in FIGURES})
+        status.update(**{name: last_status.get(name) for name in PROGRESS_FIELDS})
         status.update(step=total_steps)
     status.update(total_steps=total_steps)
     if folder.is_writer:

@@ -41,7 +41,15 @@ StatusFields = dict[str, Any]  # the content of status.json
 STATUS = "status.json"
 STOP = "stop"
 # The fields that report the training's progress.
-FIGURES = ("step", "total_steps", "loss", "tokens_per_second", "seconds_per_step", "seconds_left", "last_checkpoint")
+PROGRESS_FIELDS = (
+    "step",
+    "total_steps",
+    "loss",
+    "tokens_per_second",
+    "seconds_per_step",
+    "seconds_left",
+    "last_checkpoint",
+)
 WRITE_INTERVAL_SECONDS = 1
 
 
@@ -61,7 +69,7 @@ class Status:
             "phase": "starting",
             "progress_time": time.time(),
             "output_dir": output_dir,
-            **dict.fromkeys(FIGURES),
+            **dict.fromkeys(PROGRESS_FIELDS),
             "host": socket.gethostname(),
             "pids": [os.getpid()],
             "nodes": [],

@@ -11,7 +11,9 @@ from zeroloop.config import Settings
 from zeroloop.config.ds_config import DsConfig
 from zeroloop.config.units import GIB
 from zeroloop.memory import estimate as gpu_memory
-from zeroloop.memory.estimate import RowLengths, TrainingLayout
+from zeroloop.memory import search
+from zeroloop.memory.estimate import TrainingLayout
+from zeroloop.memory.search import RowLengths
 from zeroloop.model.inspection import ModelShape, count_flops
 from zeroloop.model.recomputation import MemoryPlan
 
@@ -76,7 +78,7 @@ def estimate(ds_config: DsConfig, workload: Workload, hardware: Hardware) -> Est
     min_gpu_bytes = gpu_memory.peak_bytes(shape, layout, smallest_plan, workload.target_share)
     plan = fit_plan(workload, layout, budget)
     if layout.fused and layout.element_bytes == 2:  # CUDA graphs need the fused layers, in 16 bits
-        layout, plan, _ = gpu_memory.try_graphs(
+        layout, plan, _ = search.try_graphs(
             shape, layout, plan, lambda graph_layout: fit_plan(workload, graph_layout, budget)
         )
 
@@ -113,7 +115,7 @@ def fit_plan(workload: Workload, layout: TrainingLayout, budget: float) -> Memor
     row_tokens = workload.row_tokens
     step_tokens = rows_per_rank(workload, layout) * row_tokens
     lengths = RowLengths(row_tokens, row_tokens, step_tokens, workload.target_share)
-    return gpu_memory.fit(workload.shape, layout, workload.settings, budget, lengths)
+    return search.fit(workload.shape, layout, workload.settings, budget, lengths)
 
 
 def host_memory_bytes(workload: Workload, hardware: Hardware, layout: TrainingLayout, plan: MemoryPlan) -> float:
@@ -190,7 +192,7 @@ def verdict(
         return "too large"
     if not hardware.unified_memory and hardware.host_bytes and host_bytes > hardware.host_bytes:
         return "host too small"
-    return "fits" if needed <= gpu_memory.usable(budget, layout) else "too tight"
+    return "fits" if needed <= search.usable(budget, layout) else "too tight"
 
 
 def checkpoint_bytes(workload: Workload) -> int:

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from zeroloop.config import Settings, notice
 from zeroloop.dataset.image_processor import Processor
 from zeroloop.dataset.images import ImageRef
-from zeroloop.dataset.report import counted
+from zeroloop.dataset.report import collapse_image_tokens
 from zeroloop.dataset.store import IGNORE_INDEX
 from zeroloop.model.generation import generate_answers
 from zeroloop.model.inference import load_model
@@ -85,7 +85,7 @@ def unanswered(row: RowLoss, example: Example, tokenizer: PreTrainedTokenizerBas
         loss=row["loss"] / row["trained"],
     )
     if example.images is not None:
-        line["prompt"] = counted(line["prompt"])  # shortens each run of image tokens to its count
+        line["prompt"] = collapse_image_tokens(line["prompt"])  # shortens each run of image tokens to its count
         line["images"] = [image.name for image in example.images]
     return line
 

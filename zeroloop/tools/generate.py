@@ -9,10 +9,10 @@ from transformers import TextStreamer
 
 from zeroloop.config import UserError
 from zeroloop.config.verbosity import silence_libraries
-from zeroloop.dataset.chat.template import LAST, said
+from zeroloop.dataset.chat.template import LAST_ANSWER, make_message
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.formats import Conversation, Message
-from zeroloop.dataset.image_placeholders import PLACEHOLDER
+from zeroloop.dataset.image_placeholders import IMAGE_PLACEHOLDER
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.record import BadRow
 from zeroloop.model.generation import generate_answers
@@ -60,7 +60,7 @@ def chat(model: HFModel, chat_tokenizer: ChatTokenizer, options: Namespace) -> N
     if options.temperature:
         generate_options |= {"do_sample": True, "temperature": options.temperature}
 
-    messages = [said("system", options.system)] if options.system else []
+    messages = [make_message("system", options.system)] if options.system else []
     questions = [options.prompt] if options.prompt else read_questions()
     for turn, question in enumerate(questions):
         image_files = options.image if turn == 0 else []
@@ -69,16 +69,16 @@ def chat(model: HFModel, chat_tokenizer: ChatTokenizer, options: Namespace) -> N
         (answer,) = generate_answers(
             model, tokenizer, [prompt], chat_tokenizer.stop_ids, options.max_new_tokens, images, **generate_options
         )
-        messages.append(said("assistant", answer.strip()))
+        messages.append(make_message("assistant", answer.strip()))
 
 
 def user_message(question: str, image_files: list[str]) -> Message:
     """The images go where the question says <image>, or else before it."""
     if not image_files:
-        return said("user", question)
-    if PLACEHOLDER not in question:
-        question = PLACEHOLDER * len(image_files) + question
-    return said("user", question, images=image_files)
+        return make_message("user", question)
+    if IMAGE_PLACEHOLDER not in question:
+        question = IMAGE_PLACEHOLDER * len(image_files) + question
+    return make_message("user", question, images=image_files)
 
 
 def tokenize_prompt(messages: list[Message], chat_tokenizer: ChatTokenizer) -> tuple[list[int], list[ImageRef]]:
@@ -87,7 +87,7 @@ def tokenize_prompt(messages: list[Message], chat_tokenizer: ChatTokenizer) -> t
     So it tokenizes the conversation with a dummy answer, and cuts that off. As a side effect, the token that ends the
     answer enters `chat_tokenizer.stop_ids`.
     """
-    with_dummy_answer = [message | {"weight": 1} for message in (*messages, LAST)]
+    with_dummy_answer = [message | {"weight": 1} for message in (*messages, LAST_ANSWER)]
     try:
         rendered = chat_tokenizer.render(Conversation(with_dummy_answer, [], lambda _: None))
         input_ids, answer_spans = chat_tokenizer.tokenize(rendered)

@@ -17,8 +17,9 @@ from zeroloop.config.units import GIB
 from zeroloop.config.verbosity import silence_libraries
 from zeroloop.memory import stages
 from zeroloop.model.device import DTYPES, choose_precision, measure_flops
+from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.inference import load_config
-from zeroloop.model.inspection import planned_shape, why_not_fusable
+from zeroloop.model.inspection import planned_shape
 from zeroloop.model.loading import explain_failure
 from zeroloop.run.schedule import make_schedule, requested_batch_size
 from zeroloop.tools import cost_model, plan_report, project

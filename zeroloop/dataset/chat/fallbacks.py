@@ -4,7 +4,7 @@ Such a template would drop them silently. So they are written into the text of o
 counts the row.
 """
 
-from zeroloop.dataset.chat.template import ChatTemplate, said, to_json
+from zeroloop.dataset.chat.template import ChatTemplate, make_message, to_json
 from zeroloop.dataset.formats import Conversation
 from zeroloop.dataset.messages import Message, Tool
 
@@ -29,10 +29,10 @@ def adapt_to_template(conversation: Conversation, template: ChatTemplate) -> tup
             message = with_tool_calls_in_content(message)
         elif message["role"] == "tool" and not template.supports_tool_results:
             note_fallback("tool results", "as user messages")
-            message = said("user", f"<tool_response>\n{message['content']}\n</tool_response>")
+            message = make_message("user", f"<tool_response>\n{message['content']}\n</tool_response>")
         elif message["role"] == "system" and not template.supports_system_message:
             note_fallback("a system message", "at the start of the first user message")
-            message = said("user", message["content"])
+            message = make_message("user", message["content"])
 
         # The fallbacks can put two user messages in a row, and templates expect the roles to alternate.
         if adapted and adapted[-1]["role"] == "user" and message["role"] == "user":
@@ -46,7 +46,7 @@ def with_tools_in_system_message(messages: list[Message], tools: list[Tool]) -> 
     tool_list = "\n".join(["You can call these tools:", *map(to_json, tools)])
     if messages[0]["role"] == "system":
         return [with_paragraph(messages[0], tool_list), *messages[1:]]
-    return [said("system", tool_list), *messages]
+    return [make_message("system", tool_list), *messages]
 
 
 def with_tool_calls_in_content(message: Message) -> Message:

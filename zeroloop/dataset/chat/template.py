@@ -31,24 +31,24 @@ USE_ANOTHER_TEMPLATE = "Give another template with chat_template."
 STRFTIME_CODES = (*"aAbBcCdDeFGHIjmMpRSTuUVwWxXyYzZf", "-d", "-m", "-H", "-I")
 
 
-def said(role: str, content: str, **fields: Json) -> Message:
+def make_message(role: str, content: str, **fields: Json) -> Message:
     """Make a message."""
     return {"role": role, "content": content, **fields}
 
 
 # The messages of the probe conversations. Their words start with "zq", so that no template writes them by itself.
-SYSTEM = said("system", "zqsystem")
-FIRST_QUESTION = said("user", "zqfirst")
-FIRST_ANSWER = said("assistant", "zqearlier")
-SECOND_QUESTION = said("user", "zqsecond")
-LAST = said("assistant", "zqlast")  # the last answer
+SYSTEM = make_message("system", "zqsystem")
+FIRST_QUESTION = make_message("user", "zqfirst")
+FIRST_ANSWER = make_message("assistant", "zqearlier")
+SECOND_QUESTION = make_message("user", "zqsecond")
+LAST_ANSWER = make_message("assistant", "zqlast")  # the last answer
 CALL_ARGUMENTS = {"key": "zqvalue"}
-TOOL_CALL = said(
+TOOL_CALL = make_message(
     "assistant",
     "",
     tool_calls=[{"id": "call12345", "type": "function", "function": {"name": "zqcall", "arguments": CALL_ARGUMENTS}}],
 )
-TOOL_RESULT = said("tool", "zqresult", tool_call_id="call12345", name="zqcall")
+TOOL_RESULT = make_message("tool", "zqresult", tool_call_id="call12345", name="zqcall")
 TOOL_PARAMETERS = {
     "type": "object",
     "properties": {"key": {"type": "string", "description": "A key."}},
@@ -154,7 +154,7 @@ class ChatTemplate:
         problems = []
         for content_as_parts in (False, True):
             try:
-                text = self.apply([FIRST_QUESTION, LAST], content_as_parts=content_as_parts)
+                text = self.apply([FIRST_QUESTION, LAST_ANSWER], content_as_parts=content_as_parts)
             except BadRow as error:
                 problems.append(str(error))
                 continue
@@ -169,7 +169,7 @@ class ChatTemplate:
         for call_format in ("dict", "json"):
             try:
                 text = self.apply(
-                    [FIRST_QUESTION, TOOL_CALL, TOOL_RESULT, LAST],
+                    [FIRST_QUESTION, TOOL_CALL, TOOL_RESULT, LAST_ANSWER],
                     TOOLS,
                     content_as_parts=self.needs_content_parts,
                     arguments_as_json=call_format == "json",
@@ -183,17 +183,17 @@ class ChatTemplate:
 
     @cached_property
     def supports_system_message(self) -> bool:
-        return "zqsystem" in self.try_render([SYSTEM, FIRST_QUESTION, LAST])
+        return "zqsystem" in self.try_render([SYSTEM, FIRST_QUESTION, LAST_ANSWER])
 
     @cached_property
     def supports_tools(self) -> bool:
-        return "zqtool" in self.try_render([FIRST_QUESTION, LAST], TOOLS)
+        return "zqtool" in self.try_render([FIRST_QUESTION, LAST_ANSWER], TOOLS)
 
     @cached_property
     def supports_tool_results(self) -> bool:
         if self.tool_call_format:
             return True
-        return "zqresult" in self.try_render([FIRST_QUESTION, FIRST_ANSWER, TOOL_RESULT, LAST])
+        return "zqresult" in self.try_render([FIRST_QUESTION, FIRST_ANSWER, TOOL_RESULT, LAST_ANSWER])
 
 
 def fixed_date_macro(iso_date: str) -> str:

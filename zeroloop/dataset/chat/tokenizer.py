@@ -23,12 +23,12 @@ from zeroloop.dataset.chat.template import (
     USE_ANOTHER_TEMPLATE,
     ChatTemplate,
     install_template,
-    said,
+    make_message,
 )
 from zeroloop.dataset.chat.turns import TurnFormat
 from zeroloop.dataset.formats import Conversation
 from zeroloop.dataset.image_files import read_image_header
-from zeroloop.dataset.image_placeholders import PLACEHOLDER, placeholder_mismatch
+from zeroloop.dataset.image_placeholders import IMAGE_PLACEHOLDER, placeholder_mismatch
 from zeroloop.dataset.image_processor import Processor
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.messages import Message
@@ -188,7 +188,7 @@ class ChatTokenizer:
         for original in conversation.messages:
             message = {name: value for name, value in original.items() if name != "images"}
             if message["role"] != "assistant":
-                message["content"] = message["content"].replace(PLACEHOLDER, IMAGE_SENTINEL)
+                message["content"] = message["content"].replace(IMAGE_PLACEHOLDER, IMAGE_SENTINEL)
             messages.append(message)
         num_placeholders = sum(message["content"].count(IMAGE_SENTINEL) for message in messages)
         if num_placeholders != len(entries):
@@ -229,7 +229,7 @@ class ChatTokenizer:
     @cached_property
     def image_delimiter_ids(self) -> set[int]:
         """The special tokens that the template writes for an image, such as <|vision_start|> and <|vision_end|>."""
-        with_image = self.template.try_render([said("user", IMAGE_SENTINEL)])
+        with_image = self.template.try_render([make_message("user", IMAGE_SENTINEL)])
         without_image = self.template.try_render([FIRST_QUESTION])
         return self.added_ids_in(with_image) - self.added_ids_in(without_image)
 

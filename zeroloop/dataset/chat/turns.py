@@ -11,7 +11,7 @@ from zeroloop.config import UserError
 from zeroloop.dataset.chat.template import (
     FIRST_ANSWER,
     FIRST_QUESTION,
-    LAST,
+    LAST_ANSWER,
     SECOND_QUESTION,
     SYSTEM,
     TOOL_CALL,
@@ -63,8 +63,8 @@ class TurnFormat:
         render = self.template.try_render
         self.question_only = render([FIRST_QUESTION])
         self.with_prompt = render([FIRST_QUESTION], add_generation_prompt=True)
-        self.one_exchange = render([FIRST_QUESTION, LAST])
-        self.two_exchanges = render([FIRST_QUESTION, FIRST_ANSWER, SECOND_QUESTION, LAST]) or self.one_exchange
+        self.one_exchange = render([FIRST_QUESTION, LAST_ANSWER])
+        self.two_exchanges = render([FIRST_QUESTION, FIRST_ANSWER, SECOND_QUESTION, LAST_ANSWER]) or self.one_exchange
 
         answer_follows_question = 0 <= self.one_exchange.find("zqfirst") < self.one_exchange.find("zqlast")
         if self.one_exchange.count("zqlast") != 1 or not answer_follows_question:
@@ -74,7 +74,7 @@ class TurnFormat:
 
         self.with_tool_call = ""
         if self.template.tool_call_format:
-            self.with_tool_call = render([FIRST_QUESTION, TOOL_CALL, TOOL_RESULT, LAST], TOOLS)
+            self.with_tool_call = render([FIRST_QUESTION, TOOL_CALL, TOOL_RESULT, LAST_ANSWER], TOOLS)
 
     def common_prefix_length(self, expected: str, text: str, start: int = 0) -> int:
         """How many characters of `expected` match `text[start:]`. A marker or a word counts only if all of it does."""
@@ -97,7 +97,7 @@ class TurnFormat:
                 self.check_answer_opening(answer_opening)
                 missing_ends.append(self.after_common_prefix(self.generation_prompt, answer_opening))
 
-        with_reasoning = self.template.try_render([FIRST_QUESTION, LAST | {"reasoning_content": "zqthought"}])
+        with_reasoning = self.template.try_render([FIRST_QUESTION, LAST_ANSWER | {"reasoning_content": "zqthought"}])
         reasoning_turn = text_after(with_reasoning, "zqfirst")
         if "zqthought" in reasoning_turn:
             missing_ends.append(self.after_common_prefix(self.generation_prompt, reasoning_turn))

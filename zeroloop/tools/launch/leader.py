@@ -9,7 +9,7 @@ from typing import cast
 
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import FINISHED, REFUSED, STOPPED
-from zeroloop.run.status import FIGURES
+from zeroloop.run.status import PROGRESS_FIELDS
 from zeroloop.tools.launch import timeouts
 from zeroloop.tools.launch.cluster import Cluster
 from zeroloop.tools.launch.connection import HEARTBEAT_SECONDS
@@ -30,7 +30,7 @@ from zeroloop.tools.launch.supervisor import Supervisor
 
 MAX_ATTEMPTS_WITHOUT_PROGRESS = 5
 EXIT_GRACE_SECONDS = 3  # for the other ranks to print their errors; they may be stuck in a collective and never exit
-COPIED_STATUS_KEYS = (*FIGURES, "phase", "output_dir")  # from node 0's status to state.json
+COPIED_STATUS_KEYS = (*PROGRESS_FIELDS, "phase", "output_dir")  # from node 0's status to state.json
 
 
 class Leader(Supervisor):

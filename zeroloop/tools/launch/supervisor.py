@@ -17,7 +17,7 @@ from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import REFUSED, RUNNING
 from zeroloop.run import folder as run_folders
-from zeroloop.run.status import FIGURES
+from zeroloop.run.status import PROGRESS_FIELDS
 from zeroloop.tools.launch.job import Job
 from zeroloop.tools.launch.layout import read_layout
 from zeroloop.tools.launch.outcome import STOPPED_BEFORE_TRAINING, Outcome
@@ -38,7 +38,7 @@ class Supervisor(ABC):
 
         # After a resume, `status` shows the last known step and loss until the ranks report new ones.
         previous_state = job.read_state()
-        self.state = cast(JobState, {key: previous_state.get(key) for key in FIGURES})
+        self.state = cast(JobState, {key: previous_state.get(key) for key in PROGRESS_FIELDS})
         self.update_state({"state": RUNNING, "message": "", "phase": "starting", "nodes": {}, "restarts": 0})
 
     @classmethod
