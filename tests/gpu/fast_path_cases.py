@@ -1,4 +1,9 @@
-"""Each fast path beside the plain one, in bf16. test_gpu.py runs a case as: fast_path_cases.py NAME FOLDER"""
+"""Each fast path against the plain path, in bf16. test_fast_paths.py runs one case in a process of its own:
+
+    PYTHONPATH=.:tests python tests/gpu/fast_path_cases.py NAME FOLDER
+
+Without a GPU the same command is a rehearsal, with fused layers but no kernels and no CUDA graphs.
+"""
 
 import contextlib
 import io
@@ -19,229 +24,279 @@ from transformers import AutoModelForCausalLM
 
 import model_setup
 import train
-from zeroloop.fast import cuda_graphs as graphs
-from zeroloop.fast import decoder as fused
-from zeroloop.fast import layer, setup
-from zeroloop.memory import estimate as memory
+from zeroloop.fast import decoder, layer, setup
+from zeroloop.fast.cuda_graphs import StaticBuffers
+from zeroloop.memory import estimate
 from zeroloop.model import attention, device
 from zeroloop.model.log_prob_model import LogProbModel
+from zeroloop.model.recomputation import MemoryPlan
 
-GPU = torch.cuda.is_available()
+HAS_GPU = torch.cuda.is_available()
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.04}
-STEPS, ROWS = 30, conversations(60)
+STEPS = 30
+ROWS = conversations(60)
+DEFAULT_SETTINGS = {
+    "model_name_or_path": "model",
+    "dataset": "rows.jsonl",
+    "val_size": 6,
+    "precision": "bf16",
+    "max_steps": STEPS,
+    "global_batch_size": 8,
+    "logging_steps": 1,
+    "eval_steps": 10,
+}
+# The relative error that is allowed even if two plain runs happen to round alike. One rounding in bf16 is 2**-8.
+ERROR_FLOORS = {"gradient": 2**-6, "grad_norms": 2**-6, "losses": 2**-9, "eval_losses": 2**-9}
+
+# The cases replace these by wrappers.
+original_add_adapters = model_setup.add_adapters
+original_build_engine = train.build_engine
+original_set_learning_rate = train.set_learning_rate
+original_fill = StaticBuffers.fill
+original_forward = LogProbModel.forward
 
 
 class Result(NamedTuple):
-    gradient: torch.Tensor  # of the first step, in the order of the names
-    norms: torch.Tensor
+    gradient: torch.Tensor | None  # of the first step, with the parameters sorted by name; None under ZeRO-3
+    grad_norms: torch.Tensor
     losses: torch.Tensor
-    evaluations: torch.Tensor
+    eval_losses: torch.Tensor
     output: str
-    replays: int
+    replays: int  # micro-batches that went through CUDA graphs
 
 
-def run(name, **settings):
-    """train.py in this process, with adapters that start away from zero so that both halves get a gradient."""
+def add_nonzero_adapters(*arguments):
+    """LoRA's B starts at zero, which would leave A without a gradient in the first step."""
+    model = original_add_adapters(*arguments)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.copy_(0.02 * torch.randn(parameter.shape))
+        if parameter.requires_grad:  # rounded, so that a run in fp32 starts from the same numbers
+            parameter.data.copy_(parameter.data.bfloat16())
+    return model
+
+
+def record_first_gradients(engine, model, gradients):
+    """Hook the trained parameters, flat or not, to add the first step's gradients to `gradients` by name."""
+    names = {parameter: name for name, parameter in model.model.named_parameters()}
+
+    def record(views, gradient):
+        if engine.global_steps == 0:
+            for parameter, offset in views:
+                gradients[names[parameter]] += gradient.flatten()[offset : offset + parameter.numel()].float()
+
+    for parameter in engine.parameters():
+        if parameter.requires_grad:
+            views = model.flat_views.get(parameter, [(parameter, 0)])
+            parameter.register_hook(partial(record, views))
+
+
+def run(output_dir, **settings):
+    """Run train.py in this process."""
     gradients = defaultdict(float)
-    replays = []
-    build_engine = train.build_engine
-    add_adapters = model_setup.add_adapters
+    replays = 0
 
-    def adapters(*arguments):
-        model = add_adapters(*arguments)
-        for key, each in model.named_parameters():
-            if "lora_B" in key:
-                each.data.copy_(0.02 * torch.randn(each.shape))
-            if each.requires_grad:  # so that a run in fp32 starts from the same numbers
-                each.data.copy_(each.data.bfloat16())
-        return model
-
-    def watch(model, *arguments):
-        engine = build_engine(model, *arguments)
-        names = {parameter: key for key, parameter in model.model.named_parameters()}
-
-        def record(views, gradient):
-            if engine.global_steps == 0:
-                for parameter, offset in views:
-                    gradients[names[parameter]] += gradient.flatten()[offset : offset + parameter.numel()].float()
-
-        for parameter in engine.parameters():
-            if parameter.requires_grad and not model.sharded:
-                parameter.register_hook(partial(record, model.flat_views.get(parameter, [(parameter, 0)])))
+    def build_engine(model, *arguments):
+        engine = original_build_engine(model, *arguments)
+        if not model.sharded:
+            record_first_gradients(engine, model, gradients)
         return engine
 
-    defaults = {"model_name_or_path": "model", "dataset": "rows.jsonl", "val_size": 6, "precision": "bf16"}
-    defaults |= {"max_steps": STEPS, "global_batch_size": 8, "logging_steps": 1, "eval_steps": 10, "output_dir": name}
-    fill = graphs.Graphs.fill
-    deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None  # it remembers the last run's group
+    def count_and_fill(*arguments):
+        nonlocal replays
+        replays += 1
+        original_fill(*arguments)
+
+    # DeepSpeed would otherwise remember the last run's process group.
+    deepspeed.comm.comm.cdb = None
+    deepspeed.utils.groups._WORLD_GROUP = None
     with (
-        mock.patch.object(train, "build_engine", watch),
-        mock.patch.object(model_setup, "add_adapters", adapters),
-        mock.patch.object(graphs.Graphs, "fill", lambda *given: replays.append(1) or fill(*given)),
-        contextlib.redirect_stdout(io.StringIO()) as output,
+        mock.patch.object(train, "build_engine", build_engine),
+        mock.patch.object(model_setup, "add_adapters", add_nonzero_adapters),
+        mock.patch.object(StaticBuffers, "fill", count_and_fill),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
     ):
-        train.main(flags(**defaults | settings))
-    assert "cannot be captured" not in output.getvalue(), output.getvalue()
-    gradient = torch.cat([gradients[key] for key in sorted(gradients)]).cpu() if gradients else None
-    curves = (torch.tensor(logged(Path(name), field)) for field in ("grad_norm", "loss", "eval_loss"))
-    return Result(gradient, *curves, output.getvalue(), len(replays))
+        train.main(flags(**DEFAULT_SETTINGS | settings, output_dir=output_dir))
+    output = stdout.getvalue()
+    assert "cannot be captured" not in output, output
+    return Result(
+        gradient=torch.cat([gradients[name] for name in sorted(gradients)]).cpu() if gradients else None,
+        grad_norms=torch.tensor(logged(Path(output_dir), "grad_norm")),
+        losses=torch.tensor(logged(Path(output_dir), "loss")),
+        eval_losses=torch.tensor(logged(Path(output_dir), "eval_loss")),
+        output=output,
+        replays=replays,
+    )
 
 
-def distance(result, expected):
+def relative_error(result, expected):
     return ((result - expected).norm() / expected.norm()).item()
 
 
-def agree(result, plain, other_split):
-    """Within the noise between two plain runs that split their batches differently.
+def assert_within_noise(result, plain, other_split):
+    """The noise is the difference between two plain runs that split their steps into different micro-batches."""
+    for field, floor in ERROR_FLOORS.items():
+        if getattr(result, field) is None:
+            continue
+        error = relative_error(getattr(result, field), getattr(plain, field))
+        noise = relative_error(getattr(other_split, field), getattr(plain, field))
+        print(f"{field}: {error:.1e} beside noise of {noise:.1e}")
+        assert error <= max(3 * noise, floor), field
 
-    Where a split happens to round alike, that noise is nil, and bf16's own step of 2^-8 stands in for it.
-    """
-    for field, floor in [("gradient", 2**-6), ("norms", 2**-6), ("losses", 2**-9), ("evaluations", 2**-9)]:
-        if getattr(result, field) is not None:
-            error, noise = (distance(getattr(each, field), getattr(plain, field)) for each in (result, other_split))
-            print(f"{field}: {error:.1e} beside noise of {noise:.1e}")
-            assert error <= max(3 * noise, floor), field
+
+def saved_shapes(output_dir):
+    return {name: weight.shape for name, weight in final_weights(Path(output_dir)).items()}
 
 
-def compare(kind, graphed=True, changes=None, fast=None, **settings):
-    save_tiny_model("model", kind, **SIZES | (changes or {}))
+def compare_fast_with_plain(model_type, expect_graphs=True, config_changes=None, fast_settings=None, **settings):
+    """Train with and without the fast paths. Returns the two plain runs."""
+    save_tiny_model("model", model_type, **SIZES | (config_changes or {}))
     AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16).save_pretrained("model")
     plain = run("plain", fast_paths=False, **settings)
     other_split = run("other", fast_paths=False, micro_batch_tokens=1, **settings)
-    result = run("fast", **{"micro_batch_tokens": 300} | settings | (fast or {}))
-    (line,) = (line for line in result.output.splitlines() if line.startswith("fast "))
-    assert "fused layers" in line and ("kernels" in line) == GPU, result.output
-    assert result.replays > 2 * STEPS if graphed and GPU else not result.replays, result.output
+    fast = run("fast", **{"micro_batch_tokens": 300} | settings | (fast_settings or {}))
+
+    (summary_line,) = (line for line in fast.output.splitlines() if line.startswith("fast "))
+    assert "fused layers" in summary_line, fast.output
+    assert ("kernels" in summary_line) == HAS_GPU, fast.output
+    if expect_graphs and HAS_GPU:
+        assert fast.replays > 2 * STEPS, fast.output
+    else:
+        assert fast.replays == 0, fast.output
     assert plain.losses[-5:].mean() < plain.losses[:5].mean()
-    agree(result, plain, other_split)
-    # A split hardly changes where bf16 rounds, and fusing does. So fp32 decides whether it rounds any worse.
+    assert_within_noise(fast, plain, other_split)
+
+    # Fusing changes where bf16 rounds, which another split hardly does. A run in fp32 shows whether it rounds worse.
     exact = run("exact", fast_paths=False, **settings | {"precision": "fp32", "optimizer_precision": "fp32"})
-    ours, *theirs = (distance(each.gradient, exact.gradient) for each in (result, plain, other_split))
-    print(f"gradient from fp32: {ours:.1e} beside the plain path's {max(theirs):.1e}")
-    assert ours <= 1.25 * max(theirs)
-    assert {key: each.shape for key, each in final_weights(Path("fast")).items()} == {
-        key: each.shape for key, each in final_weights(Path("plain")).items()
-    }
+    fast_error = relative_error(fast.gradient, exact.gradient)
+    plain_error = max(relative_error(result.gradient, exact.gradient) for result in (plain, other_split))
+    print(f"gradient from fp32: {fast_error:.1e} beside the plain path's {plain_error:.1e}")
+    assert fast_error <= 1.25 * plain_error
+    assert saved_shapes("fast") == saved_shapes("plain")
     return plain, other_split
 
 
 def lora_under_graphs_and_resume():
-    plain, other_split = compare("qwen2", fast={"save_steps": 15})
+    plain, other_split = compare_fast_with_plain("qwen2", fast_settings={"save_steps": 15})
     for fast_paths in (True, False):
-        name = f"resumed-{fast_paths}"
-        shutil.copytree("fast", name, ignore=shutil.ignore_patterns("final", "checkpoint-30"))
-        agree(run(name, fast_paths=fast_paths)._replace(gradient=None), plain, other_split)
+        output_dir = f"resumed-{fast_paths}"
+        shutil.copytree("fast", output_dir, ignore=shutil.ignore_patterns("final", "checkpoint-30"))
+        resumed = run(output_dir, fast_paths=fast_paths)
+        assert_within_noise(resumed._replace(gradient=None), plain, other_split)  # it did not run the first step
 
 
 def full_under_graphs():
-    compare("gemma3_text", finetuning_type="full", learning_rate=2e-4)
+    compare_fast_with_plain("gemma3_text", finetuning_type="full", learning_rate=2e-4)
 
 
 def full_on_stage_2():
-    compare("qwen3", finetuning_type="full", learning_rate=2e-4, deepspeed=write_ds_config(Path(), 2))
+    compare_fast_with_plain("qwen3", finetuning_type="full", learning_rate=2e-4, deepspeed=write_ds_config(Path(), 2))
 
 
 def bf16_optimizer_state():
-    with mock.patch.object(fused, "SEGMENT_ELEMENTS", 1000):
-        compare("llama", finetuning_type="full", learning_rate=1e-3, optimizer_precision="bf16")
+    with mock.patch.object(decoder, "SEGMENT_ELEMENTS", 1000):  # one segment for each layer
+        compare_fast_with_plain("llama", finetuning_type="full", learning_rate=1e-3, optimizer_precision="bf16")
 
 
 def four_bits():
-    compare("llama", quantization_bit=4)
+    compare_fast_with_plain("llama", quantization_bit=4)
 
 
 def recomputed_tiled_and_offloaded():
-    plans = [
-        memory.MemoryPlan(0, selective_recompute=True, recomputed_layers=4, offload_inputs=True, chunk_logits=2**15)
-    ]
-    with mock.patch.object(memory, "savings", lambda *_: iter(plans)), mock.patch.object(layer, "TILE_TOKENS", 64):
-        compare("qwen2", False, {"num_hidden_layers": 4})
+    plan = MemoryPlan(0, selective_recompute=True, recomputed_layers=4, offload_inputs=True, chunk_logits=2**15)
+    with mock.patch.object(estimate, "savings", lambda *_: iter([plan])), mock.patch.object(layer, "TILE_TOKENS", 64):
+        compare_fast_with_plain("qwen2", expect_graphs=False, config_changes={"num_hidden_layers": 4})
 
 
 def long_rows():
-    with mock.patch.object(attention, "LONG", 64), mock.patch.object(memory, "AMPLE_TOKENS", 64):
-        compare("llama", False, fast={"micro_batch_tokens": 1})
+    with mock.patch.object(attention, "LONG", 64), mock.patch.object(estimate, "AMPLE_TOKENS", 64):
+        compare_fast_with_plain("llama", expect_graphs=False, fast_settings={"micro_batch_tokens": 1})
 
 
 def edited_loss_and_disabled_adapter():
-    forward, current = LogProbModel.forward, []
+    """A loss that changes with the step, and that needs a second forward pass with the adapters off, as DPO does."""
+    current_step = None
 
-    def with_reference(self, batch):
-        output = forward(self, batch)
+    def forward_with_reference(self, batch):
+        output = original_forward(self, batch)
         with torch.no_grad(), self.model.disable_adapter():
-            frozen = forward(self, batch).log_probs
-        return output._replace(router_loss=(output.log_probs - frozen).square().sum())
+            reference_log_probs = original_forward(self, batch).log_probs
+        return output._replace(router_loss=(output.log_probs - reference_log_probs).square().sum())
 
-    def by_step(optimizer, step, run, set_rate=train.set_learning_rate):
-        current[:] = [step]
-        set_rate(optimizer, step, run)
+    def set_learning_rate(optimizer, step, training_run):
+        nonlocal current_step
+        current_step = step
+        original_set_learning_rate(optimizer, step, training_run)
 
     def summed_loss(output, batch):
-        return -output.log_probs.sum() * (1 + 1 / current[0]) + output.router_loss
+        return -output.log_probs.sum() * (1 + 1 / current_step) + output.router_loss
 
     with (
-        mock.patch.object(LogProbModel, "forward", with_reference),
-        mock.patch.multiple(train, set_learning_rate=by_step, summed_loss=summed_loss),
+        mock.patch.object(LogProbModel, "forward", forward_with_reference),
+        mock.patch.multiple(train, set_learning_rate=set_learning_rate, summed_loss=summed_loss),
     ):
-        compare("llama")
+        compare_fast_with_plain("llama")
 
 
 def dropout():
     save_tiny_model("model", "llama", **SIZES)
-    # Nothing is learnt, and every step has the same row: only the masks can change the loss.
-    still = run("still", lora_dropout=0.3, learning_rate=0, max_samples=1, val_size=0, max_steps=8)
-    assert len(set(still.losses.tolist())) == 8
-    assert (still.replays >= 8) == GPU
-    # The same seed gives the same masks with and without graphs and kernels.
+    # The learning rate is 0 and every step has the same row, so only the dropout masks can change the loss.
+    frozen = run("frozen", lora_dropout=0.3, learning_rate=0, max_samples=1, val_size=0, max_steps=8)
+    assert len(set(frozen.losses.tolist())) == 8
+    assert (frozen.replays >= 8) == HAS_GPU
+
+    # The same seed gives the same masks with and without CUDA graphs and kernels.
     settings = {"lora_dropout": 0.3, "micro_batch_tokens": 300}
-    with (
-        mock.patch.object(setup, "why_no_warm_up", lambda *_: "off"),
-    ):
+    with mock.patch.object(setup, "why_no_warm_up", lambda *_: "off"):
         eager = run("eager", **settings)
-    agree(run("graphed", **settings), eager, eager)
+    assert_within_noise(run("graphed", **settings), eager, eager)
 
 
 def only_a_log_line_waits_for_the_gpu():
     save_tiny_model("model", "llama", **SIZES)
 
-    def forbid_waiting(optimizer, step, run, set_rate=train.set_learning_rate):
-        set_rate(optimizer, step, run)
-        if GPU:  # the first steps are timed
+    def forbid_host_syncs(optimizer, step, training_run):
+        original_set_learning_rate(optimizer, step, training_run)
+        if HAS_GPU:  # the first steps are timed and the last is logged, so those may sync
             torch.cuda.set_sync_debug_mode("error" if 15 < step < STEPS else "default")
 
-    with mock.patch.object(train, "set_learning_rate", forbid_waiting):
+    with mock.patch.object(train, "set_learning_rate", forbid_host_syncs):
         result = run("ahead", logging_steps=STEPS, eval_steps=STEPS, lora_dropout=0.1, max_skipped_steps=99)
     assert len(result.losses) == 1
-    assert ("CUDA graphs, step without host sync\n" in result.output) == GPU
+    assert ("CUDA graphs, step without host sync\n" in result.output) == HAS_GPU
 
 
-def follow_plain_loop(kind, precision, configs):
-    working, place = device.DTYPES[precision], "cuda" if GPU else "cpu"
-    save_tiny_model("model", kind, **SIZES)
-    expected = torch.tensor(plain_loop("model", ROWS, STEPS, 8, 2e-4, working=working, device_map=place)[0])
-    for index, config in enumerate(configs):
-        settings = {"finetuning_type": "full", "learning_rate": 2e-4, "val_size": 0, "deepspeed": config}
-        error = distance(run(f"{precision}-{index}", precision=precision, **settings).losses, expected)
-        print(f"{precision}, {config}: {error:.1e}")
-        assert error < (1e-5 if precision == "fp32" else 2**-9), config
+def compare_with_plain_loop(model_type, precision, ds_configs):
+    """Full fine-tuning under each DeepSpeed config gives the losses of a plain PyTorch loop."""
+    save_tiny_model("model", model_type, **SIZES)
+    learning_rate = 2e-4
+    dtype = device.DTYPES[precision]
+    device_map = "cuda" if HAS_GPU else "cpu"
+    expected_losses = plain_loop("model", ROWS, STEPS, 8, learning_rate, working=dtype, device_map=device_map)[0]
+    settings = {"precision": precision, "finetuning_type": "full", "learning_rate": learning_rate, "val_size": 0}
+    for index, ds_config in enumerate(ds_configs):
+        result = run(f"{precision}-{index}", deepspeed=ds_config, **settings)
+        error = relative_error(result.losses, torch.tensor(expected_losses))
+        print(f"{precision}, {ds_config}: {error:.1e}")
+        assert error < (1e-5 if precision == "fp32" else 2**-9), ds_config
 
 
 def stages_1_and_2_follow_a_plain_loop():
-    follow_plain_loop("mistral", "bf16", [write_ds_config(Path(), 1), write_ds_config(Path(), 2, offload=True)])
+    compare_with_plain_loop("mistral", "bf16", [write_ds_config(Path(), 1), write_ds_config(Path(), 2, offload=True)])
 
 
 def stage_3_follows_a_plain_loop():
-    follow_plain_loop("mistral", "bf16", [write_ds_config(Path(), 3, offload) for offload in (False, True)])
+    compare_with_plain_loop("mistral", "bf16", [write_ds_config(Path(), 3, offload) for offload in (False, True)])
 
 
 def fp16_and_fp32_follow_a_plain_loop():
     small_scale = {"enabled": True, "initial_scale_power": 8}  # so that no step is skipped
-    follow_plain_loop("qwen2", "fp16", [write_ds_config(Path(), stage, fp16=small_scale) for stage in (1, 3)])
-    follow_plain_loop("qwen2", "fp32", [None])
+    compare_with_plain_loop("qwen2", "fp16", [write_ds_config(Path(), stage, fp16=small_scale) for stage in (1, 3)])
+    compare_with_plain_loop("qwen2", "fp32", [None])
 
 
 def experts_follow_a_plain_loop():
-    follow_plain_loop("mixtral", "bf16", [None])
+    compare_with_plain_loop("mixtral", "bf16", [None])
 
 
 CASES = [
@@ -262,7 +317,8 @@ CASES = [
 ]
 
 if __name__ == "__main__":
-    os.chdir(sys.argv[2])
-    setup.WORTH_A_WARM_UP = 0
+    case_name, folder = sys.argv[1:]
+    os.chdir(folder)
+    setup.WORTH_A_WARM_UP = 0  # these runs are too short to get kernels and CUDA graphs otherwise
     write_rows(Path("rows.jsonl"), ROWS)
-    globals()[sys.argv[1]]()
+    globals()[case_name]()

@@ -1,4 +1,4 @@
-"""Speed never changes the result. The cases are in fast_path_cases.py; each runs in a process of its own."""
+"""The fast paths never change the result. The cases are in fast_path_cases.py, and each runs in its own process."""
 
 import os
 import subprocess
@@ -8,33 +8,36 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from gpu import fast_path_cases
 
-NAMES = [case.__name__ for case in fast_path_cases.CASES]
-
 
 @pytest.fixture(scope="module")
-def start(gpu_environment, tmp_path_factory, request):
-    """Most of a case's time is Python starting, so all the selected ones start at once."""
+def result_of(gpu_environment, tmp_path_factory, request):
+    """result_of(name) waits for that case's process. Most of a case's time is start-up, so all start together."""
 
-    def run(name, folder):
+    def run_case(name, folder):
         command = [sys.executable, fast_path_cases.__file__, name, folder]
         return subprocess.run(command, env=gpu_environment, text=True, capture_output=True, timeout=900)
 
     selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+    futures = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        started = {}
 
-        def result(name):
-            for each in [name] if "PYTEST_XDIST_WORKER" in os.environ else selected:
-                if each not in started:
-                    started[each] = pool.submit(run, each, tmp_path_factory.mktemp(each))
-            return started[name].result()
+        def wait_for(name):
+            # Under xdist, other workers run the other cases.
+            to_start = [name] if "PYTEST_XDIST_WORKER" in os.environ else selected
+            for case in to_start:
+                if case not in futures:
+                    futures[case] = pool.submit(run_case, case, tmp_path_factory.mktemp(case))
+            return futures[name].result()
 
-        yield result
+        yield wait_for
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_fast_path(start, name):
-    result = start(name)
+@pytest.mark.parametrize("name", [case.__name__ for case in fast_path_cases.CASES])
+def test_fast_path(result_of, name):
+    result = result_of(name)
     print(result.stdout)
-    assert result.returncode == 0, result.stderr[-3000:]
-    assert "Guessing device" not in result.stderr and "barrier()" not in result.stderr, result.stderr[-3000:]
+    stderr_tail = result.stderr[-3000:]
+    assert result.returncode == 0, stderr_tail
+    # Torch prints these warnings if a barrier is not told its device.
+    assert "Guessing device" not in result.stderr, stderr_tail
+    assert "barrier()" not in result.stderr, stderr_tail

@@ -1,8 +1,13 @@
-"""Each operation, in plain torch and as a GPU kernel, against autograd in float64."""
+"""Each operation, in plain PyTorch and as a Triton kernel, against autograd in float64.
+
+The kernels are checked by running this file as a script: in bf16 on a GPU, or in fp32 in Triton's interpreter.
+Each check is given `randn(*shape)`, which draws a tensor of that device and dtype.
+"""
 
 import os
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,192 +15,295 @@ import torch
 import torch.nn.functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from zeroloop.fast.blocks import random_keys
-from zeroloop.fast.operations import Around, Mask, Operations
+from zeroloop.fast.dropout import DropoutMask, random_keys
+from zeroloop.fast.operations import GluAdapters, TorchOps
+from zeroloop.model.head import score_in_torch
+
+ACTIVATIONS = {"silu": F.silu, "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh")}
+DROPOUT_P = 0.25
+SCALING = 3.0
 
 
-def close(result, expected, dtype):
-    error = (result.double() - expected).norm() / expected.norm()
-    assert error < (1e-5 if dtype == torch.float32 else 6e-3), error
+def assert_close(result, expected, dtype):
+    relative_error = (result.double() - expected).norm() / expected.norm()
+    assert relative_error < (1e-5 if dtype == torch.float32 else 6e-3), relative_error
 
 
-def check_norm(operations, draw):
+def float64_leaf(tensor):
+    return tensor.double().requires_grad_()
+
+
+def random_dropout(num_tokens, num_adapters, width, device):
+    """A DropoutMask, and the elements that it should keep, computed in int64: [adapters, tokens, width]."""
+    token_keys = random_keys([num_tokens], device)
+    feature_keys = random_keys([num_adapters, width], device)
+    hashes = (token_keys.long()[:, None] * feature_keys.long()[:, None] + 2**31) % 2**32
+    return DropoutMask(token_keys, feature_keys, DROPOUT_P), hashes >= int(DROPOUT_P * 2**32)
+
+
+def check_rms_norm(ops, randn):
     for offset, shape in [(0.0, (601, 1536)), (1.0, (37, 3, 24))]:
-        x, weight, dy, skip = draw(*shape), draw(shape[-1]), draw(*shape), draw(*shape)
-        x64, weight64 = x.double().requires_grad_(), weight.double().requires_grad_()
+        x = randn(*shape)
+        weight = randn(shape[-1])
+        grad_output = randn(*shape)
+        grad_residual = randn(*shape)
+        x64 = float64_leaf(x)
+        weight64 = float64_leaf(weight)
         expected = F.rms_norm(x64, shape[-1:], offset + weight64, 1e-6)
-        dx, d_weight = torch.autograd.grad(expected, (x64, weight64), dy.double())
-        (y, scale), total = operations.norm(x, weight, 1e-6, offset), 10 * weight
-        close(y, expected, x.dtype)
-        close(operations.norm_backward(dy, x, weight, scale, offset, total, None), dx, x.dtype)
-        close(total, 10 * weight + d_weight, x.dtype)
-        for trained in (total, None):
-            close(operations.norm_backward(dy, x, weight, scale, offset, trained, skip), dx + skip, x.dtype)
+        expected_grad_x, expected_grad_weight = torch.autograd.grad(expected, (x64, weight64), grad_output.double())
+
+        output, rstd = ops.rms_norm(x, weight, 1e-6, offset)
+        assert_close(output, expected, x.dtype)
+
+        grad_weight = 10 * weight  # the gradient must be added to what the buffer holds
+        grad_x = ops.rms_norm_backward(grad_output, x, weight, rstd, offset, grad_weight, None)
+        assert_close(grad_x, expected_grad_x, x.dtype)
+        assert_close(grad_weight, 10 * weight + expected_grad_weight, x.dtype)
+
+        for buffer in (grad_weight, None):  # a trained weight, and a frozen one
+            grad_x = ops.rms_norm_backward(grad_output, x, weight, rstd, offset, buffer, grad_residual)
+            assert_close(grad_x, expected_grad_x + grad_residual, x.dtype)
 
 
-def check_rotate(operations, draw):
-    query, key, value = draw(37, 10, 24).split([6, 2, 2], 1)
-    untouched = value.clone()
-    angles = draw(37, 12).double()
-    cos, sin = (each.repeat(1, 2).to(query.dtype) for each in (angles.cos(), angles.sin()))
-    for back in (False, True):
-        key = key.mT.contiguous().mT if back else key  # as some attention kernels leave their gradients
-        turn = torch.polar(torch.ones_like(angles), -angles if back else angles)[:, None]
-        expected = [torch.complex(*each.double().chunk(2, -1)) * turn for each in (query, key)]
-        for result, wanted in zip(operations.rotate(query, key, cos, sin, back), expected, strict=True):
-            close(result, torch.cat((wanted.real, wanted.imag), -1), query.dtype)
-    assert torch.equal(value, untouched)
+def rotated_as_complex_numbers(x, angles):
+    rotated = torch.complex(*x.double().chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)[:, None]
+    return torch.cat((rotated.real, rotated.imag), -1)
 
 
-def check_gate(operations, draw):
-    for name, activation in [("silu", F.silu), ("gelu_pytorch_tanh", lambda x: F.gelu(x, approximate="tanh"))]:
-        both, dy = draw(37, 2 * 4864), draw(37, 4864)
-        both64 = both.double().requires_grad_()
-        expected = activation(both64[:, :4864]) * both64[:, 4864:]
-        (slope,) = torch.autograd.grad(expected, both64, dy.double())
-        close(operations.gate(both, name), expected, dy.dtype)
-        close(operations.gate_backward(dy, both, name), slope, dy.dtype)
+def check_rope(ops, randn):
+    query, key, value = randn(37, 10, 24).split([6, 2, 2], 1)
+    original_value = value.clone()
+    angles = randn(37, 12).double()
+    cos = angles.cos().repeat(1, 2).to(query.dtype)
+    sin = angles.sin().repeat(1, 2).to(query.dtype)
+    for inverse in (False, True):
+        if inverse:
+            key = key.mT.contiguous().mT  # the layout in which some attention kernels return their gradients
+        expected_query = rotated_as_complex_numbers(query, -angles if inverse else angles)
+        expected_key = rotated_as_complex_numbers(key, -angles if inverse else angles)
+        rotated_query, rotated_key = ops.apply_rope(query, key, cos, sin, inverse)
+        assert_close(rotated_query, expected_query, query.dtype)
+        assert_close(rotated_key, expected_key, query.dtype)
+    assert torch.equal(value, original_value)
 
 
-def check_down(operations, draw):
-    for tokens, width, count, rank in [(333, 1536, 3, 16), (70, 200, 2, 4), (130, 320, 1, 16), (33, 128, 2, 64)]:
-        x, down, dy = draw(tokens, width), draw(count * rank, width), draw(tokens, count * rank)
-        rows, columns = random_keys([tokens], x.device), random_keys([count, width], x.device)
-        signed = (rows.long()[:, None] * columns.long()[:, None] + 2**31) % 2**32  # [count, tokens, width]
-        x64, down64 = x.double().requires_grad_(), down.double().requires_grad_()
-        products = (x64 * (signed >= 2**30)) @ down64.view(count, rank, width).mT
-        expected = 3.0 * products.transpose(0, 1).flatten(1)
-        slopes = torch.autograd.grad(expected, (x64, down64), dy.double())
-        given, total = (x, down, Mask(rows, columns, 0.25), 3.0), down.clone()
-        results = operations.down(*given), operations.down_backward(dy, *given, total), total
-        for result, wanted in zip(results, (expected, slopes[0], down + slopes[1]), strict=True):
-            close(result, wanted, x.dtype)
+def check_glu(ops, randn):
+    width = 4864
+    for name, activation in ACTIVATIONS.items():
+        gate_up = randn(37, 2 * width)
+        grad_output = randn(37, width)
+        gate_up64 = float64_leaf(gate_up)
+        expected = activation(gate_up64[:, :width]) * gate_up64[:, width:]
+        (expected_grad,) = torch.autograd.grad(expected, gate_up64, grad_output.double())
+        assert_close(ops.glu(gate_up, name), expected, gate_up.dtype)
+        assert_close(ops.glu_backward(grad_output, gate_up, name), expected_grad, gate_up.dtype)
 
 
-def check_adapted_gate(operations, draw):
-    gelu = "gelu_pytorch_tanh"
-    for tokens, width, rank, name, dropout in [
-        (333, 1040, 16, "silu", 1),
-        (70, 200, 4, gelu, 1),
-        (65, 256, 32, "silu", 0),
+def check_lora_a(ops, randn):
+    for num_tokens, width, num_adapters, rank in [
+        (333, 1536, 3, 16),
+        (70, 200, 2, 4),
+        (130, 320, 1, 16),
+        (33, 128, 2, 64),
     ]:
-        both, lows, ups, down = (
-            draw(tokens, 2 * width),
-            draw(tokens, 2 * rank),
-            draw(2 * width, rank) / 4,
-            draw(rank, width),
+        x = randn(num_tokens, width)
+        lora_a = randn(num_adapters * rank, width)
+        grad_output = randn(num_tokens, num_adapters * rank)
+        dropout, keep = random_dropout(num_tokens, num_adapters, width, x.device)
+        x64 = float64_leaf(x)
+        lora_a64 = float64_leaf(lora_a)
+        per_adapter = (x64 * keep) @ lora_a64.view(num_adapters, rank, width).mT  # [adapters, tokens, rank]
+        expected = SCALING * per_adapter.transpose(0, 1).flatten(1)
+        expected_grad_x, expected_grad_a = torch.autograd.grad(expected, (x64, lora_a64), grad_output.double())
+
+        assert_close(ops.lora_a_forward(x, lora_a, dropout, SCALING), expected, x.dtype)
+        grad_a = lora_a.clone()
+        assert_close(ops.lora_a_backward(grad_output, x, lora_a, dropout, SCALING, grad_a), expected_grad_x, x.dtype)
+        assert_close(grad_a, lora_a + expected_grad_a, x.dtype)
+
+
+def check_lora_glu(ops, randn):
+    for num_tokens, width, rank, activation, has_dropout in [
+        (333, 1040, 16, "silu", True),
+        (70, 200, 4, "gelu_pytorch_tanh", True),
+        (65, 256, 32, "silu", False),
+    ]:
+        gate_up = randn(num_tokens, 2 * width)
+        lora_hidden = randn(num_tokens, 2 * rank)
+        lora_b = randn(2 * width, rank) / 4
+        down_a = randn(rank, width)
+        grad_output = randn(num_tokens, width)
+        grad_down_hidden = randn(num_tokens, rank) / 8
+        dropout, keep = random_dropout(num_tokens, 1, width, gate_up.device)
+
+        gate_up64, lora_b64, down_a64 = map(float64_leaf, (gate_up, lora_b, down_a))
+        gate, up = (gate_up64 + lora_hidden.double() @ torch.block_diag(*lora_b64.chunk(2)).T).chunk(2, 1)
+        expected_output = ACTIVATIONS[activation](gate) * up
+        dropped = expected_output * keep[0] if has_dropout else expected_output
+        expected_down_hidden = SCALING * dropped @ down_a64.T
+        expected_grad_gate_up, expected_grad_b, expected_grad_a = torch.autograd.grad(
+            (expected_output, expected_down_hidden),
+            (gate_up64, lora_b64, down_a64),
+            (grad_output.double(), grad_down_hidden.double()),
         )
-        dy, d_low = draw(tokens, width), draw(tokens, rank) / 8
-        rows, columns = random_keys([tokens], both.device), random_keys([1, width], both.device)
-        kept = (rows.long()[:, None] * columns.long() + 2**31) % 2**32 >= dropout * 2**30
-        leaves = [each.double().requires_grad_() for each in (both, lows, ups, down)]
-        gate, up = (leaves[0] + leaves[1] @ torch.block_diag(*leaves[2].chunk(2)).T).chunk(2, 1)
-        gated = (F.gelu(gate, approximate="tanh") if name == gelu else F.silu(gate)) * up
-        expected = gated, 3.0 * (gated * kept) @ leaves[3].T
-        slopes = torch.autograd.grad(expected, leaves, (dy.double(), d_low.double()))
-        given = both, name, Around(lows, ups, down, Mask(rows, columns, 0.25) if dropout else None, 3.0)
-        totals = [100 * each for each in (ups, down)]
-        wanted = *expected, slopes[0], totals[0] + slopes[2], totals[1] + slopes[3]
-        results = *operations.adapted_gate(*given), operations.adapted_gate_backward(dy, d_low, *given, totals)
-        for result, each in zip((*results, *totals), wanted, strict=True):
-            close(result, each, both.dtype)
+
+        adapters = GluAdapters(lora_hidden, lora_b, down_a, dropout if has_dropout else None, SCALING)
+        output, down_hidden = ops.lora_glu(gate_up, activation, adapters)
+        grad_b = 100 * lora_b
+        grad_a = 100 * down_a
+        grad_gate_up = ops.lora_glu_backward(
+            grad_output, grad_down_hidden, gate_up, activation, adapters, grad_b, grad_a
+        )
+        assert_close(output, expected_output, gate_up.dtype)
+        assert_close(down_hidden, expected_down_hidden, gate_up.dtype)
+        assert_close(grad_gate_up, expected_grad_gate_up, gate_up.dtype)
+        assert_close(grad_b, 100 * lora_b + expected_grad_b, gate_up.dtype)
+        assert_close(grad_a, 100 * down_a + expected_grad_a, gate_up.dtype)
 
 
-def check_score(operations, draw):
-    for vocabulary, scale, cap in [(20_001, 1.0, None), (264, 0.5, 3.0)]:
-        logits = 4 * draw(9, vocabulary)
-        targets = torch.randint(vocabulary, (9,), device=logits.device)
-        logits64 = logits.double().requires_grad_()
-        values = cap * torch.tanh(scale * logits64 / cap) if cap else scale * logits64
-        expected = -F.cross_entropy(values, targets, reduction="none")
-        (slope,) = torch.autograd.grad(expected.sum(), logits64)
-        close(operations.score(logits, targets, scale, cap, False), expected, torch.float32)
-        close(operations.score(logits, targets, scale, cap, True), expected, torch.float32)
-        close(logits, slope, logits.dtype)
+def check_score(score, randn):
+    for vocab_size, scale, softcap in [(20_001, 1.0, None), (264, 0.5, 3.0)]:
+        logits = 4 * randn(9, vocab_size)
+        targets = torch.randint(vocab_size, (9,), device=logits.device)
+        logits64 = float64_leaf(logits)
+        final_logits = softcap * torch.tanh(scale * logits64 / softcap) if softcap else scale * logits64
+        expected = -F.cross_entropy(final_logits, targets, reduction="none")
+        (expected_grad_logits,) = torch.autograd.grad(expected.sum(), logits64)
+        for write_grad in (False, True):
+            assert_close(score(logits, targets, scale, softcap, write_grad), expected, torch.float32)
+        assert_close(logits, expected_grad_logits, logits.dtype)
 
 
-def check_attention(draw):
-    """Sequences that end inside a tile and on its edge, of one token and of none, and more of them than a warp has."""
-    from zeroloop.fast.kernels.attention import TiledAttention
+def packed_causal_mask(lengths, window):
+    blocks = [torch.ones(length, length).tril() for length in lengths]
+    if window:
+        blocks = [block.triu(1 - window) for block in blocks]
+    return torch.block_diag(*blocks).bool()
 
-    for size, heads, lengths, window in [
+
+def check_attention(randn):
+    """Sequences that end inside a tile and on its edge, that have one token or none, and more than 32 of them."""
+    from zeroloop.fast.kernels.attention import PackedFlashAttention
+
+    for head_dim, qkv_heads, lengths, window in [
         (64, [6, 2, 2], [70, 1, 57, 0, 200, 3], None),
         (128, [2, 2, 2], [3, 1, 2] * 12 + [150, 0, 0], None),
         (128, [2, 1, 1], [290, 30], 66),
         (256, [2, 1, 1], [20, 260], 130),
     ]:
-        qkv, dy = draw(sum(lengths), sum(heads), size).requires_grad_(), draw(sum(lengths), heads[0], size)
+        qkv = randn(sum(lengths), sum(qkv_heads), head_dim).requires_grad_()
+        grad_output = randn(sum(lengths), qkv_heads[0], head_dim)
         cu_seqlens = torch.tensor([0, *lengths], device=qkv.device).cumsum(0).int()
-        mixed = TiledAttention.apply(*qkv.split(heads, 1), cu_seqlens, window, 0.1)
-        qkv64, ones = qkv.double(), [torch.ones(length, length).tril().triu(1 - (window or 999)) for length in lengths]
-        given = *qkv64.transpose(0, 1).split(heads), torch.block_diag(*ones).to(qkv.device, torch.bool)
-        expected = F.scaled_dot_product_attention(*given, scale=0.1, enable_gqa=True).transpose(0, 1)
-        close(mixed, expected, dy.dtype)
-        (slopes,), (wanted,) = torch.autograd.grad(mixed, qkv, dy), torch.autograd.grad(expected, qkv64, dy.double())
-        for result, each in zip(slopes.split(heads, 1), wanted.split(heads, 1), strict=True):
-            close(result, each, dy.dtype)
+        qkv64 = qkv.double()
+        query, key, value = qkv64.transpose(0, 1).split(qkv_heads)
+        mask = packed_causal_mask(lengths, window).to(qkv.device)
+        expected = F.scaled_dot_product_attention(query, key, value, mask, scale=0.1, enable_gqa=True).transpose(0, 1)
+        (expected_grad_qkv,) = torch.autograd.grad(expected, qkv64, grad_output.double())
+
+        attn_out = PackedFlashAttention.apply(*qkv.split(qkv_heads, 1), cu_seqlens, window, 0.1)
+        assert_close(attn_out, expected, qkv.dtype)
+        (grad_qkv,) = torch.autograd.grad(attn_out, qkv, grad_output)
+        for grad, expected_grad in zip(
+            grad_qkv.split(qkv_heads, 1), expected_grad_qkv.split(qkv_heads, 1), strict=True
+        ):
+            assert_close(grad, expected_grad, qkv.dtype)
 
 
-def check_update(device, dtype):
-    """Against torch's own AdamW in float64: clipped, with a skipped step, and early and late in a run."""
-    from zeroloop.fast.kernels import optimizer as update_kernels
+def check_accumulate(device):
+    from zeroloop.fast.kernels.optimizer import accumulate
 
-    total, part = torch.randn(5000, device=device), torch.randn(50, 100, device=device).half()
-    expected = total + part.flatten()
-    update_kernels.accumulate(total, part)
-    assert torch.equal(total, expected)
+    buffer = torch.randn(5000, device=device)
+    grad = torch.randn(50, 100, device=device).half()
+    expected = buffer + grad.flatten()
+    accumulate(buffer, grad)
+    assert torch.equal(buffer, expected)
 
-    for betas, done in [((0.9, 0.999), 1), ((0.0, 0.95), 1), ((0.9, 0.999), 27), ((0.9, 0.999), 5000)]:
-        options = {"lr": 0.1, "betas": betas, "eps": 0.01, "weight_decay": 0.3}
-        start, mean, square = (torch.randn(5001, device=device, dtype=dtype) for _ in range(3))
-        weights, optimizers = [start.clone(), start.double()], []
-        for weight in weights:
-            optimizers.append(torch.optim.AdamW([weight], **options, fused=weight is weights[0]))
-            moments = {"exp_avg": mean.to(weight, copy=True), "exp_avg_sq": square.square().to(weight)}
-            optimizers[-1].state[weight] = {"step": torch.tensor(float(done), device=device), **moments}
-        ours, theirs = optimizers
-        update_kernels.replace_adamw_step(ours)
-        torch.optim.lr_scheduler.ConstantLR(ours, factor=1)  # which wraps the step
-        for divisor, skip in [(None, None), (4.0, 1.0), (4.0, 0.0)]:
-            weights[0].grad = torch.randn_like(start) * (torch.nan if skip else 1)
-            weights[1].grad, before = weights[0].grad.double() / (divisor or 1), weights[0].grad.clone()
-            if divisor:
-                ours.grad_scale, ours.found_inf = torch.tensor([divisor, skip], device=device).unbind()
-            with mock.patch.object(torch.Tensor, "is_cuda", True):
-                ours.step()
-            if not skip:
-                theirs.step()
-                assert torch.equal(weights[0].grad, before)  # torch's own would have divided it
-        close(weights[0], weights[1], dtype)
-        for name, each in theirs.state[weights[1]].items():
-            close(ours.state[weights[0]][name], each, dtype)
 
-    own = ours.register_step_pre_hook, ours.register_step_post_hook
-    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+def adamw_in_mid_run(weight, exp_avg, exp_avg_sq, steps_done, **options):
+    optimizer = torch.optim.AdamW([weight], lr=0.1, eps=0.01, weight_decay=0.3, **options)
+    optimizer.state[weight] = {
+        "step": torch.tensor(float(steps_done), device=weight.device),
+        "exp_avg": exp_avg.to(weight, copy=True),
+        "exp_avg_sq": exp_avg_sq.to(weight, copy=True),
+    }
+    return optimizer
+
+
+def step_as_if_on_gpu(optimizer):
+    """The replaced step leaves CPU tensors to torch, but the interpreter's tensors must reach the kernel."""
+    with mock.patch.object(torch.Tensor, "is_cuda", True):
+        optimizer.step()
+
+
+def check_adamw(device, dtype):
+    """Against torch's own AdamW in float64: with clipping, with a skipped step, and early and late in a run."""
+    from zeroloop.fast.kernels.optimizer import replace_adamw_step
+
+    for betas, steps_done in [((0.9, 0.999), 1), ((0.0, 0.95), 1), ((0.9, 0.999), 27), ((0.9, 0.999), 5000)]:
+        weight = torch.randn(5001, device=device, dtype=dtype)
+        exp_avg = torch.randn_like(weight)
+        exp_avg_sq = torch.randn_like(weight).square()
+        weight64 = weight.double()
+        optimizer = adamw_in_mid_run(weight, exp_avg, exp_avg_sq, steps_done, betas=betas, fused=True)
+        reference = adamw_in_mid_run(weight64, exp_avg, exp_avg_sq, steps_done, betas=betas, fused=False)
+        replace_adamw_step(optimizer)
+        torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1)  # a scheduler must be able to wrap the new step
+
+        for grad_scale, found_inf in [(None, None), (4.0, 1.0), (4.0, 0.0)]:
+            grad = torch.randn_like(weight) * (torch.nan if found_inf else 1)
+            weight.grad = grad.clone()
+            weight64.grad = grad.double() / (grad_scale or 1)
+            if grad_scale:
+                scalars = torch.tensor([grad_scale, found_inf], device=device)
+                optimizer.grad_scale, optimizer.found_inf = scalars.unbind()
+            step_as_if_on_gpu(optimizer)
+            if not found_inf:
+                reference.step()
+                assert torch.equal(weight.grad, grad)  # so the kernel ran: torch's step would have divided it in place
+        assert_close(weight, weight64, dtype)
+        for name, expected in reference.state[weight64].items():
+            assert_close(optimizer.state[weight][name], expected, dtype)
+
+    for register_hook in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
         hook = mock.Mock(return_value=None)
-        with register(hook), mock.patch.object(torch.Tensor, "is_cuda", True):
-            ours.step()
+        with register_hook(hook):
+            step_as_if_on_gpu(optimizer)
         hook.assert_called_once()
 
 
 def check_a_shard_beyond_32_bits():
-    from zeroloop.fast.kernels import optimizer as update_kernels
+    from zeroloop.fast.kernels.optimizer import accumulate, adamw_update
 
-    weight, mean, square = (torch.zeros(2**31 + 5, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    weight = torch.zeros(2**31 + 5, device="cuda", dtype=torch.bfloat16)
     weight.grad = torch.ones_like(weight)
-    update_kernels.accumulate(weight, weight.grad)
-    state = {"step": torch.zeros((), device="cuda"), "exp_avg": mean, "exp_avg_sq": square}
-    update_kernels.adamw(weight, state, {"lr": 0.25, "betas": (0.9, 0.99), "eps": 0, "weight_decay": 0}, None, None)
-    assert weight.min() == weight.max() == 0.75  # Adam's first step is as long as the rate
+    accumulate(weight, weight.grad)  # every weight becomes 1
+    state = {
+        "step": torch.zeros((), device="cuda"),
+        "exp_avg": torch.zeros_like(weight),
+        "exp_avg_sq": torch.zeros_like(weight),
+    }
+    group = {"lr": 0.25, "betas": (0.9, 0.99), "eps": 0, "weight_decay": 0}
+    adamw_update(weight, state, group, grad_scale=None, found_inf=None)
+    assert weight.min() == weight.max() == 0.75  # Adam's first step moves each weight by the learning rate
 
 
-CHECKS = [check_norm, check_rotate, check_gate, check_down, check_adapted_gate, check_score]
+OPS_CHECKS = [check_rms_norm, check_rope, check_glu, check_lora_a, check_lora_glu]
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", OPS_CHECKS)
 def test_plain_torch(check):
     torch.manual_seed(0)
-    check(Operations(), torch.randn)
+    check(TorchOps(), torch.randn)
+
+
+def test_score_in_plain_torch():
+    torch.manual_seed(0)
+    check_score(score_in_torch, torch.randn)
 
 
 def test_kernels(gpu_environment):
@@ -205,31 +313,54 @@ def test_kernels(gpu_environment):
 def test_kernels_in_tritons_interpreter():
     pytest.importorskip("liger_kernel")
     pytest.importorskip("triton", minversion="3.8")  # the interpreter of 3.6 fails with NumPy 2.4
-    subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    # The script gets this import path, so that it tests this checkout even if another one is installed.
+    python_path = os.pathsep.join(sys.path)
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": python_path}
+    subprocess.run([sys.executable, __file__], env=environment, check=True)
 
 
 def test_dropout_masks_are_independent():
     torch.manual_seed(0)
-    width, tokens, cpu = 512, 4096, torch.device("cpu")
-    rows, columns = random_keys([tokens], cpu), random_keys([2, width], cpu)
-    kept = Operations().down(torch.ones(tokens, width), torch.eye(width).repeat(2, 1), Mask(rows, columns, 0.1), 1.0)
-    assert kept.mean().item() == pytest.approx(0.9, abs=0.001)
-    for masks in (kept.T, kept[:1024]):  # between columns, the two adapters' included, and between tokens
-        correlations = torch.corrcoef(masks).fill_diagonal_(0)
-        assert correlations.std().item() == pytest.approx(masks.shape[1] ** -0.5, rel=0.05)
+    width = 512
+    num_tokens = 4096
+    cpu = torch.device("cpu")
+    dropout = DropoutMask(random_keys([num_tokens], cpu), random_keys([2, width], cpu), p=0.1)
+    # With an input of ones and identity matrices for A, the output is the two adapters' masks.
+    masks = TorchOps().lora_a_forward(torch.ones(num_tokens, width), torch.eye(width).repeat(2, 1), dropout, 1.0)
+    assert masks.mean().item() == pytest.approx(0.9, abs=0.001)
+    for variables in (masks.T, masks[:1024]):  # between the features of both adapters, and between tokens
+        correlations = torch.corrcoef(variables).fill_diagonal_(0)
+        num_samples = variables.shape[1]
+        assert correlations.std().item() == pytest.approx(num_samples**-0.5, rel=0.05)
+
+
+def check_all_kernels():
+    from zeroloop.fast.kernels.cross_entropy import score_in_triton
+    from zeroloop.fast.kernels.operations import TritonOps
+
+    on_gpu = not os.environ.get("TRITON_INTERPRET")
+    device = "cuda" if on_gpu else "cpu"
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    ops = TritonOps()
+    if not on_gpu:
+        ops.rms_norm = TorchOps().rms_norm  # Liger's launcher queries the GPU
+
+    def randn(*shape):
+        return torch.randn(shape, device=device, dtype=dtype)
+
+    torch.manual_seed(0)
+    for check in OPS_CHECKS:
+        check(ops, randn)
+    check_score(score_in_triton, randn)
+    check_attention(randn)
+    check_accumulate(device)
+    check_adamw(device, torch.float32)
+    if on_gpu:
+        check_adamw(device, dtype)
+        free_bytes, _ = torch.cuda.mem_get_info()
+        if free_bytes > 20 * 2**30:
+            check_a_shard_beyond_32_bits()
 
 
 if __name__ == "__main__":
-    from zeroloop.fast.kernels.operations import Kernels
-
-    kernels, place = Kernels(), {"device": "cuda", "dtype": torch.bfloat16}
-    if os.environ.get("TRITON_INTERPRET"):
-        kernels.norm, place = Operations().norm, {}  # Liger's asks the GPU about itself
-    torch.manual_seed(0)
-    for each in CHECKS:
-        each(kernels, lambda *shape: torch.randn(shape, **place))
-    check_attention(lambda *shape: torch.randn(shape, **place))
-    for dtype in {torch.float32, place.get("dtype", torch.float32)}:
-        check_update(place.get("device", "cpu"), dtype)
-    if place and torch.cuda.mem_get_info()[0] > 20 * 2**30:
-        check_a_shard_beyond_32_bits()
+    check_all_kernels()

@@ -1,43 +1,53 @@
-"""Which set of CUDA graphs a micro-batch takes. The choice needs no GPU; test_gpu.py replays them."""
+"""Which bucket's CUDA graphs a micro-batch takes. The choice needs no GPU; tests/gpu/ replays the graphs."""
 
 import random
 
-from zeroloop.fast.cuda_graphs import Graphs
+from zeroloop.fast.cuda_graphs import GraphRunner, Mode
 
-TRAINING = True, True
-
-
-def take(graphs, tokens, sequences=16, mode=TRAINING):
-    key = graphs.choose(tokens, sequences, mode)
-    graphs.sets.setdefault(key, [])
-    return key.size, key.slots
+MAX_TOKENS = 8192
+MAX_SEQLEN = 512
+TRAINING = Mode(lora_enabled=True, dropout_enabled=True)
 
 
-def warmed_up():
-    graphs = Graphs([], 8192, 512)
-    assert take(graphs, 3000) == (8192, 16)
-    assert {take(graphs, 3000) for _ in range(99)} == {(3072, 16)}
-    return graphs
+def choose(runner, num_tokens, num_sequences=16, mode=TRAINING):
+    """Choose a bucket, and pretend to capture it. Returns how many tokens and sequences it holds."""
+    bucket = runner.choose_bucket(num_tokens, num_sequences, mode)
+    runner.graphs.setdefault(bucket, None)
+    return bucket.num_tokens, bucket.max_sequences
 
 
-def test_a_rare_shape_borrows_until_it_is_common():
-    graphs = warmed_up()
-    assert [take(graphs, 2700, 5) for _ in range(5)] == [(3072, 16)] * 3 + [(2816, 8)] * 2
+def warmed_up_runner():
+    """A runner that has seen 100 micro-batches of 3,000 tokens."""
+    runner = GraphRunner([], [], MAX_TOKENS, MAX_SEQLEN)
+    assert choose(runner, 3000) == (MAX_TOKENS, 16)  # the largest bucket is captured first
+    assert {choose(runner, 3000) for _ in range(99)} == {(3072, 16)}
+    return runner
 
 
-def test_a_set_that_does_not_fit_is_not_borrowed():
-    assert take(warmed_up(), 3073) == (3200, 16)
-    assert take(warmed_up(), 2559) == (2560, 16)  # 513 tokens of padding would be the longest sequence
-    assert take(warmed_up(), 2700, 17) == (2816, 32)
-    assert take(warmed_up(), 2700, mode=(False, True)) == (2816, 16)
+def test_a_rare_bucket_borrows_until_it_is_common():
+    runner = warmed_up_runner()
+    assert [choose(runner, 2700, 5) for _ in range(5)] == [(3072, 16)] * 3 + [(2816, 8)] * 2
+
+
+def test_a_bucket_that_does_not_fit_is_not_borrowed():
+    assert choose(warmed_up_runner(), 3073) == (3200, 16)
+    assert choose(warmed_up_runner(), 2559) == (2560, 16)  # 513 tokens of padding would exceed MAX_SEQLEN
+    assert choose(warmed_up_runner(), 2700, 17) == (2816, 32)
+    assert choose(warmed_up_runner(), 2700, mode=TRAINING._replace(lora_enabled=False)) == (2816, 16)
 
 
 def test_every_choice_holds_its_micro_batch_and_little_more():
-    graphs, draw, real, padded = warmed_up(), random.Random(0), 0, 0
+    runner = warmed_up_runner()
+    rng = random.Random(0)
+    real_tokens = 0
+    padded_tokens = 0
     for _ in range(3000):
-        tokens, sequences = min(8192, int(draw.lognormvariate(8, 0.3))), draw.randint(1, 40)
-        size, slots = take(graphs, tokens, sequences)
-        assert 0 <= size - tokens <= 512 and slots >= sequences
-        real, padded = real + tokens, padded + size
-    assert padded < 1.1 * real
-    assert len(graphs.sets) < len(graphs.met) / 2
+        num_tokens = min(MAX_TOKENS, int(rng.lognormvariate(8, 0.3)))
+        num_sequences = rng.randint(1, 40)
+        size, max_sequences = choose(runner, num_tokens, num_sequences)
+        assert 0 <= size - num_tokens <= MAX_SEQLEN
+        assert max_sequences >= num_sequences
+        real_tokens += num_tokens
+        padded_tokens += size
+    assert padded_tokens < 1.1 * real_tokens
+    assert len(runner.graphs) < len(runner.bucket_counts) / 2

@@ -1,11 +1,16 @@
 """Optional speed. Delete this folder, and everything still trains, on the model's own layers.
 
-setup.py            the three calls that train.py makes
-decoder.py          the fused decoder: layer.py, mlp.py and blocks.py, with their backward passes written out
-flat_parameters.py  many parameters as views of a few flat ones
-cuda_graphs.py      replaying the layers' passes
-operations.py       the elementwise work in plain PyTorch; kernels/ has the same in Triton
-vision_tower.py     shortcuts in Qwen's vision tower
+setup.py               the three calls that train.py makes
+blocks.py              the convention behind the hand-written backward passes; read it before the next three
+decoder.py, layer.py   the fused decoder and its layers
+attention.py, mlp.py   the two halves of a layer
+linear.py, norm.py     what those are built from, with lora.py and dropout.py
+operations.py          the elementwise work in plain PyTorch; kernels/ has the same in Triton
+module_checks.py       whether a model's modules can be fused
+flat_parameters.py     many parameters as views of a few flat ones
+cuda_graphs.py         replaying the layers' passes
+activation_offload.py  keeping checkpointed layers' inputs on the host
+vision_tower.py        shortcuts in Qwen's vision tower
 """
 
 from zeroloop.fast.setup import fuse_layers, speed_up_step, speed_up_vision_tower

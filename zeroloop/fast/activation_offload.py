@@ -1,45 +1,57 @@
-"""Layer inputs that wait on the host between the forward and backward passes."""
+"""Activation offloading: checkpointed layers' inputs wait in pinned host memory until the backward pass."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from zeroloop.fast.blocks import InputFn
+
 
 @functools.cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
+def copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class HostStack:
-    """Last in, first out. Each copy runs beside the next layer's arithmetic, so at most two are on the device."""
+class OffloadStack:
+    """The forward pass pushes the layers' inputs, and the backward pass pops them in reverse order.
+
+    Each copy runs on a second stream while a layer computes, so at most two inputs are on the GPU at a time.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, side_stream(device)
-        self.waiting: list[Tensor] = []
-        self.moving: Tensor | None = None  # held until its copy is done, so that its memory is not reused
+        self.device = device
+        self.copy_stream = copy_stream(device)
+        self.host_tensors: list[Tensor] = []
+        # The top of the stack on the GPU: the source or the destination of the copy in progress. Holding it stops the
+        # allocator from reusing its memory before that copy is done.
+        self.in_flight: Tensor | None = None
 
-    def meet(self) -> None:
-        main = torch.cuda.current_stream(self.device)
-        main.wait_stream(self.stream)
-        self.stream.wait_stream(main)
-
-    def push(self, x: Tensor) -> Callable[[], Tensor]:
-        self.meet()
-        self.waiting.append(torch.empty(x.shape, dtype=x.dtype, pin_memory=True))
-        with torch.cuda.stream(self.stream):
-            self.waiting[-1].copy_(x, non_blocking=True)
-        self.moving = x
+    def push(self, x: Tensor) -> InputFn:
+        """Start copying x to the host. Returns the function that gets it back."""
+        self.join_streams()
+        host_tensor = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+        self.host_tensors.append(host_tensor)
+        with torch.cuda.stream(self.copy_stream):
+            host_tensor.copy_(x, non_blocking=True)
+        self.in_flight = x
         return self.pop
 
     def pop(self) -> Tensor:
-        self.meet()
-        x, self.moving = self.moving, None
-        self.waiting.pop()
-        if self.waiting:
-            self.moving = torch.empty_like(self.waiting[-1], device=self.device)
-            with torch.cuda.stream(self.stream):
-                self.moving.copy_(self.waiting[-1], non_blocking=True)
+        """Return the top input, which is on the GPU already, and start prefetching the one below it."""
+        self.join_streams()
+        x = self.in_flight
         assert x is not None
+        self.in_flight = None
+        self.host_tensors.pop()
+        if self.host_tensors:
+            self.in_flight = torch.empty_like(self.host_tensors[-1], device=self.device)
+            with torch.cuda.stream(self.copy_stream):
+                self.in_flight.copy_(self.host_tensors[-1], non_blocking=True)
         return x
+
+    def join_streams(self) -> None:
+        """Make each stream wait for the work queued on the other. The host does not wait."""
+        compute_stream = torch.cuda.current_stream(self.device)
+        compute_stream.wait_stream(self.copy_stream)
+        self.copy_stream.wait_stream(compute_stream)

@@ -1,8 +1,12 @@
-"""The layers' forward and backward passes as CUDA graphs, one set for each rounded size of micro-batch.
+"""Replaying the fused layers' forward and backward passes as CUDA graphs, which removes their launch overhead.
+
+A graph has fixed shapes and fixed addresses. So each micro-batch is copied into static buffers and padded to the size
+of a bucket, and a bucket's graphs are captured when it is first used.
 
 Only the layers are captured. The embeddings, the head and the loss run as ordinary Python at every step.
 """
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,154 +18,241 @@ import torch
 from torch import Tensor
 
 from zeroloop.config.messages import notice
-from zeroloop.fast.blocks import Back, Pass
+from zeroloop.fast.blocks import BackwardFn, Context, ForwardFn
+from zeroloop.fast.flat_parameters import FlatGrads
 from zeroloop.model.attention import Packing
 
-Layers = Callable[[Tensor, Pass], tuple[Tensor, Back]]
-Segment = tuple[Layers, Sequence[Tensor]]  # some layers, and the flat parameters that hold their trained weights
-RARE = 32  # a shape is rare if fewer than one micro-batch in this many has had it
+TOKEN_MULTIPLE = 64  # every bucket's size is a multiple of this
+SIZES_PER_DOUBLING = 16  # with this many bucket sizes between two powers of two, padding wastes 2% on average
+RARE_ONE_IN = 32  # a bucket is rare if fewer than one micro-batch in this many has fallen into it
 
 
-class Key(NamedTuple):
-    """All that a replay sees of a micro-batch but its tensors."""
+class Mode(NamedTuple):
+    """The switches that change which kernels the layers launch."""
 
-    size: int
-    slots: int  # for sequences
-    mode: tuple[bool, bool]  # adapters, dropout
-
-
-def rounded(tokens: int) -> int:
-    """Up to one of sixteen sizes for each doubling, which wastes 2% on average."""
-    unit = max(64, 1 << max(0, tokens.bit_length() - 5))
-    return -(-tokens // unit) * unit
+    lora_enabled: bool
+    dropout_enabled: bool
 
 
-class Graphs:
-    """A set is one graph forward, and one back for each segment, whose gradients DeepSpeed takes before the next.
+class Bucket(NamedTuple):
+    """Micro-batches in the same bucket replay the same graphs."""
 
-    All sets share their buffers and one pool of memory, since only one is ever between its two passes.
+    num_tokens: int  # with padding
+    max_sequences: int
+    mode: Mode
+
+
+class BucketGraphs(NamedTuple):
+    forward: torch.cuda.CUDAGraph  # of all segments
+    backward: list[torch.cuda.CUDAGraph]  # one for each segment, since DeepSpeed takes its gradients before the next
+
+
+def round_up(value: int, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
+
+
+def bucket_size(num_tokens: int) -> int:
+    power_of_two_below = (1 << num_tokens.bit_length()) // 2
+    return round_up(num_tokens, max(TOKEN_MULTIPLE, power_of_two_below // SIZES_PER_DOUBLING))
+
+
+class StaticBuffers:
+    """The tensors that the graphs read and write. They fit the largest bucket, and smaller ones use their start."""
+
+    def __init__(
+        self, x: Tensor, context: Context, flat_parameters: Sequence[Sequence[Tensor]], max_tokens: int
+    ) -> None:
+        def per_token_buffer(like: Tensor) -> Tensor:
+            return like.new_zeros(max_tokens, *like.shape[1:])
+
+        self.input = per_token_buffer(x)  # [max_tokens, hidden]
+        # This holds the layers' output, and then the gradient as it passes back from segment to segment.
+        self.hidden = per_token_buffer(x)  # [max_tokens, hidden]
+        self.rope_tables = {
+            layer_type: (per_token_buffer(cos), per_token_buffer(sin))
+            for layer_type, (cos, sin) in context.rope_tables.items()
+        }
+        self.token_keys = torch.zeros(max_tokens, dtype=torch.int32, device=x.device)
+        # Every token may be a sequence of its own, and rounding up to a power of two at most doubles their number.
+        self.cu_seqlens = context.packing.cu_seqlens.new_zeros(2 * max_tokens + 2)
+
+        # A segment's gradients are copied out before the next segment runs, so segments can share their buffers.
+        self.flat_grads: FlatGrads = {}
+        shared_buffers: dict[tuple[int, int], Tensor] = {}
+        for segment_parameters in flat_parameters:
+            for position, flat in enumerate(segment_parameters):
+                key = (position, len(flat))
+                if key not in shared_buffers:
+                    shared_buffers[key] = x.new_empty(len(flat))
+                self.flat_grads[flat] = shared_buffers[key]
+
+    def fill(self, x: Tensor, context: Context, bucket: Bucket) -> None:
+        """Copy a micro-batch in. Its padding is zeros and forms one more sequence. Any further sequences are empty."""
+        num_tokens = len(x)
+        self.input[:num_tokens] = x
+        self.input[num_tokens : bucket.num_tokens] = 0
+        for layer_type, (static_cos, static_sin) in self.rope_tables.items():
+            cos, sin = context.rope_tables[layer_type]
+            static_cos[:num_tokens] = cos
+            static_sin[:num_tokens] = sin
+        if context.token_keys is not None:
+            self.token_keys[:num_tokens] = context.token_keys
+        cu_seqlens = context.packing.cu_seqlens
+        self.cu_seqlens[: len(cu_seqlens)] = cu_seqlens
+        self.cu_seqlens[len(cu_seqlens) : bucket.max_sequences + 2] = bucket.num_tokens
+
+    def static_context(self, context: Context, bucket: Bucket, max_seqlen: int) -> Context:
+        """The context to capture with: its tensors are views of these buffers."""
+        size = bucket.num_tokens
+        return replace(
+            context,
+            packing=Packing(self.cu_seqlens[: bucket.max_sequences + 2], max_seqlen, None),
+            rope_tables={layer_type: (cos[:size], sin[:size]) for layer_type, (cos, sin) in self.rope_tables.items()},
+            token_keys=None if context.token_keys is None else self.token_keys[:size],
+            flat_grads=self.flat_grads,
+        )
+
+
+class GraphRunner:
+    """Captures and replays the graphs of every bucket.
+
+    All buckets share the static buffers and one memory pool. That is safe because only one micro-batch at a time may
+    be between its forward and backward replays.
     """
 
-    def __init__(self, segments: Sequence[Segment], most_tokens: int, longest: int) -> None:
-        self.segments, self.most = segments, -(-most_tokens // 64) * 64
-        self.longest = max(longest, self.most // 16, 64)  # the rounding forms a sequence too
-        self.sets: dict[Key, list[torch.cuda.CUDAGraph]] = {}
-        self.met: Counter[Key] = Counter()
-        self.waiting: Callable[[], object] = lambda: None  # the way back that a caller still holds
-        self.failed = False
+    # These are made for the first micro-batch.
+    buffers: StaticBuffers
+    memory_pool: "torch.cuda._POOL_HANDLE"
+    capture_stream: torch.cuda.Stream
+
+    def __init__(
+        self,
+        forward_fns: Sequence[ForwardFn],
+        flat_parameters: Sequence[Sequence[Tensor]],
+        max_tokens: int,
+        max_seqlen: int,
+    ) -> None:
+        """`forward_fns` and `flat_parameters` have one entry for each of the decoder's segments."""
+        self.forward_fns = forward_fns
+        self.flat_parameters = flat_parameters
+        self.max_tokens = round_up(max_tokens, TOKEN_MULTIPLE)
+        # The padding is a sequence too, and can be as long as the widest gap between two bucket sizes.
+        self.max_seqlen = max(max_seqlen, self.max_tokens // SIZES_PER_DOUBLING, TOKEN_MULTIPLE)
+        self.graphs: dict[Bucket, BucketGraphs] = {}
+        self.bucket_counts: Counter[Bucket] = Counter()
+        # A weak reference to the last replay's backward function. While that is alive, the buffers are in use.
+        self.pending_backward: Callable[[], BackwardFn | None] = lambda: None
+        self.capture_failed = False
 
     @torch.no_grad()
-    def stand_ins(self, x: Tensor, now: Pass) -> list[Layers] | None:
-        """What to call in place of each segment's layers, or None if this micro-batch must run without graphs."""
-        tokens, sequences = len(x), len(now.packing.cu_seqlens) - 1
-        if self.failed or self.waiting() or tokens > self.most or now.packing.max_seqlen > self.longest:
+    def replay_fns(self, x: Tensor, context: Context) -> list[ForwardFn] | None:
+        """Load the micro-batch, and return what to call for each segment. Returns None if it must run eagerly."""
+        fits = len(x) <= self.max_tokens and context.packing.max_seqlen <= self.max_seqlen
+        if self.capture_failed or self.pending_backward() or not fits:
             return None
-        if not self.sets:
-            self.allocate(x, now)
-        key = self.choose(tokens, sequences, (now.adapters, now.row_keys is not None))
-        fixed = self.fill(x, now, key.size, key.slots)
-        if key not in self.sets:
+        if not self.graphs:
+            self.buffers = StaticBuffers(x, context, self.flat_parameters, self.max_tokens)
+            self.memory_pool = torch.cuda.graph_pool_handle()
+            self.capture_stream = torch.cuda.Stream(x.device)
+
+        num_sequences = len(context.packing.cu_seqlens) - 1
+        mode = Mode(context.lora_enabled, dropout_enabled=context.token_keys is not None)
+        bucket = self.choose_bucket(len(x), num_sequences, mode)
+        self.buffers.fill(x, context, bucket)
+        if bucket not in self.graphs:
             try:
-                self.sets[key] = self.capture(key.size, fixed)
+                self.graphs[bucket] = self.capture(bucket, context)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 notice(f"The layers cannot be captured in a CUDA graph, and run without: {str(error).splitlines()[0]}")
-                self.failed = True
+                self.capture_failed = True
                 return None
-        return [partial(self.replay, self.sets[key], key.size, number) for number in range(len(self.segments))]
+        return [partial(self.replay, bucket, index) for index in range(len(self.forward_fns))]
 
-    def choose(self, tokens: int, sequences: int, mode: tuple[bool, bool]) -> Key:
-        """A capture takes as long as several steps, so a rare shape borrows the set of a slightly larger one."""
-        # The largest goes first, so that the others fit into the blocks it leaves in the pool.
-        size = min(rounded(tokens), self.most) if self.sets else self.most
-        own = Key(size, 1 << (sequences - 1).bit_length(), mode)
-        self.met[own] += 1
-        if self.met[own] * RARE >= self.met.total():
-            return own
-        fitting = (key for key in self.sets if key.mode == mode and key.slots >= sequences)
-        # The padding is one more sequence, so it may be no longer than the others.
-        return min((key for key in fitting if 0 <= key.size - tokens <= self.longest), default=own)
+    def choose_bucket(self, num_tokens: int, num_sequences: int, mode: Mode) -> Bucket:
+        """A capture takes as long as several steps, so a rare bucket borrows the graphs of a slightly larger one."""
+        # The largest size is captured first, so that later captures fit into the blocks that it leaves in the pool.
+        size = min(bucket_size(num_tokens), self.max_tokens) if self.graphs else self.max_tokens
+        max_sequences = 1 << (num_sequences - 1).bit_length()  # the next power of two
+        own_bucket = Bucket(size, max_sequences, mode)
+        self.bucket_counts[own_bucket] += 1
+        if self.bucket_counts[own_bucket] * RARE_ONE_IN >= self.bucket_counts.total():
+            return own_bucket
 
-    def replay(
-        self, graphs: list[torch.cuda.CUDAGraph], size: int, number: int, x: Tensor, now: Pass
-    ) -> tuple[Tensor, Back]:
-        """Values pass between segments inside `self.result`. What autograd carries there is only a token."""
-        tokens, first, last = len(x), number == 0, number == len(self.segments) - 1
+        def can_borrow(bucket: Bucket) -> bool:
+            padding = bucket.num_tokens - num_tokens  # it forms one sequence, so max_seqlen limits it
+            return bucket.mode == mode and bucket.max_sequences >= num_sequences and 0 <= padding <= self.max_seqlen
 
-        def back(dy: Tensor) -> Tensor:
-            if last:
-                self.result[:tokens] = dy
-                self.result[tokens:size] = 0
-            graphs[-1 - number].replay()
-            # Copies, because autograd may adopt a gradient as `.grad`, where the next replay would overwrite it.
-            now.gradients.update({flat: self.gradients[flat].clone() for flat in self.segments[number][1]})
-            return self.result[:tokens].clone() if first else dy
+        return min(filter(can_borrow, self.graphs), default=own_bucket)
 
-        if first:
-            graphs[0].replay()
-            self.waiting = weakref.ref(back)
-        return self.result[:tokens].clone() if last else x, back
+    def replay(self, bucket: Bucket, segment_index: int, x: Tensor, context: Context) -> tuple[Tensor, BackwardFn]:
+        """Takes the place of one segment's forward function.
 
-    def allocate(self, x: Tensor, now: Pass) -> None:
-        def room(like: Tensor) -> Tensor:
-            return like.new_zeros(self.most, *like.shape[1:])
+        The first segment replays the forward pass of all of them, and the last returns its output. Between segments,
+        values travel in the static buffers, and the tensors that autograd passes along are only placeholders.
+        """
+        graphs = self.graphs[bucket]
+        buffers = self.buffers
+        num_tokens = len(x)
+        is_first = segment_index == 0
+        is_last = segment_index == len(self.forward_fns) - 1
 
-        self.input, self.result = room(x), room(x)  # `result` carries the output, its gradient, and the input's
-        self.rotary = {kind: (room(cos), room(sin)) for kind, (cos, sin) in now.rotary.items()}
-        self.row_keys = room(now.packing.cu_seqlens)
-        self.cu_seqlens = now.packing.cu_seqlens.new_zeros(2 * self.most + 2)
-        places = {flat: (place, len(flat)) for _, flats in self.segments for place, flat in enumerate(flats)}
-        buffers = {place: x.new_empty(place[1]) for place in set(places.values())}  # segments take turns in them
-        self.gradients = {flat: buffers[place] for flat, place in places.items()}
-        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(x.device)
+        def backward_fn(grad_output: Tensor) -> Tensor:
+            if is_last:
+                buffers.hidden[:num_tokens] = grad_output
+                buffers.hidden[num_tokens : bucket.num_tokens] = 0
+            graphs.backward[segment_index].replay()
+            for flat in self.flat_parameters[segment_index]:
+                # A copy, because autograd may keep this tensor as `.grad`, and the next replay would overwrite it.
+                context.flat_grads[flat] = buffers.flat_grads[flat].clone()
+            return buffers.hidden[:num_tokens].clone() if is_first else grad_output
 
-    def fill(self, x: Tensor, now: Pass, size: int, slots: int) -> Pass:
-        """Copy the micro-batch into the fixed buffers. Zeros fill the rest, as one more sequence and empty ones."""
-        tokens, edges = len(x), len(now.packing.cu_seqlens)
-        self.input[:tokens] = x
-        self.input[tokens:size] = 0
-        for kind, (cos, sin) in self.rotary.items():
-            cos[:tokens], sin[:tokens] = now.rotary[kind]
-        if now.row_keys is not None:
-            self.row_keys[:tokens] = now.row_keys
-        self.cu_seqlens[:edges] = now.packing.cu_seqlens
-        self.cu_seqlens[edges : slots + 2] = size
-        return replace(
-            now,
-            packing=Packing(self.cu_seqlens[: slots + 2], size if size == self.most else min(size, self.longest), None),
-            rotary={kind: (cos[:size], sin[:size]) for kind, (cos, sin) in self.rotary.items()},
-            row_keys=None if now.row_keys is None else self.row_keys[:size],
-            gradients=self.gradients,
-        )
+        if is_first:
+            graphs.forward.replay()
+            self.pending_backward = weakref.ref(backward_fn)
+        output = buffers.hidden[:num_tokens].clone() if is_last else x
+        return output, backward_fn
 
-    def capture(self, size: int, fixed: Pass) -> list[torch.cuda.CUDAGraph]:
-        backs: list[Back] = []
+    def capture(self, bucket: Bucket, context: Context) -> BucketGraphs:
+        size = bucket.num_tokens
+        # The largest bucket is also used for the first micro-batch, whose padding can have any length.
+        max_seqlen = size if size == self.max_tokens else min(size, self.max_seqlen)
+        buffers = self.buffers
+        static_context = buffers.static_context(context, bucket, max_seqlen)
+        backward_fns: list[BackwardFn] = []
 
-        def forward() -> None:
-            x = self.input[:size]
-            for layers, _ in self.segments:
-                x, back = layers(x, fixed)
-                backs.append(back)
-            self.result[:size] = x
+        def forward_all_segments() -> None:
+            x = buffers.input[:size]
+            for forward_fn in self.forward_fns:
+                x, backward_fn = forward_fn(x, static_context)
+                backward_fns.append(backward_fn)
+            buffers.hidden[:size] = x
 
-        def backward() -> None:
-            self.result[:size] = backs.pop()(self.result[:size])
+        def backward_one_segment() -> None:
+            buffers.hidden[:size] = backward_fns.pop()(buffers.hidden[:size])
 
-        works, graphs = [forward, *[backward] * len(self.segments)], []
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            if not self.sets:  # kernels are compiled and workspaces made at first use, which cannot be captured
-                for work in works:
-                    work()
+        self.capture_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.capture_stream):
+            if not self.graphs:
+                # Warm up: a first call compiles kernels and allocates workspaces, which a capture does not allow.
+                forward_all_segments()
+                while backward_fns:
+                    backward_one_segment()
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
-            for work in works:
-                graphs.append(graph := torch.cuda.CUDAGraph())
-                graph.capture_begin(self.pool, capture_error_mode="thread_local")  # NCCL's watchdog runs meanwhile
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self.stream)
-        return graphs
+            forward_graph = self.capture_graph(forward_all_segments)
+            backward_graphs = [self.capture_graph(backward_one_segment) for _ in self.forward_fns]
+        torch.cuda.current_stream().wait_stream(self.capture_stream)
+        backward_graphs.reverse()  # the last segment's was captured first
+        return BucketGraphs(forward_graph, backward_graphs)
+
+    def capture_graph(self, launch_kernels: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        # In the default mode, a CUDA call from another thread would fail the capture, and NCCL's watchdog makes some.
+        graph.capture_begin(self.memory_pool, capture_error_mode="thread_local")
+        try:
+            launch_kernels()
+        finally:
+            graph.capture_end()
+        return graph

@@ -1,163 +1,181 @@
-"""A whole decoder run through layer.py, for the architectures that are built that way."""
+"""The fused decoder: runs the fused layers, and connects their hand-written backward passes to autograd."""
 
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
+from torch.autograd.function import FunctionCtx
+from transformers import PreTrainedModel
 
-from zeroloop.fast.activation_offload import HostStack
-from zeroloop.fast.blocks import Back, Pass, adapter_of, random_keys
-from zeroloop.fast.cuda_graphs import Graphs, Layers
-from zeroloop.fast.flat_parameters import flatten, group_numbers
-from zeroloop.fast.layer import Layer
-from zeroloop.fast.operations import Operations
+from zeroloop.fast.activation_offload import OffloadStack
+from zeroloop.fast.blocks import BackwardFn, Context, ForwardFn, RopeTables
+from zeroloop.fast.cuda_graphs import GraphRunner
+from zeroloop.fast.dropout import random_keys
+from zeroloop.fast.flat_parameters import FlatGrads, FlatViews, flat_views, flatten_weights, optimizer_group_indices
+from zeroloop.fast.layer import FusedLayer
+from zeroloop.fast.lora import active_adapter
+from zeroloop.fast.operations import TorchOps
 from zeroloop.memory.estimate import SEGMENT_ELEMENTS
 from zeroloop.model.attention import Packing
-from zeroloop.model.inspection import activation_of
 from zeroloop.model.log_prob_model import DecoderReplacement
-from zeroloop.model.probe import hooked
 from zeroloop.model.recomputation import MemoryPlan
 
-PLAIN_MODULES = ("Linear", "Linear4bit", "Identity", "Dropout", "ModuleDict", "ParameterDict")
 
+class Segment(NamedTuple):
+    """Consecutive layers that autograd sees as one node, so DeepSpeed receives their gradients together."""
 
-def unfusable_layers(decoder: Any) -> str | None:
-    """The fused layers never call the modules, so anything added to one would be ignored without a word."""
-    weights = [each for _, each in decoder.layers.named_parameters(remove_duplicate=False)]
-    if len(set(weights)) < len(weights):
-        return "layers share a weight"
-    if hooked(decoder) or any(each._backward_hooks or each._post_accumulate_grad_hooks for each in weights):
-        return "the decoder or one of its weights is hooked"
-    activation = type(ACT2FN[activation_of(decoder.config)])
-    for name, module in decoder.layers.named_modules(prefix="layers"):
-        home, kind = type(module).__module__.split(".")[0], type(module).__name__
-        known = home == "transformers" or (home in ("torch", "peft", "bitsandbytes") and kind in PLAIN_MODULES)
-        known = type(module) is activation if name.endswith(".act_fn") else known
-        if module is not decoder.layers and (not known or hooked(module) or vars(module).get("attention_dropout")):
-            return f"{name} is replaced or hooked"
-        if isinstance(module, LoraLayer) and (
-            module.lora_variant or any(module.lora_bias.values()) or list(module.lora_A) != module.active_adapters[:1]
-        ):
-            return f"{name} is not one plain LoRA"
-    return None
-
-
-class Through(torch.autograd.Function):
-    """Some layers as one node of autograd's graph, between the hidden states and the flat parameters."""
-
-    @staticmethod
-    def forward(ctx: Any, layers: Layers, now: Pass, x: Tensor, *flats: Tensor) -> Tensor:
-        y, ctx.back = layers(x.detach(), now)
-        ctx.gradients, ctx.flats = now.gradients, flats
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        back, ctx.back = ctx.back, None
-        if back is None:
-            raise RuntimeError("Fused layers allow one backward pass for each forward pass. Set fast_paths to false.")
-        dx = back(dy.contiguous())
-        return None, None, dx, *(ctx.gradients.pop(flat) for flat in ctx.flats)
+    layer_indices: range
+    flat_parameters: list[nn.Parameter]  # their trained weights: one flat parameter for each optimizer group
 
 
 class FusedDecoder(DecoderReplacement):
-    def __init__(self, decoder: Any, optimizer: torch.optim.Optimizer, operations: Operations) -> None:
-        self.decoder, self.operations, self.plan = decoder, operations, MemoryPlan(0)
-        groups = group_numbers(optimizer)
-        self.layers = [Layer(layer, decoder.config, number, groups) for number, layer in enumerate(decoder.layers)]
-        self.pieces = [piece for layer in self.layers for piece in layer.pieces()]
-        self.adapters = [module for module in decoder.layers.modules() if isinstance(module, LoraLayer)]
-        self.dropout = any(adapter and adapter[3] for adapter in map(adapter_of, self.adapters))
-        self.segments: list[tuple[range, list[nn.Parameter]]] = [(range(len(self.layers)), [])]
-        self.overwritten: Counter[Tensor | None] = Counter()  # elements of each flat gradient that need no zeroing
-        self.graphs: Graphs | None = None
-        self.fuses_mlp_adapters = all(layer.products.adapted for layer in self.layers)
-
-    def flatten(self, optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, list[tuple[nn.Parameter, int]]]:
-        """One segment hands DeepSpeed all its gradients at once, so a large model has one for each layer."""
-        count, trained = len(self.layers), sum(p.numel() for p in self.decoder.layers.parameters() if p.requires_grad)
-        spans = [range(count)] if trained <= SEGMENT_ELEMENTS else [range(first, first + 1) for first in range(count)]
-        self.segments = [
-            (span, flatten((piece for number in span for piece in self.layers[number].pieces()), optimizer))
-            for span in spans
+    def __init__(self, decoder: PreTrainedModel, optimizer: torch.optim.Optimizer, ops: TorchOps) -> None:
+        self.decoder = decoder
+        self.ops = ops
+        group_indices = optimizer_group_indices(optimizer)
+        self.layers = [
+            FusedLayer(layer, decoder.config, index, group_indices) for index, layer in enumerate(decoder.layers)
         ]
-        for piece in self.pieces:
-            self.overwritten[piece.flat] += piece.overwritten * piece.value.numel()
-        views: dict[nn.Parameter, list[tuple[nn.Parameter, int]]] = {
-            flat: [] for _, flats in self.segments for flat in flats
-        }
-        for piece in self.pieces:
-            if piece.flat is not None:
-                offset = piece.offset
-                for parameter in piece.parameters:
-                    views[piece.flat].append((parameter, offset))
-                    offset += parameter.numel()
-        return views
+        self.weights = [weight for layer in self.layers for weight in layer.weights()]
+        self.lora_layers = [module for module in decoder.layers.modules() if isinstance(module, LoraLayer)]
+        self.has_dropout = any(active_adapter(module).dropout_p for module in self.lora_layers)
+        self.fuses_mlp_adapters = all(layer.mlp_block.mlp.fuses_adapters for layer in self.layers)
+
+        # `flatten` sets these two.
+        self.segments = [Segment(range(len(self.layers)), [])]
+        self.overwritten_elements: Counter[Tensor] = Counter()  # of each flat gradient; they need no zeroing
+        # `apply_plan` sets these two.
+        self.plan = MemoryPlan(0)
+        self.graph_runner: GraphRunner | None = None
+
+    def flatten(self, optimizer: torch.optim.Optimizer) -> FlatViews:
+        """Replace the layers' trained parameters in `optimizer` by flat ones."""
+        num_layers = len(self.layers)
+        parameters = self.decoder.layers.parameters()
+        trained_elements = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        # All of a segment's gradients are in memory at once, so a large model gets one segment for each layer.
+        if trained_elements <= SEGMENT_ELEMENTS:
+            layer_ranges = [range(num_layers)]
+        else:
+            layer_ranges = [range(index, index + 1) for index in range(num_layers)]
+
+        self.segments = []
+        for layer_indices in layer_ranges:
+            weights = [weight for index in layer_indices for weight in self.layers[index].weights()]
+            self.segments.append(Segment(layer_indices, flatten_weights(weights, optimizer)))
+        for weight in self.weights:
+            if weight.flat is not None and weight.grad_is_overwritten:
+                self.overwritten_elements[weight.flat] += weight.data.numel()
+        flat_parameters = [flat for segment in self.segments for flat in segment.flat_parameters]
+        return flat_views(flat_parameters, self.weights)
 
     def refresh_views(self) -> None:
-        for piece in self.pieces:
-            piece.follow()
+        for weight in self.weights:
+            weight.refresh_views()
 
     def apply_plan(self, plan: MemoryPlan) -> None:
         self.plan = plan
         if plan.cuda_graph_max_seqlen:
-            segments = [(partial(self.run, span, flats, None), flats) for span, flats in self.segments]
-            self.graphs = Graphs(segments, plan.tokens, plan.cuda_graph_max_seqlen)
+            self.graph_runner = GraphRunner(
+                forward_fns=[partial(self.forward_segment, segment, None) for segment in self.segments],
+                flat_parameters=[segment.flat_parameters for segment in self.segments],
+                max_tokens=plan.tokens,
+                max_seqlen=plan.cuda_graph_max_seqlen,
+            )
 
     def __call__(self, embeddings: Tensor, position_ids: Tensor, packing: Packing, positions: Tensor) -> Tensor:
-        """The last hidden states at `positions`."""
-        now = Pass(
-            self.operations,
-            packing,
-            self.rotary(embeddings, position_ids),
-            random_keys([len(embeddings)], embeddings.device) if self.dropout and self.decoder.training else None,
-            adapters=bool(self.adapters) and not self.adapters[0].disable_adapters,
+        """From embeddings [T, hidden] to the final hidden states at `positions`: [N, hidden]."""
+        uses_dropout = self.has_dropout and self.decoder.training
+        context = Context(
+            ops=self.ops,
+            packing=packing,
+            rope_tables=self.rope_tables(embeddings, position_ids),
+            token_keys=random_keys([len(embeddings)], embeddings.device) if uses_dropout else None,
+            lora_enabled=bool(self.lora_layers) and not self.lora_layers[0].disable_adapters,
             selective_recompute=self.plan.selective_recompute,
         )
-        x = embeddings
+        hidden = embeddings
         if not torch.is_grad_enabled():
             for layer in self.layers:
-                x = layer.checkpointed(x, now, lambda: embeddings)[0]
-            return self.decoder.norm(x[positions])
-        host = HostStack(x.device) if self.plan.offload_inputs and x.is_cuda else None
-        replays = self.graphs.stand_ins(x, now) if self.graphs else None
-        for number, (span, flats) in enumerate(self.segments):
-            x = Through.apply(replays[number] if replays else partial(self.run, span, flats, host), now, x, *flats)
-        return self.decoder.norm(x.index_select(0, positions))
+                hidden = layer.forward_without_saving(hidden, context)
+            return self.decoder.norm(hidden[positions])
 
-    def rotary(self, embeddings: Tensor, position_ids: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-        module, kinds = self.decoder.rotary_emb, {layer.kind for layer in self.layers}
-        if isinstance(module.rope_type, dict):  # Gemma turns at another rate in its sliding layers
-            tables = {kind: module(embeddings, position_ids, kind) for kind in kinds}
+        offload = OffloadStack(hidden.device) if self.plan.offload_inputs and hidden.is_cuda else None
+        forward_fns = self.graph_runner.replay_fns(hidden, context) if self.graph_runner else None
+        if forward_fns is None:
+            forward_fns = [partial(self.forward_segment, segment, offload) for segment in self.segments]
+        for forward_fn, segment in zip(forward_fns, self.segments, strict=True):
+            hidden = SegmentFunction.apply(forward_fn, context, hidden, *segment.flat_parameters)
+        return self.decoder.norm(hidden.index_select(0, positions))
+
+    def rope_tables(self, embeddings: Tensor, position_ids: Tensor) -> RopeTables:
+        rotary_emb = self.decoder.rotary_emb
+        layer_types = {layer.attention_block.layer_type for layer in self.layers}
+        if isinstance(rotary_emb.rope_type, dict):  # Gemma's sliding-window layers have their own RoPE frequencies
+            tables = {layer_type: rotary_emb(embeddings, position_ids, layer_type) for layer_type in layer_types}
         else:
-            tables = dict.fromkeys(kinds, module(embeddings, position_ids))
-        return {kind: (cos[0], sin[0]) for kind, (cos, sin) in tables.items()}
+            tables = dict.fromkeys(layer_types, rotary_emb(embeddings, position_ids))
+        return {layer_type: (cos[0], sin[0]) for layer_type, (cos, sin) in tables.items()}  # without the batch axis
 
-    def run(
-        self, span: range, flats: Sequence[Tensor], host: HostStack | None, x: Tensor, now: Pass
-    ) -> tuple[Tensor, Back]:
-        backs = []
-        for number in span:
-            # The first layers are the recomputed ones: the backward pass reaches them when memory is emptiest.
-            if number < self.plan.recomputed_layers:
-                x, back = self.layers[number].checkpointed(x, now, host.push(x) if host else x.detach)
+    def forward_segment(
+        self, segment: Segment, offload: OffloadStack | None, x: Tensor, context: Context
+    ) -> tuple[Tensor, BackwardFn]:
+        backward_fns = []
+        for index in segment.layer_indices:
+            layer = self.layers[index]
+            # The first layers are the checkpointed ones: the backward pass reaches them last, when most memory is free.
+            if index < self.plan.recomputed_layers:
+                get_input = offload.push(x) if offload else x.detach
+                x, layer_backward = layer.forward_checkpointed(x, context, get_input)
             else:
-                x, back = self.layers[number](x, now)
-            backs.append(back)
+                x, layer_backward = layer.forward(x, context)
+            backward_fns.append(layer_backward)
 
-        def back_through_all(dy: Tensor) -> Tensor:
-            for flat in flats:
-                if flat not in now.gradients:
-                    now.gradients[flat] = torch.empty_like(flat)
-                if self.overwritten[flat] < len(flat):
-                    now.gradients[flat].zero_()
-            while backs:
-                dy = backs.pop()(dy)
-            return dy
+        def backward_fn(grad: Tensor) -> Tensor:
+            self.prepare_grad_buffers(segment, context.flat_grads)
+            while backward_fns:  # popping frees each layer's saved activations as soon as it is done
+                grad = backward_fns.pop()(grad)
+            return grad
 
-        return x, back_through_all
+        return x, backward_fn
+
+    def prepare_grad_buffers(self, segment: Segment, flat_grads: FlatGrads) -> None:
+        for flat in segment.flat_parameters:
+            if flat not in flat_grads:  # CUDA graphs bring their own static buffers
+                flat_grads[flat] = torch.empty_like(flat)
+            if self.overwritten_elements[flat] < len(flat):
+                flat_grads[flat].zero_()
+
+
+class SegmentCtx(FunctionCtx):
+    """For type checking: what `SegmentFunction` keeps on its ctx."""
+
+    backward_fn: BackwardFn | None
+    flat_grads: FlatGrads
+    flat_parameters: tuple[Tensor, ...]
+
+
+class SegmentFunction(torch.autograd.Function):
+    """A segment as one node of autograd's graph, whose inputs are the hidden states and the flat parameters."""
+
+    @staticmethod
+    def forward(
+        ctx: SegmentCtx, forward_fn: ForwardFn, context: Context, x: Tensor, *flat_parameters: Tensor
+    ) -> Tensor:
+        output, ctx.backward_fn = forward_fn(x.detach(), context)
+        ctx.flat_grads = context.flat_grads
+        ctx.flat_parameters = flat_parameters
+        return output
+
+    @staticmethod
+    def backward(ctx: SegmentCtx, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        backward_fn = ctx.backward_fn
+        if backward_fn is None:
+            raise RuntimeError("Fused layers allow one backward pass for each forward pass. Set fast_paths to false.")
+        ctx.backward_fn = None
+        grad_input = backward_fn(grad_output.contiguous())
+        # Popping leaves autograd with the only reference to each gradient, so it can use it as `.grad` without a copy.
+        return None, None, grad_input, *(ctx.flat_grads.pop(flat) for flat in ctx.flat_parameters)

@@ -1,78 +1,117 @@
-"""Many parameters as views of a few flat ones. On short steps, DeepSpeed's work for each parameter is half the time."""
+"""Many parameters as views of a few flat ones, which take their place in the optimizer.
+
+DeepSpeed does some Python work for every parameter. With hundreds of parameters, that is half of a short step's time.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from zeroloop.config.messages import UserError
 
-ALIGNMENT = 64  # elements; cuBLAS and Triton are fastest on aligned addresses
-Gradients = dict[Tensor, Tensor]  # for each flat parameter
+ALIGNMENT = 64  # in elements; cuBLAS and Triton are fastest on aligned addresses
+
+FlatGrads = dict[Tensor, Tensor]  # each flat parameter's gradient buffer
+FlatViews = dict[nn.Parameter, list[tuple[nn.Parameter, int]]]  # the parameters in each flat one, with their offsets
+GroupIndices = dict[Tensor, int]  # each trained parameter's index in `optimizer.param_groups`
 
 
-class Joined:
-    """Parameters stacked along their first axis in one piece of memory, such as the query, key and value weights.
+class StackedWeight:
+    """Parameters concatenated along their first axis in one tensor, such as the query, key and value weights.
 
-    They stay in the model under their own names, as views of `value`.
+    The parameters stay in the model under their own names, as views of `data`. If they are trained, `flatten_weights`
+    makes `data` in turn a view of a flat parameter.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], overwritten: bool = False) -> None:
-        self.parameters = list(parameters)
-        self.overwritten = overwritten  # its gradient is, by each backward pass, and so need not start from zero
-        self.flat: nn.Parameter | None = None  # what the optimizer holds in their place, if they are trained
-        self.offset = 0
-        self.point_at(torch.cat([each.data for each in parameters]) if len(parameters) > 1 else parameters[0].data)
+    def __init__(self, parameters: Sequence[Tensor], grad_is_overwritten: bool = False) -> None:
+        """`grad_is_overwritten` says that the backward pass writes the whole gradient, so it need not start at zero."""
+        self.parameters = cast(list[nn.Parameter], list(parameters))  # torch annotates modules' weights as Tensor
+        self.grad_is_overwritten = grad_is_overwritten
+        self.flat: nn.Parameter | None = None
+        self.offset = 0  # within `flat`, in elements
+        if len(parameters) == 1:
+            self.set_data(parameters[0].data)
+        else:
+            self.set_data(torch.cat([parameter.data for parameter in parameters]))
 
-    def point_at(self, value: Tensor) -> None:
-        self.value = value
-        for each, part in zip(self.parameters, value.split([len(each) for each in self.parameters]), strict=True):
-            each.data = part
+    def set_data(self, data: Tensor) -> None:
+        self.data = data
+        views = data.split([len(parameter) for parameter in self.parameters])
+        for parameter, view in zip(self.parameters, views, strict=True):
+            parameter.data = view
 
-    def within(self, flat: Tensor) -> Tensor:
-        return flat[self.offset : self.offset + self.value.numel()].view(self.value.shape)
+    def view_in(self, flat: Tensor) -> Tensor:
+        """This weight's part of the flat parameter, or of its gradient."""
+        return flat[self.offset : self.offset + self.data.numel()].view(self.data.shape)
 
-    def follow(self) -> None:
-        """Point at the flat parameter again, which DeepSpeed moves into a buffer of its own."""
+    def refresh_views(self) -> None:
+        """Point at the flat parameter's current memory. `deepspeed.initialize` moves it into a buffer of its own."""
         if self.flat is not None:
-            self.point_at(self.within(self.flat.data))
+            self.set_data(self.view_in(self.flat.data))
 
-    def gradient(self, gradients: Gradients) -> Tensor | None:
-        """Where to add the gradient, or None if frozen."""
-        return None if self.flat is None else self.within(gradients[self.flat])
-
-
-def group_numbers(optimizer: torch.optim.Optimizer) -> dict[Tensor, int]:
-    groups = enumerate(optimizer.param_groups)
-    return {each: number for number, group in groups for each in group["params"] if each.requires_grad}
+    def grad_buffer(self, flat_grads: FlatGrads) -> Tensor | None:
+        """Where to accumulate this weight's gradient, or None if it is frozen."""
+        return None if self.flat is None else self.view_in(flat_grads[self.flat])
 
 
-def flatten(pieces: Iterable[Joined], optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
-    """Replace the trained pieces by one flat parameter in each of the optimizer's groups."""
-    numbers, pieces, flats = group_numbers(optimizer), list(pieces), []
-    for number, group in enumerate(optimizer.param_groups):
-        members = [piece for piece in pieces if numbers.get(piece.parameters[0]) == number]
+def optimizer_group_indices(optimizer: torch.optim.Optimizer) -> GroupIndices:
+    return {
+        parameter: index
+        for index, group in enumerate(optimizer.param_groups)
+        for parameter in group["params"]
+        if parameter.requires_grad
+    }
+
+
+def flatten_weights(weights: Sequence[StackedWeight], optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    """In each of the optimizer's groups, replace these weights by one flat parameter. Returns the flat parameters."""
+    group_indices = optimizer_group_indices(optimizer)
+    flat_parameters = []
+    for index, group in enumerate(optimizer.param_groups):
+        members = [weight for weight in weights if group_indices.get(weight.parameters[0]) == index]
         if not members:
             continue
-        size = 0
-        for piece in members:
-            piece.offset = size
-            size += math.ceil(piece.value.numel() / ALIGNMENT) * ALIGNMENT
-        flat = nn.Parameter(members[0].value.new_zeros(size))
-        for piece in members:
-            piece.within(flat.data).copy_(piece.value)
-            piece.flat = flat
-            piece.follow()
-        replaced = {each for piece in members for each in piece.parameters}
-        for each in replaced:
-            each.register_hook(refuse_stray_gradient)
-        group["params"] = [flat, *(each for each in group["params"] if each not in replaced)]
-        flats.append(flat)
-    return flats
+        flat = move_into_flat_parameter(members)
+        replaced = {parameter for weight in members for parameter in weight.parameters}
+        for parameter in replaced:
+            parameter.register_hook(refuse_stray_gradient)
+        others = [parameter for parameter in group["params"] if parameter not in replaced]
+        group["params"] = [flat, *others]
+        flat_parameters.append(flat)
+    return flat_parameters
 
 
-def refuse_stray_gradient(_: Tensor) -> None:
+def move_into_flat_parameter(weights: Sequence[StackedWeight]) -> nn.Parameter:
+    size = 0
+    for weight in weights:
+        weight.offset = size
+        size += math.ceil(weight.data.numel() / ALIGNMENT) * ALIGNMENT
+    flat = nn.Parameter(weights[0].data.new_zeros(size))
+    for weight in weights:
+        weight.view_in(flat.data).copy_(weight.data)
+        weight.flat = flat
+        weight.refresh_views()
+    return flat
+
+
+def flat_views(flat_parameters: Sequence[nn.Parameter], weights: Sequence[StackedWeight]) -> FlatViews:
+    """Where the model's own parameters lie, which lets a checkpoint store them by name."""
+    views: FlatViews = {flat: [] for flat in flat_parameters}
+    for weight in weights:
+        if weight.flat is None:
+            continue
+        offset = weight.offset
+        for parameter in weight.parameters:
+            views[weight.flat].append((parameter, offset))
+            offset += parameter.numel()
+    return views
+
+
+def refuse_stray_gradient(grad: Tensor) -> None:
+    """The fused layers send gradients only to the flat parameters, so one that reaches a view came from elsewhere."""
     raise UserError(
         "The loss reaches a layer's weight other than through engine(batch). The optimizer holds flat copies of those "
         "weights and would miss that gradient. Set fast_paths to false."

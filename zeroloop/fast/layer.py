@@ -1,132 +1,94 @@
-"""A Llama-like decoder layer with its backward pass written out.
+"""A Llama-like decoder layer with a hand-written backward pass. blocks.py explains the convention.
 
-That lets it join the query, key and value products, add gradients straight into flat buffers, and choose what to
-keep and what to compute again.
+Writing the backward pass by hand lets a layer share one matmul between query, key and value, accumulate gradients
+straight into flat buffers, and choose which activations to save and which to recompute.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from transformers import PreTrainedConfig
 
-from zeroloop.fast.blocks import Back, Norm, Pass, Projection, project
-from zeroloop.fast.flat_parameters import Joined
-from zeroloop.fast.mlp import Mlp
+from zeroloop.fast.attention import AttentionBlock
+from zeroloop.fast.blocks import BackwardFn, Context, InputFn
+from zeroloop.fast.flat_parameters import GroupIndices, StackedWeight
+from zeroloop.fast.mlp import GatedMlp, MlpBlock
+from zeroloop.fast.norm import NoNorm, Norm, fuse_norm
 from zeroloop.memory.estimate import TILE_TOKENS
-from zeroloop.model.attention import attend
 from zeroloop.model.inspection import activation_of
 
-
-class NoNorm:
-    def pieces(self) -> Iterator[Joined]:
-        return iter(())
-
-    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Callable[..., Tensor]]:
-        return x, lambda dy, skip=None: dy if skip is None else dy + skip
+if TYPE_CHECKING:
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 
-class Entrance(torch.autograd.Function):
-    """Where autograd's part begins. Leaves would do, but stay in memory even when attention keeps padded copies."""
+class FusedLayer:
+    def __init__(
+        self, layer: "LlamaDecoderLayer", config: PreTrainedConfig, layer_index: int, group_indices: GroupIndices
+    ) -> None:
+        """`layer` may be of any architecture that is built like Llama's. Its weights are shared, not copied."""
+        # Gemma has a norm after each half as well as before it, and its norms multiply by 1 + weight.
+        has_sandwich_norms = hasattr(layer, "pre_feedforward_layernorm")
+        norm_offset = 1.0 if has_sandwich_norms else 0.0
 
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.detach() for each in tensors)
+        def norm(name: str) -> Norm:
+            return fuse_norm(getattr(layer, name, None), norm_offset)
+
+        generator = torch.Generator().manual_seed(layer_index)  # for the feature keys of LoRA's dropout
+        self.attention_block = AttentionBlock(
+            layer.self_attn,
+            config,
+            layer_index,
+            pre_norm=norm("input_layernorm"),
+            post_norm=norm("post_attention_layernorm") if has_sandwich_norms else NoNorm(),
+            norm_offset=norm_offset,
+            group_indices=group_indices,
+            generator=generator,
+        )
+        self.mlp_block = MlpBlock(
+            GatedMlp(layer.mlp, activation_of(config), group_indices, generator),
+            pre_norm=norm("pre_feedforward_layernorm" if has_sandwich_norms else "post_attention_layernorm"),
+            post_norm=norm("post_feedforward_layernorm"),
+        )
+
+    def weights(self) -> list[StackedWeight]:
+        return self.attention_block.weights() + self.mlp_block.weights()
+
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, BackwardFn]:
+        """From [T, hidden] to [T, hidden], saving activations for the backward pass."""
+        hidden, attention_backward = self.attention_block.forward(x, context)
+        output, mlp_backward = self.mlp_block.forward(hidden, context)
+        backward_fns = [attention_backward, mlp_backward]
+
+        def backward_fn(grad: Tensor) -> Tensor:
+            # Popping frees the MLP's saved activations before attention's backward pass needs the memory.
+            while backward_fns:
+                grad = backward_fns.pop()(grad)
+            return grad
+
+        return output, backward_fn
+
+    def forward_without_saving(self, x: Tensor, context: Context) -> Tensor:
+        """The output alone. The MLP runs in place, one tile at a time, so its wide tensors never exist in full."""
+        hidden = self.attention_block.forward(x, context)[0]
+        for tile in token_tiles(len(x)):
+            self.mlp_block.forward(hidden[tile], context.for_tile(tile), out=hidden[tile])
+        return hidden
+
+    def forward_checkpointed(self, x: Tensor, context: Context, get_input: InputFn) -> tuple[Tensor, BackwardFn]:
+        """Gradient checkpointing: the backward pass recomputes the layer from `get_input()`, which must return x."""
+
+        def backward_fn(grad_output: Tensor) -> Tensor:
+            hidden, attention_backward = self.attention_block.forward(get_input(), context)
+            grad_hidden = hidden  # the same memory: each tile's gradient overwrites that tile's input
+            for tile in token_tiles(len(hidden)):
+                grad_hidden[tile] = self.mlp_block.recompute_and_backward(
+                    hidden[tile], grad_output[tile], context.for_tile(tile)
+                )
+            return attention_backward(grad_hidden)
+
+        return self.forward_without_saving(x, context), backward_fn
 
 
-class Layer:
-    def __init__(self, layer: Any, config: Any, number: int, groups: dict[Tensor, int]) -> None:
-        attention = layer.self_attn
-        self.kind = config.layer_types[number] if getattr(config, "layer_types", None) else "any"
-        unbounded = (
-            self.kind == "full_attention" or config.model_type == "llama"
-        )  # which ignores a window in its config
-        self.window = None if unbounded else getattr(config, "sliding_window", None)
-        self.head_size, self.scale = attention.head_dim, attention.scaling
-        self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
-
-        # Gemma has a norm after each block as well, and stores each norm's weight less one.
-        self.sandwich = hasattr(layer, "pre_feedforward_layernorm")
-
-        def norm(owner: Any, name: str, present: bool = True) -> Norm | NoNorm:
-            return Norm(getattr(owner, name), float(self.sandwich)) if present and hasattr(owner, name) else NoNorm()
-
-        generator = torch.Generator().manual_seed(number)
-        self.before_attention = norm(layer, "input_layernorm")
-        self.qkv = project([attention.q_proj, attention.k_proj, attention.v_proj], groups, generator)
-        self.query_norm, self.key_norm = norm(attention, "q_norm"), norm(attention, "k_norm")
-        self.output = Projection([attention.o_proj], generator)
-        self.after_attention = norm(layer, "post_attention_layernorm", self.sandwich)
-        self.before_mlp = norm(layer, "pre_feedforward_layernorm" if self.sandwich else "post_attention_layernorm")
-        self.products = Mlp(layer.mlp, activation_of(config), groups, generator)
-        self.after_mlp = norm(layer, "post_feedforward_layernorm")
-
-    def pieces(self) -> Iterator[Joined]:
-        return (piece for block in vars(self).values() if hasattr(block, "pieces") for piece in block.pieces())
-
-    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Back]:
-        middle, attention_back = self.attention(x, now)
-        y, mlp_back = self.mlp(middle, now)
-        backs = [attention_back, mlp_back]
-
-        def back(dy: Tensor) -> Tensor:
-            while backs:  # popped, so that what the MLP kept is freed before attention needs the room
-                dy = backs.pop()(dy)
-            return dy
-
-        return y, back
-
-    def checkpointed(self, x: Tensor, now: Pass, recall: Callable[[], Tensor]) -> tuple[Tensor, Back]:
-        """The same, keeping nothing: the way back starts again from `recall()`, which must give x."""
-        tiles = [slice(start, start + TILE_TOKENS) for start in range(0, len(x), TILE_TOKENS)]
-        y = self.attention(x, now)[0]
-        for tile in tiles:
-            self.mlp(y[tile], now.tile(tile), out=y[tile])
-
-        def back(dy: Tensor) -> Tensor:
-            middle, attention_back = self.attention(recall(), now)
-            for tile in tiles:  # each tile's gradient replaces its input
-                middle[tile] = self.mlp(middle[tile], now.tile(tile), wanted=False)[1](dy[tile])
-            return attention_back(middle)
-
-        return y, back
-
-    def attention(self, x: Tensor, now: Pass) -> tuple[Tensor, Back]:
-        normed, norm_back = self.before_attention(x, now)
-        qkv, qkv_back = self.qkv(normed, now, again=lambda: self.before_attention(x, now)[0])
-        query, key, value = qkv.view(len(x), -1, self.head_size).split(self.heads, 1)
-        query, query_back = self.query_norm(query, now)
-        key, key_back = self.key_norm(key, now)
-        query, key = now.operations.rotate(query, key, *now.rotary[self.kind], back=False)
-        if query.data_ptr() != qkv.data_ptr():  # the values alone would keep all three in memory
-            value = value.contiguous()
-        with torch.enable_grad():  # torch knows the way back through each of its attention kernels
-            query, key, value = Entrance.apply(x.new_empty(0).requires_grad_(), query, key, value)
-            del normed, qkv
-            edges = [get_gradient_edge(each) for each in (query, key, value)]
-            kernel = now.operations.attention_kernel(query)
-            mixed = attend(query, key, value, now.packing, self.window, self.scale, kernel=kernel)
-        del query, key, value
-        y, output_back = self.output(mixed.detach().flatten(1), now)
-        y, after_back = self.after_attention(y, now)
-
-        def back(dy: Tensor) -> Tensor:
-            dq, dk, dv = torch.autograd.grad(mixed, edges, output_back(after_back(dy)).view_as(mixed))
-            dq, dk = now.operations.rotate(dq, dk, *now.rotary[self.kind], back=True)
-            d_qkv = torch.cat((query_back(dq), key_back(dk), dv), 1).flatten(1)
-            del dq, dk, dv
-            return norm_back(qkv_back(d_qkv), dy)
-
-        return y.add_(x), back
-
-    def mlp(self, x: Tensor, now: Pass, wanted: bool = True, out: Tensor | None = None) -> tuple[Tensor, Back]:
-        """If only the way back is `wanted`, the last product is skipped."""
-        normed, norm_back = self.before_mlp(x, now)
-        y, products_back = self.products(normed, now, lambda: self.before_mlp(x, now)[0], wanted or self.sandwich)
-        y, after_back = self.after_mlp(y, now)
-
-        def back(dy: Tensor) -> Tensor:
-            return norm_back(products_back(after_back(dy)), dy)
-
-        return torch.add(y, x, out=y if out is None else out) if wanted else y, back
+def token_tiles(num_tokens: int) -> list[slice]:
+    return [slice(start, start + TILE_TOKENS) for start in range(0, num_tokens, TILE_TOKENS)]

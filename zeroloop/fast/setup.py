@@ -6,8 +6,9 @@ from deepspeed import DeepSpeedEngine
 from zeroloop.config import Settings
 from zeroloop.ds_internals import optimizer_step
 from zeroloop.fast import vision_tower
-from zeroloop.fast.decoder import FusedDecoder, unfusable_layers
-from zeroloop.fast.operations import Operations
+from zeroloop.fast.decoder import FusedDecoder
+from zeroloop.fast.module_checks import why_modules_cannot_be_fused
+from zeroloop.fast.operations import TorchOps
 from zeroloop.model.inspection import why_not_fusable
 from zeroloop.model.log_prob_model import LogProbModel
 
@@ -23,16 +24,17 @@ def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tok
     no_warm_up = why_no_warm_up(model.dist.device, total_tokens)
     # Ranks that chose differently would plan different micro-batches and hang, so one rank's reason holds for all.
     why_not.kernels = model.dist.first_not_none(no_warm_up or why_no_kernels(model.dist.device, model.base.dtype))
-    operations = Operations()
+    ops = TorchOps()
     if not why_not.kernels:
-        from zeroloop.fast.kernels.operations import Kernels
+        from zeroloop.fast.kernels.cross_entropy import score_in_triton
+        from zeroloop.fast.kernels.operations import TritonOps
 
-        operations = kernels = Kernels()
-        model.head.kernel = kernels.score
+        ops = TritonOps()
+        model.head.kernel = score_in_triton
 
     why_not.fused_layers = why_no_fused_layers(model)
     if not why_not.fused_layers:
-        model.fused = decoder = FusedDecoder(model.decoder, optimizer, operations)
+        model.fused = decoder = FusedDecoder(model.decoder, optimizer, ops)
         why_not.fused_layers = model.probe_current_path()
         if why_not.fused_layers:
             model.fused = None
@@ -58,7 +60,7 @@ def speed_up_step(engine: DeepSpeedEngine, settings: Settings) -> None:
 @torch.no_grad()
 def speed_up_vision_tower(model: LogProbModel) -> None:
     """Give Qwen's vision tower its shortcuts. Call it after `model.finish_setup`."""
-    if model.vision and model.sees_images and model.base.config.model_type in vision_tower.FAMILIES:
+    if model.vision and model.sees_images and model.base.config.model_type in vision_tower.MODEL_TYPES:
         model.eval()
         vision_tower.use_shortcuts(model.base.get_encoder("image"), model.vision.features, model.vision.sample_pixels)
         model.train()
@@ -77,12 +79,12 @@ def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return "they need 16 bits on Ampere or later"
     try:
-        from zeroloop.fast.kernels.operations import Kernels
+        from zeroloop.fast.kernels.operations import TritonOps
     except ImportError as error:
         return f'{error.name} is missing: pip install ".[kernels]"'
     try:  # Triton builds its launcher with the C compiler, which a slim image lacks
         x = torch.ones(16, 64, device=device, dtype=dtype)
-        Kernels().norm(x, x[0], 1e-6, 0.0)
+        TritonOps().rms_norm(x, x[0], 1e-6, 0.0)
     except Exception as error:
         return f"Triton cannot run here: {str(error).strip().splitlines()[0]}"
     return None
@@ -91,4 +93,4 @@ def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
 def why_no_fused_layers(model: LogProbModel) -> str | None:
     if model.sharded:
         return "ZeRO-3 gathers weights module by module"
-    return model.why_not.packing or why_not_fusable(model.base.config) or unfusable_layers(model.decoder)
+    return model.why_not.packing or why_not_fusable(model.base.config) or why_modules_cannot_be_fused(model.decoder)

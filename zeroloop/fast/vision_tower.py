@@ -1,71 +1,131 @@
-"""Qwen's vision tower without its slow spots: a Python loop over attention windows, a 3-D convolution, odd widths."""
+"""Shortcuts for the three slow parts of Qwen's vision tower.
+
+- It loops over its attention windows in Python. One variable-length FlashAttention call replaces the loop.
+- Its patch embedding is a 3-D convolution, which is replaced by the matmul that it amounts to.
+- Its MLPs can have a width that the fastest matmul kernels do not take, so they are padded.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from zeroloop.config.messages import notice
 from zeroloop.model.attention import has_varlen
 from zeroloop.model.probe import differs, distance, hooked, nudge
 
-# The tower hands over all windows at once, with their boundaries, only to an implementation with "flash" in its name.
-IMPLEMENTATION = "zeroloop_flash_windows"
-FAMILIES = ("qwen2_5_vl", "qwen3_vl")
+MODEL_TYPES = ("qwen2_5_vl", "qwen3_vl")
+# The tower passes all windows at once, with their cu_seqlens, only to an implementation with "flash" in its name.
+ATTN_IMPLEMENTATION = "zeroloop_flash_windows"
+WIDTH_MULTIPLE = 8  # the fastest matmul kernels need this, and Qwen2.5-VL's width of 3,420 is no multiple of it
+
+# How far the shortcuts may move the tower's output, relative to its size.
+FP32_TOLERANCE = 1e-3
+HALF_PRECISION_TOLERANCE = 0.1  # or twice the tower's own rounding noise, if that is more
+
+Pixels = dict[str, Tensor]  # the image processor's output
+ForwardOverrides = dict[nn.Module, Callable[[Tensor], Tensor]]
+
+
+def use_shortcuts(tower: PreTrainedModel, image_features: Callable[[Pixels], Tensor], pixels: Pixels) -> None:
+    """Install the shortcuts, and remove them again if they change `image_features(pixels)`."""
+    expected = image_features(pixels)
+    nudged_pixels = {name: nudge(values) for name, values in pixels.items()}
+    noise = distance(image_features(nudged_pixels), expected)
+    tolerance = FP32_TOLERANCE if expected.dtype == torch.float32 else max(HALF_PRECISION_TOLERANCE, 2 * noise)
+
+    original_implementation = tower.config._attn_implementation
+    AttentionInterface.register(ATTN_IMPLEMENTATION, attend_within_windows)
+    tower.config._attn_implementation = ATTN_IMPLEMENTATION
+    overrides = forward_overrides(tower)
+    for module, forward in overrides.items():
+        vars(module)["forward"] = forward
+
+    if differs(image_features(pixels), expected, tolerance):
+        notice("The vision tower gives another result with its windows side by side, so it takes them one by one.")
+        tower.config._attn_implementation = original_implementation
+        for module in overrides:
+            del vars(module)["forward"]
 
 
 def attend_within_windows(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    cu_seq_lens_q: Tensor,
+    max_length_q: int | Tensor,
+    scaling: float,
+    dropout: float,
+    **unused: object,
 ) -> tuple[Tensor, None]:
-    """All three are [1, heads, patches, size]. A patch sees its whole window, and nothing else."""
-    edges, scale, dropout = options["cu_seq_lens_q"], options["scaling"], options["dropout"]
+    """Each patch attends to its whole window, and to nothing else. The signature is Transformers' attention interface.
+
+    Takes [1, heads, patches, head_dim], and returns [1, patches, heads, head_dim].
+    """
     if has_varlen(query.device, query.dtype, query.shape[-1]):
-        query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-        longest = int(options["max_length_q"])
-        mixed = torch.ops.aten._flash_attention_forward(
-            query, key, value, edges, edges, longest, longest, dropout, False, False, scale=scale
+        query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
+        max_seqlen = int(max_length_q)
+        attn_out = torch.ops.aten._flash_attention_forward(
+            query,
+            key,
+            value,
+            cum_seq_q=cu_seq_lens_q,
+            cum_seq_k=cu_seq_lens_q,
+            max_q=max_seqlen,
+            max_k=max_seqlen,
+            dropout_p=dropout,
+            is_causal=False,
+            return_debug_mask=False,
+            scale=scaling,
         )[0]
-        return mixed[None], None
-    lengths = edges.diff().tolist()
-    windows = zip(*(each.split(lengths, 2) for each in (query, key, value)), strict=True)
-    parts = [F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scale) for q, k, v in windows]
-    return torch.cat(parts, 2).transpose(1, 2), None
+        return attn_out[None], None
+
+    lengths = cu_seq_lens_q.diff().tolist()
+    windows = zip(query.split(lengths, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True)
+    attn_outs = [F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scaling) for q, k, v in windows]
+    return torch.cat(attn_outs, 2).transpose(1, 2), None
 
 
-def padded_product(linear: Any, inputs: int, outputs: int, x: Tensor) -> Tensor:
-    bias = None if linear.bias is None else F.pad(linear.bias, (0, outputs))
-    return F.linear(x, F.pad(linear.weight, (0, inputs, 0, outputs)), bias)
+def forward_overrides(tower: PreTrainedModel) -> ForwardOverrides:
+    overrides: ForwardOverrides = {}
+    # Trained blocks are not padded, because autograd would save a padded copy of every weight.
+    if not any(parameter.requires_grad for parameter in tower.blocks.parameters()):
+        for block in tower.blocks:
+            overrides |= widened(block.mlp)
+    convolution = tower.patch_embed.proj
+    if type(convolution) is nn.Conv3d:
+        overrides[convolution] = partial(convolution_as_matmul, convolution)
+    return overrides
 
 
-def widened(mlp: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """Forward passes that add zeros to a gated MLP's width. The fastest products need a multiple of 8, unlike 3,420."""
-    linears: list[Any] = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
-    if any(type(each) is not nn.Linear or hooked(each) for each in linears) or not (
-        extra := -linears[0].out_features % 8
-    ):
+def convolution_as_matmul(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
+    """The convolution's kernel is as large as a patch, so it has a single position to visit."""
+    return F.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
+
+
+def widened(mlp: nn.Module) -> ForwardOverrides:
+    """Forward functions that pad a gated MLP's intermediate width with zeros, which leaves its output unchanged."""
+    modules = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
+    plain_linears = [module for module in modules if type(module) is nn.Linear and not hooked(module)]
+    if len(plain_linears) < len(modules):
         return {}
-    sides = (0, extra), (0, extra), (extra, 0)
-    return {linear: partial(padded_product, linear, *side) for linear, side in zip(linears, sides, strict=True)}
+    gate_proj, up_proj, down_proj = plain_linears
+    padding = -gate_proj.out_features % WIDTH_MULTIPLE
+    if not padding:
+        return {}
+    return {
+        gate_proj: partial(padded_linear, gate_proj, extra_outputs=padding),
+        up_proj: partial(padded_linear, up_proj, extra_outputs=padding),
+        down_proj: partial(padded_linear, down_proj, extra_inputs=padding),
+    }
 
 
-def use_shortcuts(tower: Any, features: Callable[[dict[str, Tensor]], Tensor], pixels: dict[str, Tensor]) -> None:
-    """Keep them only if the tower's `features` of these pixels stay what they were."""
-    expected, convolution, before = features(pixels), tower.patch_embed.proj, tower.config._attn_implementation
-    noise = distance(features({name: nudge(each) for name, each in pixels.items()}), expected)
-    AttentionInterface.register(IMPLEMENTATION, attend_within_windows)
-    tower.config._attn_implementation = IMPLEMENTATION
-    trained = any(each.requires_grad for each in tower.blocks.parameters())  # the way back would keep the padded copies
-    forwards = {} if trained else dict(pair for block in tower.blocks for pair in widened(block.mlp).items())
-    if type(convolution) is nn.Conv3d:  # its kernel is as large as its input, which makes it a matrix product
-        forwards[convolution] = lambda x: F.linear(x.flatten(1), convolution.weight.flatten(1), convolution.bias)
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    if differs(features(pixels), expected, 1e-3 if expected.dtype == torch.float32 else max(0.1, 2 * noise)):
-        notice("The vision tower gives another result with its windows side by side, so it takes them one by one.")
-        tower.config._attn_implementation = before
-        for module in forwards:
-            del vars(module)["forward"]
+def padded_linear(linear: nn.Linear, x: Tensor, extra_inputs: int = 0, extra_outputs: int = 0) -> Tensor:
+    bias = None if linear.bias is None else F.pad(linear.bias, (0, extra_outputs))
+    weight = F.pad(linear.weight, (0, extra_inputs, 0, extra_outputs))
+    return F.linear(x, weight, bias)

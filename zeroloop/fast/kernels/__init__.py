@@ -1,1 +1,20 @@
-"""Triton kernels. Each has a plain PyTorch twin in the folder above."""
+"""Triton kernels. Each has a plain PyTorch twin, and tests/gpu/test_kernels.py holds both against float64.
+
+operations.py     `TritonOps`, which gives the fused layers the kernels of the next six files
+attention.py      FlashAttention for packed sequences, on Hopper
+rms_norm.py       RMSNorm's backward pass
+rope.py           rotary position embedding, in place
+glu.py            GeGLU, and the activation functions
+lora.py           LoRA's A matmul, with dropout inside it
+lora_glu.py       the MLP's activation, with the LoRA matmuls on either side of it
+reduction.py      the sum of several programs' partial results
+cross_entropy.py  the head's log-probabilities and their gradient
+optimizer.py      AdamW and gradient accumulation
+
+In the kernels, `offs_*` are the indices of a tile along one axis, and BLOCK_* are its sizes, which are powers of two.
+The axis m runs over tokens, and r over the LoRA rank. In attention n runs over keys, and elsewhere over features.
+Tensors are contiguous unless a stride is passed. Offsets that can exceed 2**31 are computed in int64.
+
+A new value of a constexpr compiles a new kernel, and so does an integer that is newly 1 or a multiple of 16. That must
+not happen while a CUDA graph is captured. So whatever varies between micro-batches is listed in `do_not_specialize`.
+"""

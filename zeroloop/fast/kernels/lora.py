@@ -1,225 +1,199 @@
-"""The adapters' part of operations.py for a GPU.
+"""LoRA's A matmul with its dropout inside, so that neither the mask nor dropout(x) is ever written to memory.
 
-No library draws a LoRA's dropout inside its product, or takes that product inside the MLP's activation. The tiles are
-tuned on an H200, and fit the 99 KiB of shared memory that the smaller chips have.
+No library has this. The tiles are tuned on an H200, and fit the 99 KiB of shared memory that smaller GPUs have.
 """
-
-from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from zeroloop.fast.operations import Around, Mask, Operations
+from zeroloop.fast.dropout import DropoutMask
+from zeroloop.fast.kernels.reduction import NUM_SMS, sum_partials
 
-WIDEST_ADAPTERS = 128  # ranks side by side that a kernel's registers hold
+MAX_STACKED_RANK = 128  # the most that adapters * r may be for the accumulators to fit in registers
+MIN_DOT_SIZE = 16  # tl.dot needs each side to be at least this long
 
-
-def padded(rank: int) -> int:
-    """The narrowest side of a product on the tensor cores."""
-    return max(16, triton.next_power_of_2(rank))
-
-
-def keys_of(mask: Mask | None) -> tuple[Tensor | None, Tensor | None, int]:
-    return (mask.rows, mask.columns, mask.threshold) if mask else (None, None, 0)
-
-
-def sum_rows(partial: Tensor, total: Tensor | None, add: bool) -> None:
-    """Atomics would do without the programs' partial sums, but not give the same sum twice."""
-    if total is not None:
-        # Never by the number of tokens, or a new size would compile a kernel while its graph is captured.
-        tall, wide = (32, 128) if add and total.numel() < 2**16 else (8, 512)
-        sum_rows_kernel[triton.cdiv(total.numel(), wide),](partial, total, len(partial), total.numel(), add, tall, wide)
+FORWARD_BLOCK_M = 16
+FORWARD_A_TILE_ELEMENTS = 4096
+# The backward pass splits the tokens among several programs, to fill the GPU.
+MIN_TOKENS_PER_SPLIT = 64
+MAX_SPLITS = 32
 
 
-class LoraKernels(Operations):
-    def down(self, x: Tensor, down: Tensor, mask: Mask | None, scale: float) -> Tensor:
-        if not mask or len(down) > WIDEST_ADAPTERS:
-            return super().down(x, down, mask, scale)
-        (tokens, width), count, rank = x.shape, len(mask.columns), len(down) // len(mask.columns)
-        y = x.new_empty(tokens, len(down))
-        down_kernel[triton.cdiv(tokens, 16), count](
-            *(x, down, y, *keys_of(mask), tokens, scale),
-            *(width, count, rank, 16, 4096 // padded(rank), padded(rank)),
-            num_warps=1 if count > 1 and rank <= 16 else 4,
-        )
-        return y
-
-    def down_backward(
-        self, dy: Tensor, x: Tensor, down: Tensor, mask: Mask | None, scale: float, total: Tensor | None
-    ) -> Tensor:
-        if not mask or len(down) > WIDEST_ADAPTERS:
-            return super().down_backward(dy, x, down, mask, scale, total)
-        (tokens, width), count = x.shape, len(mask.columns)
-        (tall, wide), programs = ((16, 128), 1056) if count == 1 else ((64, 64), 264)  # an H200 has 132 processors
-        strips = triton.cdiv(width, wide)
-        splits = max(1, min(triton.cdiv(tokens, 64), programs // strips, 32))
-        dx, partial = torch.empty_like(x), x.new_empty((splits, down.numel()), dtype=torch.float32)
-        down_backward_kernel[strips, splits](
-            *(dy, x, down, dx, partial, *keys_of(mask), tokens, scale),
-            *(width, count, len(down) // count, tall, wide, padded(len(down))),
-        )
-        sum_rows(partial, total, add=True)
-        return dx
-
-    def adapted_gate(self, both: Tensor, activation: str, around: Around) -> tuple[Tensor, Tensor]:
-        tokens, (rank, width), splits = len(both), around.down.shape, 7
-        y, low = both.new_empty(tokens, width), both.new_empty(tokens, rank)
-        partial = both.new_empty((splits, low.numel()), dtype=torch.float32)
-        adapted_gate_kernel[splits, triton.cdiv(tokens, 64)](
-            *(both, around.lows, around.ups, around.down, y, partial, *keys_of(around.mask), tokens, around.scale),
-            *(width, rank, activation != "silu", 64, 64, padded(rank)),
-        )
-        sum_rows(partial, low, add=False)
-        return y, low
-
-    def adapted_gate_backward(
-        self, dy: Tensor, d_low: Tensor, both: Tensor, activation: str, around: Around, totals: Sequence[Tensor | None]
-    ) -> Tensor:
-        (rank, width), splits = around.down.shape, 5
-        partials = [both.new_empty((splits, each.numel()), dtype=torch.float32) for each in (around.ups, around.down)]
-        adapted_gate_backward_kernel[triton.cdiv(width, 64), splits](
-            *(dy, d_low, both, around.lows, around.ups, around.down, *partials, *keys_of(around.mask)),
-            *(len(both), around.scale, width, rank, activation != "silu", 32, 64, padded(rank)),
-        )
-        for partial, total in zip(partials, totals, strict=True):
-            sum_rows(partial, total, add=True)
-        return both
+def rank_block(rank: int) -> int:
+    return max(MIN_DOT_SIZE, triton.next_power_of_2(rank))
 
 
-# fmt: off
-@triton.jit(do_not_specialize=["threshold", "tokens"])
-def down_kernel(
-    x: tl.tensor, down: tl.tensor, y: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor, threshold: int, tokens: int, scale: float,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, RANK: tl.constexpr, T: tl.constexpr, K: tl.constexpr, R: tl.constexpr,
+def lora_a_forward(x: Tensor, lora_a: Tensor, dropout: DropoutMask, scaling: float) -> Tensor:
+    num_tokens, in_features = x.shape
+    num_adapters = len(dropout.feature_keys)
+    rank = len(lora_a) // num_adapters
+    block_r = rank_block(rank)
+    output = x.new_empty(num_tokens, len(lora_a))
+    grid = (triton.cdiv(num_tokens, FORWARD_BLOCK_M), num_adapters)
+    lora_a_forward_kernel[grid](
+        x,
+        lora_a,
+        output,
+        dropout.token_keys,
+        dropout.feature_keys,
+        dropout.threshold,
+        num_tokens,
+        scaling,
+        IN_FEATURES=in_features,
+        ADAPTERS=num_adapters,
+        RANK=rank,
+        BLOCK_M=FORWARD_BLOCK_M,
+        BLOCK_N=FORWARD_A_TILE_ELEMENTS // block_r,
+        BLOCK_R=block_r,
+        num_warps=1 if num_adapters > 1 and rank <= MIN_DOT_SIZE else 4,
+    )
+    return output
+
+
+def lora_a_backward(
+    grad_output: Tensor, x: Tensor, lora_a: Tensor, dropout: DropoutMask, scaling: float, grad_lora_a: Tensor | None
+) -> Tensor:
+    num_tokens, in_features = x.shape
+    num_adapters = len(dropout.feature_keys)
+    if num_adapters == 1:
+        block_m, block_n = 16, 128
+        max_programs = 8 * NUM_SMS
+    else:
+        block_m, block_n = 64, 64
+        max_programs = 2 * NUM_SMS
+    feature_blocks = triton.cdiv(in_features, block_n)
+    num_splits = min(triton.cdiv(num_tokens, MIN_TOKENS_PER_SPLIT), max_programs // feature_blocks, MAX_SPLITS)
+    num_splits = max(1, num_splits)
+
+    grad_input = torch.empty_like(x)
+    grad_a_partials = x.new_empty((num_splits, lora_a.numel()), dtype=torch.float32)
+    lora_a_backward_kernel[(feature_blocks, num_splits)](
+        grad_output,
+        x,
+        lora_a,
+        grad_input,
+        grad_a_partials,
+        dropout.token_keys,
+        dropout.feature_keys,
+        dropout.threshold,
+        num_tokens,
+        scaling,
+        IN_FEATURES=in_features,
+        ADAPTERS=num_adapters,
+        RANK=len(lora_a) // num_adapters,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_R=rank_block(len(lora_a)),
+    )
+    if grad_lora_a is not None:
+        sum_partials(grad_a_partials, grad_lora_a, accumulate=True)
+    return grad_input
+
+
+@triton.jit(do_not_specialize=["threshold", "num_tokens"])
+def lora_a_forward_kernel(
+    x_ptr: tl.tensor,  # [T, IN_FEATURES]
+    lora_a_ptr: tl.tensor,  # [ADAPTERS * RANK, IN_FEATURES]
+    output_ptr: tl.tensor,  # [T, ADAPTERS * RANK], written
+    token_keys_ptr: tl.tensor,  # [T]
+    feature_keys_ptr: tl.tensor,  # [ADAPTERS, IN_FEATURES]
+    threshold: int,
+    num_tokens: int,
+    scaling: float,
+    IN_FEATURES: tl.constexpr,
+    ADAPTERS: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_R: tl.constexpr,  # at least RANK
 ) -> None:
-    """A program takes T tokens through one adapter."""
-    t, adapter, r = tl.program_id(0).to(tl.int64) * T + tl.arange(0, T), tl.program_id(1), tl.arange(0, R)
-    row_keys = tl.load(rows + t, t < tokens)
-    total = tl.zeros((T, R), tl.float32)
-    for start in range(0, WIDTH, K):
-        k = start + tl.arange(0, K)
-        tile = tl.load(x + t[:, None] * WIDTH + k, (t[:, None] < tokens) & (k < WIDTH), 0)
-        a = tl.load(down + (adapter * RANK + r) * WIDTH + k[:, None], (r < RANK) & (k[:, None] < WIDTH), 0)
-        kept = row_keys[:, None] * tl.load(columns + adapter * WIDTH + k, k < WIDTH) >= threshold
-        total = tl.dot(tl.where(kept, tile, 0), a, total)
-    tl.store(y + t[:, None] * (COUNT * RANK) + adapter * RANK + r, total * scale, (t[:, None] < tokens) & (r < RANK))
+    """One program computes scaling * dropout(x) @ A.T for BLOCK_M tokens and one adapter."""
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    adapter = tl.program_id(1)
+    offs_r = tl.arange(0, BLOCK_R)
+    token_key_ptrs = token_keys_ptr + offs_m
+    token_keys = tl.load(token_key_ptrs, mask=offs_m < num_tokens)
+
+    acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    for start_n in range(0, IN_FEATURES, BLOCK_N):
+        offs_n = start_n + tl.arange(0, BLOCK_N)
+        x_ptrs = x_ptr + offs_m[:, None] * IN_FEATURES + offs_n
+        x = tl.load(x_ptrs, mask=(offs_m[:, None] < num_tokens) & (offs_n < IN_FEATURES), other=0)  # [M, N]
+        a_ptrs = lora_a_ptr + (adapter * RANK + offs_r) * IN_FEATURES + offs_n[:, None]
+        a_t = tl.load(a_ptrs, mask=(offs_r < RANK) & (offs_n[:, None] < IN_FEATURES), other=0)  # [N, R]
+        keep = keep_mask(token_keys, feature_keys_ptr, threshold, adapter, offs_n, IN_FEATURES)
+        acc = tl.dot(tl.where(keep, x, 0), a_t, acc)
+
+    output_ptrs = output_ptr + offs_m[:, None] * (ADAPTERS * RANK) + adapter * RANK + offs_r
+    tl.store(output_ptrs, acc * scaling, mask=(offs_m[:, None] < num_tokens) & (offs_r < RANK))
 
 
-@triton.jit(do_not_specialize=["threshold", "tokens"])
-def down_backward_kernel(
-    dy: tl.tensor, x: tl.tensor, down: tl.tensor, dx: tl.tensor, partial: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor, threshold: int, tokens: int, scale: float,
-    WIDTH: tl.constexpr, COUNT: tl.constexpr, RANK: tl.constexpr, T: tl.constexpr, K: tl.constexpr, R: tl.constexpr,
+@triton.jit(do_not_specialize=["threshold", "num_tokens"])
+def lora_a_backward_kernel(
+    grad_output_ptr: tl.tensor,  # [T, ADAPTERS * RANK]
+    x_ptr: tl.tensor,  # [T, IN_FEATURES]
+    lora_a_ptr: tl.tensor,  # [ADAPTERS * RANK, IN_FEATURES]
+    grad_input_ptr: tl.tensor,  # [T, IN_FEATURES], written
+    grad_a_partials_ptr: tl.tensor,  # [splits, ADAPTERS * RANK, IN_FEATURES], written
+    token_keys_ptr: tl.tensor,  # [T]
+    feature_keys_ptr: tl.tensor,  # [ADAPTERS, IN_FEATURES]
+    threshold: int,
+    num_tokens: int,
+    scaling: float,
+    IN_FEATURES: tl.constexpr,
+    ADAPTERS: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_R: tl.constexpr,  # at least ADAPTERS * RANK
 ) -> None:
-    """A program takes K columns of x through every adapter, for its share of the tokens."""
-    k, split, r = tl.program_id(0) * K + tl.arange(0, K), tl.program_id(1), tl.arange(0, R)
-    real = (r[:, None] < COUNT * RANK) & (k < WIDTH)
-    a = tl.load(down + r[:, None] * WIDTH + k, real, 0)
-    total = tl.zeros((K, R), tl.float32)
-    for start in range(split * T, tokens, tl.num_programs(1) * T):
-        t = (start + tl.arange(0, T)).to(tl.int64)
-        inside = (t[:, None] < tokens) & (k < WIDTH)
-        tile, row_keys = tl.load(x + t[:, None] * WIDTH + k, inside, 0), tl.load(rows + t, t < tokens)
-        slopes = tl.load(dy + t[:, None] * (COUNT * RANK) + r, (t[:, None] < tokens) & (r < COUNT * RANK), 0)
-        result = tl.zeros((T, K), tl.float32)
-        for adapter in tl.static_range(COUNT):
-            own = slopes if COUNT == 1 else tl.where(r // RANK == adapter, slopes, 0)
-            kept = row_keys[:, None] * tl.load(columns + adapter * WIDTH + k, k < WIDTH) >= threshold
-            result += tl.where(kept, tl.dot(own, a), 0)
-            total = tl.dot(tl.trans(tl.where(kept, tile, 0)), own, total)
-        tl.store(dx + t[:, None] * WIDTH + k, result * scale, inside)
-    tl.store(partial + (split * COUNT * RANK + r[:, None]) * WIDTH + k, tl.trans(total) * scale, real)
+    """One program takes BLOCK_N features and one split of the tokens, for all adapters.
+
+    It writes that part of x's gradient, and its split's partial sum of the gradient of A.
+    """
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    split = tl.program_id(1)
+    offs_r = tl.arange(0, BLOCK_R)
+    a_mask = (offs_r[:, None] < ADAPTERS * RANK) & (offs_n < IN_FEATURES)
+    a = tl.load(lora_a_ptr + offs_r[:, None] * IN_FEATURES + offs_n, mask=a_mask, other=0)  # [R, N]
+
+    grad_a_t = tl.zeros((BLOCK_N, BLOCK_R), tl.float32)
+    for start_m in range(split * BLOCK_M, num_tokens, tl.num_programs(1) * BLOCK_M):
+        offs_m = (start_m + tl.arange(0, BLOCK_M)).to(tl.int64)
+        x_mask = (offs_m[:, None] < num_tokens) & (offs_n < IN_FEATURES)
+        x = tl.load(x_ptr + offs_m[:, None] * IN_FEATURES + offs_n, mask=x_mask, other=0)  # [M, N]
+        token_key_ptrs = token_keys_ptr + offs_m
+        token_keys = tl.load(token_key_ptrs, mask=offs_m < num_tokens)
+        grad_output_ptrs = grad_output_ptr + offs_m[:, None] * (ADAPTERS * RANK) + offs_r
+        grad_output_mask = (offs_m[:, None] < num_tokens) & (offs_r < ADAPTERS * RANK)
+        grad_output = tl.load(grad_output_ptrs, mask=grad_output_mask, other=0)  # [M, R]
+
+        grad_input = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for adapter in tl.static_range(ADAPTERS):
+            # Each adapter has its own dropout mask, so the other adapters' columns are zeroed for its matmuls.
+            grad_adapter = grad_output if ADAPTERS == 1 else tl.where(offs_r // RANK == adapter, grad_output, 0)
+            keep = keep_mask(token_keys, feature_keys_ptr, threshold, adapter, offs_n, IN_FEATURES)
+            grad_input += tl.where(keep, tl.dot(grad_adapter, a), 0)
+            grad_a_t = tl.dot(tl.trans(tl.where(keep, x, 0)), grad_adapter, grad_a_t)
+        tl.store(grad_input_ptr + offs_m[:, None] * IN_FEATURES + offs_n, grad_input * scaling, mask=x_mask)
+
+    partial_ptrs = grad_a_partials_ptr + (split * ADAPTERS * RANK + offs_r[:, None]) * IN_FEATURES + offs_n
+    tl.store(partial_ptrs, tl.trans(grad_a_t) * scaling, mask=a_mask)
 
 
 @triton.jit
-def activate(gate: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """SiLU or GELU, and its slope."""
-    z, dz = gate, 1.0
-    if GELU:  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        z, dz = 1.5957691216 * gate * (1 + 0.044715 * gate * gate), 1.5957691216 * (1 + 3 * 0.044715 * gate * gate)
-    root = tl.rsqrt(1 + tl.exp2(z * -1.4426950409))  # tl.sigmoid takes twice the instructions
-    share = root * root
-    return gate * share, share + gate * share * (1 - share) * dz
-
-
-@triton.jit(do_not_specialize=["threshold", "tokens"])
-def adapted_gate_kernel(
-    both: tl.tensor, lows: tl.tensor, ups: tl.tensor, down: tl.tensor, y: tl.tensor, partial: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor, threshold: int, tokens: int, scale: float,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, GELU: tl.constexpr, T: tl.constexpr, K: tl.constexpr, R: tl.constexpr,
-) -> None:
-    """A program takes T tokens through its share of the columns."""
-    split, r = tl.program_id(0), tl.arange(0, R)
-    t = tl.program_id(1).to(tl.int64) * T + tl.arange(0, T)[:, None]
-    thin, lows = (t < tokens) & (r < RANK), lows + t * 2 * RANK + r
-    gate_low, up_low = tl.load(lows, thin, 0), tl.load(lows + RANK, thin, 0)
-    if rows is not None:
-        row_keys = tl.load(rows + t, t < tokens)
-    total = tl.zeros((T, R), tl.float32)
-    for start in tl.range(split * K, WIDTH, tl.num_programs(0) * K, num_stages=3):
-        k = start + tl.arange(0, K)
-        inside, real = (t < tokens) & (k < WIDTH), (r[:, None] < RANK) & (k < WIDTH)
-        at, b = both + t * 2 * WIDTH + k, ups + k * RANK + r[:, None]
-        gate = tl.dot(gate_low, tl.load(b, real, 0), tl.load(at, inside, 0).to(tl.float32))
-        up = tl.dot(up_low, tl.load(b + WIDTH * RANK, real, 0), tl.load(at + WIDTH, inside, 0).to(tl.float32))
-        gated = (activate(gate, GELU)[0] * up).to(y.dtype.element_ty)
-        tl.store(y + t * WIDTH + k, gated, inside)
-        if rows is not None:
-            gated = tl.where(row_keys * tl.load(columns + k, k < WIDTH) >= threshold, gated, 0)
-        total = tl.dot(gated, tl.trans(tl.load(down + r[:, None] * WIDTH + k, real, 0)), total)
-    tl.store(partial + (split * tokens + t) * RANK + r, total * scale, thin)
-
-
-@triton.jit(do_not_specialize=["threshold", "tokens"])
-def adapted_gate_backward_kernel(
-    dy: tl.tensor, d_low: tl.tensor, both: tl.tensor, lows: tl.tensor, ups: tl.tensor, down: tl.tensor,
-    d_ups: tl.tensor, d_down: tl.tensor, rows: tl.tensor, columns: tl.tensor, threshold: int, tokens: int, scale: float,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, GELU: tl.constexpr, T: tl.constexpr, K: tl.constexpr, R: tl.constexpr,
-) -> None:
-    """A program takes K columns for its share of the tokens."""
-    k, split, r = tl.program_id(0) * K + tl.arange(0, K), tl.program_id(1), tl.arange(0, R)
-    wide = (k < WIDTH) | (WIDTH % K == 0)
-    real, weights = wide[:, None] & (r < RANK), k[:, None] * RANK + r
-    gate_b, up_b = tl.load(ups + weights, real, 0), tl.load(ups + WIDTH * RANK + weights, real, 0)
-    a = tl.load(down + r[:, None] * WIDTH + k, wide & (r[:, None] < RANK), 0)
-    if rows is not None:
-        column_keys = tl.load(columns + k, wide)
-    d_gate_b, d_up_b, d_a = tl.zeros((K, R), tl.float32), tl.zeros((K, R), tl.float32), tl.zeros((K, R), tl.float32)
-    for start in tl.range(split * T, tokens, tl.num_programs(1) * T, num_stages=3):
-        t = start + tl.arange(0, T)[:, None]
-        inside, thin, pair = wide & (t < tokens), (t < tokens) & (r < RANK), t * 2 * RANK + r
-        gate_low, up_low = tl.load(lows + pair, thin, 0), tl.load(lows + pair + RANK, thin, 0)
-        slopes, row = tl.load(d_low + t * RANK + r, thin, 0), t.to(tl.int64) * WIDTH
-        at = both + 2 * row + k
-        gate = tl.dot(gate_low, tl.trans(gate_b), tl.load(at, inside, 0).to(tl.float32))
-        up = tl.dot(up_low, tl.trans(up_b), tl.load(at + WIDTH, inside, 0).to(tl.float32))
-        active, slope = activate(gate, GELU)
-        gated, d_gated = active * up, tl.dot(slopes, a)
-        if rows is not None:
-            kept = tl.load(rows + t, t < tokens) * column_keys >= threshold
-            gated, d_gated = tl.where(kept, gated, 0), tl.where(kept, d_gated, 0)
-        d_gated = d_gated * scale + tl.load(dy + row + k, inside, 0)
-        d_gate, d_up = (d_gated * up * slope).to(a.dtype), (d_gated * active).to(a.dtype)
-        tl.store(at, d_gate, inside)
-        tl.store(at + WIDTH, d_up, inside)
-        d_a = tl.dot(tl.trans(gated.to(a.dtype)), slopes, d_a)
-        d_gate_b, d_up_b = tl.dot(tl.trans(d_gate), gate_low, d_gate_b), tl.dot(tl.trans(d_up), up_low, d_up_b)
-    tl.store(d_ups + 2 * split * WIDTH * RANK + weights, d_gate_b, real)
-    tl.store(d_ups + (2 * split + 1) * WIDTH * RANK + weights, d_up_b, real)
-    tl.store(d_down + (split * RANK + r) * WIDTH + k[:, None], d_a * scale, real)
-
-
-@triton.jit(do_not_specialize=["count"])
-def sum_rows_kernel(
-    rows: tl.tensor, total: tl.tensor, count: int, width: int, ADD: tl.constexpr, C: tl.constexpr, K: tl.constexpr
-) -> None:
-    k, summed = tl.program_id(0) * K + tl.arange(0, K), tl.zeros((C, K), tl.float32)
-    for start in range(0, count, C):
-        c = (start + tl.arange(0, C)[:, None]).to(tl.int64)
-        summed += tl.load(rows + c * width + k, (c < count) & (k < width), 0)
-    result = tl.sum(summed, 0)
-    tl.store(total + k, result + tl.load(total + k, k < width) if ADD else result, k < width)
-# fmt: on
+def keep_mask(
+    token_keys: tl.tensor,  # [BLOCK_M]
+    feature_keys_ptr: tl.tensor,  # [adapters, IN_FEATURES]
+    threshold: int,
+    adapter: int,
+    offs_n: tl.tensor,  # [BLOCK_N]
+    IN_FEATURES: tl.constexpr,
+) -> tl.tensor:
+    """Which elements of a tile this adapter's dropout keeps, as `DropoutMask` defines it: [BLOCK_M, BLOCK_N]."""
+    token_keys = token_keys[:, None]
+    feature_key_ptrs = feature_keys_ptr + adapter * IN_FEATURES + offs_n
+    feature_keys = tl.load(feature_key_ptrs, mask=offs_n < IN_FEATURES)
+    return token_keys * feature_keys >= threshold
