@@ -136,7 +136,8 @@ def test_plain_deepspeed_refuses_a_mistyped_hostfile(tmp_path):
     write_hostfile(project, "localhost slots=1")
     command = [sys.executable, "-m", "deepspeed.launcher.runner", "--master_port", free_port(), "--num_gpus", 1]
     try:
-        project.run(*command, "--hostfile", "hostfiel", "train.py").is_refused("hostfiel", "Did you mean hostfile?")
+        started = project.run(*command, "--hostfile", "hostfiel", "train.py", "--model_name_or_path=m", "--dataset=d")
+        started.is_refused("hostfiel", "Did you mean hostfile?")
     finally:
         project.kill_everything()
 

@@ -154,6 +154,7 @@ def test_prefetch_on_a_bare_python_lets_training_go_offline(checkout, tmp_path):
     for name in ("pyproject.toml", "constraints.txt", "train.py", "model_setup.py", "data.py", "checkpoint.py"):
         shutil.copy(ROOT / name, checkout.folder)
     shutil.copytree(ROOT / "recipes", checkout.folder / "recipes")
+    shutil.copytree(ROOT / "ds_configs", checkout.folder / "ds_configs")
     checkout.environment |= {"HF_HOME": tmp_path / "hub", "HF_HUB_CACHE": None}
     bare_python, _ = make_python(tmp_path / "bare", "--without-pip")
     assert "quickstart/held_out.jsonl" in checkout.launch("prefetch", PYTHON=bare_python).ends()
