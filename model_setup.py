@@ -19,7 +19,7 @@ from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.memory import stages
-from zeroloop.model import loading, lora_targets
+from zeroloop.model import experts, loading, lora_targets
 from zeroloop.model.adapters import load_adapter_weights
 from zeroloop.model.checks import check_has_vocabulary
 from zeroloop.model.device import DTYPES
@@ -139,19 +139,24 @@ def load_model(
 
 
 def add_adapters(model: PreTrainedModel, settings: Settings) -> PeftModel:
+    targets = lora_targets.choose(model, settings)
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
-        lora_dropout=settings.lora_dropout,
-        target_modules=lora_targets.target_modules(model, settings),
-        exclude_modules=lora_targets.excluded_modules(model, settings),
+        lora_dropout=0.0 if targets.experts else settings.lora_dropout,  # PEFT has none for experts; see below
+        target_modules=targets.modules,
+        target_parameters=targets.experts or None,
+        exclude_modules=targets.excluded,
         modules_to_save=list(settings.additional_target) or None,
     )
     try:
         model = get_peft_model(model, lora, autocast_adapter_dtype=False)
     except ValueError as error:
         raise UserError(f"PEFT cannot add these adapters: {error} Name linear layers in lora_target.") from None
+    if targets.experts and (settings.lora_dropout or not settings.reference_mode):
+        # PEFT would form W + BA for every expert. This applies the adapters to the routed tokens, and adds the dropout.
+        experts.route_adapters(model, settings.lora_dropout)
     # DeepSpeed keeps its own fp32 master weights, and wants every trained weight in the working precision.
     for parameter in model.parameters():
         if parameter.requires_grad:

@@ -48,6 +48,7 @@ from zeroloop.model.row_losses import write_losses
 from zeroloop.model.sample_answers import show_answers
 from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error
 from zeroloop.run.opening import check_before_loading, open_run
+from zeroloop.run.released_adapters import keeps_peft_lora_targets
 from zeroloop.run.summary import print_summary
 from zeroloop.run.training_run import TrainingRun
 
@@ -110,6 +111,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
         cutoff_len=checks.choose_cutoff_len(settings, model_config, tokenizer),
         precision=choose_common_precision(settings.precision, dist),
         fast_paths=settings.fast_paths and not settings.reference_mode and has_fast_package(),
+        peft_lora_targets=dist.broadcast_object(keeps_peft_lora_targets(settings)),  # an older run keeps its adapters
     )
     train_dataset, eval_dataset = dist.local_rank0_first(data.load, settings, tokenizer)
     checks.check_token_ids(model_config, train_dataset, eval_dataset)

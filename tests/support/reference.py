@@ -27,6 +27,16 @@ def mean_loss(model, rows):
     return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
+def every_projection(model):
+    """LoraConfig's arguments for `lora_target: all`. On a mixture of experts, PEFT's "all-linear" means other things."""
+    experts = [name for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3]
+    if not experts:
+        return {"target_modules": "all-linear"}
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    projections = [name for name in linears if "proj" in name and ".router" not in name]
+    return {"target_modules": projections, "target_parameters": experts}
+
+
 def plain_loop(
     folder,
     conversations,
@@ -52,7 +62,7 @@ def plain_loop(
         each.data = each.data.to(working).float()
     if lora is not None:
         torch.manual_seed(seed)
-        model = get_peft_model(model, LoraConfig(**{"r": 16, "lora_alpha": 32, "target_modules": "all-linear"} | lora))
+        model = get_peft_model(model, LoraConfig(**{"r": 16, "lora_alpha": 32} | every_projection(model) | lora))
     trained = [each for each in model.train().parameters() if each.requires_grad]
     by_shape = [
         {"params": [each for each in trained if each.ndim > 1], "weight_decay": decay},

@@ -219,8 +219,13 @@ def adapter_overrides(settings: Settings) -> Overrides:
     # A lora_target that the user gave, such as `all`, may name the same modules in other words. Whether it does shows
     # when the adapter's weights are loaded.
     target_modules = adapter_config["target_modules"]
+    expert_weights = adapter_config.get("target_parameters") or []
     if "lora_target" not in settings.given and isinstance(target_modules, list):
-        values["lora_target"] = sorted(target_modules)
+        values["lora_target"] = sorted([*target_modules, *expert_weights])
+    # An adapter with none on the experts or on a recurrent block's out_proj is what PEFT itself makes of those names.
+    has_out_proj = "out_proj" in str(target_modules) and "out_proj" not in str(adapter_config.get("exclude_modules"))
+    if not expert_weights and not has_out_proj and "peft_lora_targets" not in settings.given:
+        values["peft_lora_targets"] = True
     return {name: Override(str(path), value) for name, value in values.items()}
 
 

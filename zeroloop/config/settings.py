@@ -55,7 +55,13 @@ class Settings:
     )
     lora_dropout: float = defining(0.0, "The dropout probability on the adapters' input.", least=0, below=1)
     lora_target: tuple[str, ...] = defining(
-        ("all",), "The modules that get an adapter, such as q_proj,v_proj. `all` is every linear layer but the LM head."
+        ("all",),
+        "The modules that get an adapter, such as q_proj,v_proj. `all` is every projection of attention, recurrent "
+        "blocks, MLPs and routed experts.",
+    )
+    lora_experts: bool = defining(True, "In a mixture of experts, `lora_target` also applies to the routed experts.")
+    peft_lora_targets: bool = setting(
+        False, "Let PEFT decide by model type what `lora_target` means. It is set for a run that zeroloop 0.1.0 began."
     )
     additional_target: tuple[str, ...] = defining(
         (), "Modules to train in full alongside the adapters, such as lm_head. PEFT calls them modules_to_save."

@@ -73,7 +73,7 @@ def load_adapter_weights(model: PeftModel, folder: str) -> None:
             raise UserError(
                 f"The adapter in {folder} does not fit this model: {len(differing)} weights differ, such as "
                 f"{differing[0]}. "
-                "Name the base model that it was trained on, and the same lora_target and freeze_ settings."
+                "Name the base model that it was trained on, and the same lora_ and freeze_ settings."
             )
         set_peft_model_state_dict(model, saved)
 

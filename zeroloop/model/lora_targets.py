@@ -1,13 +1,64 @@
-"""Which modules get LoRA adapters, and which parameters stay frozen, according to the settings."""
+"""Which modules get LoRA adapters, and which parameters stay frozen, according to the settings.
+
+`lora_target: all` is every projection of attention, recurrent blocks, MLPs and routed experts. PEFT's own "all-linear"
+differs by model type: it skips the experts of some families, and adapts the routers of others.
+"""
 
 import re
+from collections import Counter
+from dataclasses import dataclass, field
 
+from peft.tuners.lora import LoraLayer
+from torch import nn
 from transformers import PreTrainedModel
 
 from zeroloop.config import Settings, UserError
+from zeroloop.model.experts import expert_weight_names, is_router
 from zeroloop.model.loading import frozen_parts
 
 ALL = ("all", "all-linear")
+# Transformers keeps the experts' gate and up projections in one parameter, which takes one adapter.
+FUSED_PROJECTION = "gate_up_proj"
+FUSED_HALVES = ("gate_proj", "up_proj")
+
+
+@dataclass
+class LoraTargets:
+    """Three arguments of LoraConfig."""
+
+    modules: list[str] | str  # target_modules
+    excluded: str | None  # exclude_modules, a regex
+    experts: list[str] = field(default_factory=list)  # target_parameters: the routed experts' 3-D weights
+
+
+def choose(model: PreTrainedModel, settings: Settings) -> LoraTargets:
+    frozen = frozen_pattern(model, settings)
+    expert_weights = [name for name in expert_weight_names(model) if not re.fullmatch(frozen, name)]
+    named = checked_names(model, settings, expert_weights)
+    leave_to_peft = settings.peft_lora_targets and settings.lora_experts
+
+    unusable = without_gradient(model, every_convolution=leave_to_peft)
+    if not named and not leave_to_peft:
+        unusable += [name for name, module in model.named_modules() if is_router(model, name, module)]
+    patterns = [frozen, *(rf"{re.escape(name)}(\..*)?" for name in unusable)]
+    excluded = "|".join(pattern for pattern in patterns if pattern) or None
+    if leave_to_peft or not expert_weights:
+        return LoraTargets(named or "all-linear", excluded)
+
+    # On a mixture of experts, PEFT takes a bare name such as gate_proj to mean the experts too, at twice the rank.
+    # It leaves a name alone that comes with its parent's, such as shared_expert.gate_proj.
+    modules = set()
+    for name, module in model.named_modules():
+        is_projection = isinstance(module, nn.Linear) and module is not model.get_output_embeddings()
+        is_wanted = is_named(name, named) if named else is_projection
+        if is_wanted and not re.fullmatch(excluded or "", name):
+            modules.add(shortest_name(name, named))
+    experts = set()
+    if settings.lora_experts:
+        experts = {shortest_name(name, named) for name in expert_weights if not named or names_weight(name, named)}
+    if not modules and not experts:
+        raise UserError("lora_target names only the experts, and lora_experts leaves them out. Drop one of the two.")
+    return LoraTargets(sorted(modules), excluded, sorted(experts))
 
 
 def frozen_pattern(model: PreTrainedModel, settings: Settings) -> str:
@@ -15,18 +66,27 @@ def frozen_pattern(model: PreTrainedModel, settings: Settings) -> str:
     return "|".join(rf"{re.escape(part)}(\..*)?" for part in frozen_parts(model, settings))
 
 
-def excluded_modules(model: PreTrainedModel, settings: Settings) -> str | None:
-    """A regex for the modules that get no adapter, whatever `lora_target` says."""
-    patterns = [frozen_pattern(model, settings)]
-    for name, _ in model.named_modules():
-        # A state-space block hands the weight of its out_proj straight to a kernel, which would bypass an adapter.
-        if name.endswith(".conv1d"):
-            patterns.append(re.escape(name.removesuffix("conv1d") + "out_proj"))
-    return "|".join(pattern for pattern in patterns if pattern) or None
+def without_gradient(model: PreTrainedModel, every_convolution: bool) -> list[str]:
+    """The names of the modules whose adapters would never get a gradient.
+
+    With `every_convolution`, as under `peft_lora_targets`, any block with a `conv1d` counts as a Mamba block.
+    """
+    names = []
+    for name, module in model.named_modules():
+        has_convolution = hasattr(module, "conv1d")
+        if every_convolution:
+            if has_convolution:
+                names.append(f"{name}.out_proj")
+        elif has_convolution and hasattr(module, "D"):
+            # Mamba hands these weights straight to its scan. A delta net has no skip weight `D`, and calls its modules.
+            names += [f"{name}.out_proj", f"{name}.dt_proj"]
+        elif type(module).__name__.endswith("Indexer"):  # sparse attention uses only the indices that it picks
+            names.append(name)
+    return names
 
 
-def target_modules(model: PreTrainedModel, settings: Settings) -> list[str] | str:
-    """`lora_target` as PEFT takes it. Each name is checked, since PEFT ignores a misspelt one if any other matches."""
+def checked_names(model: PreTrainedModel, settings: Settings, expert_weights: list[str]) -> list[str]:
+    """The names in `lora_target`, or none for `all`. PEFT would ignore a misspelt one if any other matches."""
     named = [target for target in settings.lora_target if target not in ALL]
     if named and len(named) < len(settings.lora_target):
         raise UserError(f"In lora_target, all stands alone. List every module, or put {named[0]} in additional_target.")
@@ -34,10 +94,54 @@ def target_modules(model: PreTrainedModel, settings: Settings) -> list[str] | st
     module_names = [name for name, _ in model.named_modules()]
     frozen = frozen_pattern(model, settings)
     for target in (*named, *settings.additional_target):
-        matches = [name for name in module_names if name == target or name.endswith(f".{target}")]
+        if target in named and any(is_named(name, [target]) for name in expert_weights):
+            continue
+        matches = [name for name in module_names if is_named(name, [target])]
+        if target in named and target in FUSED_HALVES and any(is_fused(name) for name in expert_weights):
+            if set(FUSED_HALVES) <= set(named):
+                continue
+            if not matches:
+                raise UserError("The experts keep gate_proj and up_proj in one weight. Name both in lora_target.")
         if not matches:
             choices = sorted({name.rsplit(".", 2)[-2] for name, _ in model.named_parameters() if "." in name})
             raise UserError(f"The model has no module {target} to train. Choose among: {', '.join(choices)}.")
         if target in named and all(re.fullmatch(frozen, name) for name in matches):
             raise UserError(f"{target} is frozen. Set freeze_vision_tower or freeze_multi_modal_projector to false.")
-    return named or "all-linear"
+    return named
+
+
+def is_named(name: str, targets: list[str]) -> bool:
+    """As in PEFT, a target is the end of a dotted name."""
+    return any(f".{name}".endswith(f".{target}") for target in targets)
+
+
+def is_fused(name: str) -> bool:
+    return is_named(name, [FUSED_PROJECTION])
+
+
+def names_weight(name: str, targets: list[str]) -> bool:
+    """Whether `targets` ask for this weight of the experts."""
+    return is_named(name, targets) or (is_fused(name) and set(FUSED_HALVES) <= set(targets))
+
+
+def shortest_name(name: str, targets: list[str]) -> str:
+    """The last two parts of a dotted name, unless the user's own name for it is longer, and so picks fewer layers."""
+    with_parent = ".".join(name.split(".")[-2:])
+    given = min((target for target in targets if is_named(name, [target])), key=len, default="")
+    return max(with_parent, given, key=len)
+
+
+def describe(model: nn.Module) -> str:
+    """What has adapters, such as `28 x q_proj, v_proj; 12 x experts.down_proj`."""
+    counts: Counter[str] = Counter()
+    for name, module in model.named_modules():
+        if not isinstance(module, LoraLayer):
+            continue
+        label = name.replace(".base_layer", "").rpartition(".")[2]
+        if hasattr(module, "parameter_name"):
+            label += f".{module.parameter_name}"
+        counts[label] += 1
+    groups = []
+    for count in dict.fromkeys(counts.values()):
+        groups.append(f"{count} x {', '.join(label for label in counts if counts[label] == count)}")
+    return "; ".join(groups)

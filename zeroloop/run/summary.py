@@ -8,6 +8,7 @@ from zeroloop.config import Settings, print_rank0
 from zeroloop.config.units import GIB
 from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.memory.planning import MicroBatchPlan
+from zeroloop.model import lora_targets
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.run.schedule import Schedule
 
@@ -27,6 +28,7 @@ def print_summary(
     lines = {
         "model": f"{settings.model_name_or_path}, {describe_precision(settings)}",
         "trained": f"{shape.trained:,} of {shape.parameters:,} parameters ({method})",
+        "adapted": describe_adapters(model, settings),
         "data": f"{len(train_dataset):,} rows, {train_dataset.lengths.sum():,} tokens; {eval_rows:,} rows held out",
         "steps": (
             f"{schedule.total_steps:,}, each of {schedule.global_batch_size} rows; "
@@ -39,6 +41,13 @@ def print_summary(
         "output": str(settings.output_dir),
     }
     print_rank0("\n".join(f"{name:8} {text}" for name, text in lines.items() if text))
+
+
+def describe_adapters(model: LogProbModel, settings: Settings) -> str:
+    text = lora_targets.describe(model.base)
+    if text and settings.peft_lora_targets:
+        text += " (PEFT's own choice, under peft_lora_targets)"
+    return text
 
 
 def describe_precision(settings: Settings) -> str:
