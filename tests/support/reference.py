@@ -28,7 +28,7 @@ def mean_loss(model, rows):
 
 
 def every_projection(model):
-    """LoraConfig's arguments for `lora_target: all`. On a mixture of experts, PEFT's "all-linear" means other things."""
+    """LoraConfig's arguments for `lora_target: all`. On a mixture of experts, "all-linear" means other things."""
     experts = [name for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3]
     if not experts:
         return {"target_modules": "all-linear"}
