@@ -13,9 +13,9 @@ from zeroloop.config.ds_config import read_ds_config
 
 ADAMW = {"type": "AdamW", "params": {"lr": 1e-3}}
 TRAINER_RECIPE = """
-stage: sft
+do_train: true
 template: qwen
-ddp_timeout: 9
+flash_attn: fa2
 bf16: true
 fp16: false
 report_to: []
@@ -89,6 +89,15 @@ def test_a_ds_config_overrides_the_defaults(read, flags, ds_config, expected):
         # A feature is not supported.
         ("", {"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel.*not supported"),
         ("", {"gradient_allreduce_op": "sum"}, "gradient_allreduce_op.*not supported"),
+        ("", {"zero_optimization": {"zenflow": {}}}, "zero_optimization.zenflow.*ZenFlow"),
+        ("", {"zero_optimization": {"zenflow": {"topk_ratio": "auto"}}}, "ZenFlow"),
+        ("", {"zero_optimization": {"reflow": {}}}, "Reflow"),
+        ("", {"zero_optimization": {"offload_optimizer": {"super_offload": True}}}, "SuperOffload"),
+        ("", {"zero_optimization": {"zero_quantized_gradients": 1}}, "zero_quantized_gradients.*changes the result"),
+        ("", {"compile": {"deepcompile": True}}, "DeepCompile"),
+        ("", {"sequence_parallel_size": 2}, "Ulysses"),
+        ("", {"checkpoint": {"writer": {"type": "python", "decoupled": True}}}, "checkpoint.writer.*whole"),
+        ("", {"datastates_ckpt": {"host_cache_size": 8}}, "DataStates"),
         ("", scheduler("OneCycle"), "OneCycle. Choose WarmupLR"),
         ("", {"optimizer": {"type": "Lamb"}}, "Lamb. Choose Adam or AdamW"),
         ("", {"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad.*not supported"),
@@ -101,6 +110,14 @@ def test_a_ds_config_overrides_the_defaults(read, flags, ds_config, expected):
 def test_conflicts_and_invalid_values_are_refused_by_name(read, flags, ds_config, message):
     with pytest.raises(UserError, match=message):
         read(flags, ds_config)
+
+
+def test_refused_options_may_be_written_out_as_off(read, capsys):
+    zero = {"stage": 2, "zenflow": None, "zero_quantized_weights": False}
+    off = {"compile": {"deepcompile": False}, "sequence_parallel_size": 1, "nebula": {"enabled": False}}
+    settings = read(ds_config={"zero_optimization": zero, "checkpoint": {"writer": None}} | off)
+    assert read_ds_config(settings.deepspeed)["zero_optimization"]["stage"] == 2
+    assert capsys.readouterr().out == ""
 
 
 def test_keys_that_deepspeed_would_ignore_get_one_notice(read, capsys):
@@ -136,7 +153,7 @@ def test_other_trainers_keys_are_translated_or_ignored(read, capsys):
     assert settings.precision == "bf16"
     assert settings.report_to == ()
     assert settings.eval_strategy == "epoch"
-    assert re.findall(r"note: .*ignored: ([^.]*)", capsys.readouterr().out) == ["template, ddp_timeout"]
+    assert re.findall(r"note: .*ignored: ([^.]*)", capsys.readouterr().out) == ["template, flash_attn"]
 
 
 @pytest.mark.parametrize(
@@ -150,8 +167,9 @@ def test_precision_flags_on_top_of_a_bf16_recipe(read, flags, precision):
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
-        ("stage: dpo", "stage in recipe.yaml is dpo, which zeroloop does not do"),
-        ("use_dora: true", "use_dora"),
+        ("packing: true", "packing in recipe.yaml is true, which zeroloop does not do"),
+        ("optim: lion_8bit", "optim in recipe.yaml is lion_8bit"),
+        ("double_quantization: false", "double_quantization.*make it true"),
         ("bf16: true\nfp16: true", "Both fp16 and bf16"),
         ("report_to: mlflow", "mlflow. It takes tensorboard, wandb"),
         ("load_best_model_at_end: true", "needs evaluations"),
@@ -165,6 +183,8 @@ def test_keys_that_would_change_the_result_are_refused(read, recipe, message):
 def test_a_setting_of_your_own_may_have_the_name_of_a_foreign_key(read):
     @dataclass
     class OwnSettings(Settings):
-        stage: str = config.setting("sft", "The method.")
+        optim: str = config.setting("adamw", "The optimizer.")
+        video_fps: int = config.setting(1, "Frames a second.")
 
-    assert read(recipe="stage: dpo", settings_class=OwnSettings).stage == "dpo"
+    settings = read(recipe="optim: lion\nvideo_fps: 3", settings_class=OwnSettings)
+    assert (settings.optim, settings.video_fps) == ("lion", 3)

@@ -1,9 +1,11 @@
 """A file as people really save it gives the rows of a clean one, and a bad one is named with its line."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow
 import pyarrow.feather
@@ -23,6 +25,7 @@ ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 EXPECTED = [chat(*pair) for pair in PAIRS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 ARRAY = json.dumps(ROWS, ensure_ascii=False, indent=2)
+ZSTD = pyarrow.Codec("zstd")
 GOOD_LINE = '{"question": "q", "answer": "a"}\n'
 
 
@@ -51,6 +54,11 @@ SAVED_FILES = {
     "mixed.jsonl": "\n".join(json.dumps(row | {"id": id}) for row, id in zip(ROWS, [1, "x", {}], strict=True)),
     "number.jsonl": JSONL.replace('"1.50"', "1.50"),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "zipped.jsonl.xz": lzma.compress(JSONL.encode()),
+    "zipped.json.bz2": bz2.compress(ARRAY.encode("utf-16")),
+    "zipped.csv.zst": ZSTD.compress(table().encode(), asbytes=True),
+    "two-frames.jsonl.zst": b"".join(ZSTD.compress(line, asbytes=True) for line in JSONL.encode().splitlines(True)),
+    "unzipped.jsonl.gz": JSONL,
     "fenced.json": f"```json\n{ARRAY}\n```",
     "fenced.csv": f"```csv\n{table()}```",
     "no-suffix": JSONL,
@@ -60,6 +68,7 @@ SAVED_FILES = {
     "title.csv": "sep=,\nQuestions, as of May\n,\n" + table() + ",\n\n",
     "header.csv": table([("1", *pair, "") for pair in PAIRS], ("", " Question", "ANSWER ", "")),
     "joined.csv": table(PAIRS[:1]) + table(PAIRS[1:]),
+    "swapped.csv": table(PAIRS[:1]) + table([pair[::-1] for pair in PAIRS[1:]], ("Answer", "Question")),
     "tabs.tsv": table(delimiter="\t"),
     "unicode-text.txt": table(delimiter="\t").encode("utf-16"),
     "zipped.csv.gz": gzip.compress(table().encode()),
@@ -177,13 +186,18 @@ BAD_FILES = {
     "twice.csv": ("question,answer,Answer\nq,a,b\n", "line 2: 'answer' appears twice"),
     "cells.csv": ('question,answer\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells, but the header has 2"),
     "quote.csv": ('question,answer\na,"b\nc,d\n', "line 2: .*quotes do not pair up"),
-    "damaged.jsonl": (JSONL.encode() + b'{"text": "a\xffb"}', r"line 4: a character is damaged.*a\?b"),
+    "damaged.jsonl": (JSONL.encode() * 200 + b'{"text": "a\xffb"}', r"line 601: a character is damaged.*a\?b"),
     "surrogate.jsonl": ('{"text": "a\\ud83d"}', "line 1: a character is damaged"),
-    "cyrillic.csv": (b"text\n\xcf\xf0\xe8\xe2\xe5\xf2\n", "neither UTF-8 nor Windows-1252"),
+    "picture.csv": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "is not text"),
+    "cut.jsonl.xz": (lzma.compress(JSONL.encode())[:-30], "damaged or cut short"),
+    "cut.jsonl.bz2": (bz2.compress(JSONL.encode())[:-12], "damaged or cut short"),
+    "cut.jsonl.zst": (ZSTD.compress(JSONL.encode(), asbytes=True)[:-12], "damaged or cut short"),
+    "noise.jsonl.xz": (lzma.compress(b"")[:6] + bytes(range(99)), "damaged or cut short"),
+    "noise.jsonl.zst": (b"\x28\xb5\x2f\xfd" + b"\xff" * 99, "damaged or cut short"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "damaged or cut short"),
     "cut.parquet": (b"PAR1abcdefgh", "damaged or cut short"),
     "pointer.json": ("version https://git-lfs.example/spec/v1\n", "git lfs pull"),
-    "book.xlsx": (b"PK\x03\x04\x14\0\0\0\x08\0\0\0!\0", "is not text. Export it"),
+    "book.xlsx": (b"PK\x03\x04\x14\0\0\0\x08\0\0\0!\0", "not an Excel workbook"),
     "deep.jsonl": ('{"a": ' + "[" * 101 + "]" * 101 + "}", "line 1: .*limit of 100 levels"),
     "deeper.jsonl": ('{"a": ' + "[" * 100_000, "line 1: .*limit of 100 levels"),
 }

@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from typing import Any, Literal, TypeAlias
 
+from zeroloop.config.limits import MAX_CONFIG_BYTES, check_depth, too_deep
 from zeroloop.config.messages import UserError
 from zeroloop.config.settings import Settings
 from zeroloop.config.text import read_text
@@ -53,7 +54,6 @@ ENGINE_SCALARS = (
 # The loop assumes plain data parallelism: each rank runs the whole model on its own rows, and gradients are averaged.
 UNSUPPORTED_KEYS = (
     "tensor_parallel",
-    "sequence_parallel_size",
     "expert_parallel",
     "pipeline",
     "hybrid_engine",
@@ -64,6 +64,24 @@ UNSUPPORTED_KEYS = (
     "compression_training",
     "amp",
 )
+# Options that DeepSpeed accepts and the loop cannot honour: the feature's name, and why not.
+REFUSED_OPTIONS = {
+    "zero_optimization.zenflow": "ZenFlow delays most updates, which changes the result",
+    "zero_optimization.reflow": "Reflow updates during the backward pass, before the loop has ended the step",
+    "zero_optimization.offload_optimizer.super_offload": (
+        "SuperOffload updates during the backward pass, before the loop has ended the step"
+    ),
+    "zero_optimization.zero_quantized_weights": "ZeRO++ quantization changes the result",
+    "zero_optimization.zero_quantized_nontrainable_weights": "ZeRO++ quantization changes the result",
+    "zero_optimization.zero_quantized_gradients": "ZeRO++ quantization changes the result",
+    "compile.deepcompile": "DeepCompile does not let the loop decide where a step ends",
+    "sequence_parallel_size": "Ulysses drops the attention mask, so packed rows would see one another",
+    "ulysses_sequence_parallel_size": "Ulysses drops the attention mask, so packed rows would see one another",
+    "checkpoint.writer": "the fast and decoupled writers may return before a checkpoint's files are whole",
+    "datastates_ckpt": "the DataStates writer may return before a checkpoint's files are whole",
+    "nebula": "the Nebula writer may return before a checkpoint's files are whole",
+    "checkpoint.load_universal": "checkpoint.py loads on any number of ranks without Universal Checkpointing",
+}
 
 # The keys inside a section that zeroloop reads before DeepSpeed has validated them.
 SECTION_KEY_TYPES = {
@@ -100,6 +118,7 @@ def parse_ds_config(path: str) -> DsConfig:
             raise UserError(f"{key} in {path} would change what a step computes, and is not supported. Remove it.")
 
     explicit = without_auto(content)
+    check_refused_options(explicit, path)
     for name in (*LOOP_SECTIONS, *ENGINE_SECTIONS):
         section = explicit.get(name, {})
         check_type(section, dict, f"{name} in {path}")
@@ -113,7 +132,27 @@ def parse_ds_config(path: str) -> DsConfig:
     return content
 
 
+def check_refused_options(content: DsConfig, path: str) -> None:
+    for option, reason in REFUSED_OPTIONS.items():
+        value: JsonValue = content
+        for key in option.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        # An empty section asks for the feature with its defaults. Only for a size does 1 mean that it is off.
+        if value == {} or is_turned_on(value) or (value == 1 and not option.endswith("_size")):
+            raise UserError(f"{option} in {path} is not supported: {reason}. Remove it.")
+
+
 def load_json(path: str) -> JsonValue:
+    label = f"The DeepSpeed config {path}"
+    try:
+        content = parse_json(read_text(path, "DeepSpeed config", MAX_CONFIG_BYTES), path)
+    except RecursionError:
+        raise too_deep(label) from None
+    check_depth(content, label)
+    return content
+
+
+def parse_json(text: str, path: str) -> JsonValue:
     """Parse JSON, or else Hjson as DeepSpeed does, which allows comments and trailing commas."""
 
     def refuse_duplicates(pairs: list[tuple[str, JsonValue]]) -> Section:
@@ -122,15 +161,16 @@ def load_json(path: str) -> JsonValue:
                 raise UserError(f"{key} is set twice in {path}. Keep one of them.")
         return dict(pairs)
 
-    text = read_text(path, "DeepSpeed config")
     try:
         return json.loads(text, object_pairs_hook=refuse_duplicates)
     except json.JSONDecodeError as error:
         not_json = UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). See ds_configs/.")
+    except ValueError:
+        raise UserError(f"{path} has a number with thousands of digits. Correct it.") from None
 
     try:
         content = importlib.import_module("hjson").loads(text, object_pairs_hook=refuse_duplicates)
-    except (ImportError, ValueError, IndexError):
+    except (ImportError, ValueError, IndexError, OverflowError):
         raise not_json from None
     # Hjson also accepts an empty file, and takes any stray text for a key, such as a name in curly quotes.
     if not isinstance(content, dict) or not content or not all(key.isascii() for key in content):
@@ -168,7 +208,7 @@ def ignored_keys(content: DsConfig) -> list[str]:
     supported = (*LOOP_SECTIONS, *ENGINE_SECTIONS, *ENGINE_SCALARS)
     ignored = []
     for key in content:
-        if key in supported or key in UNSUPPORTED_KEYS:
+        if key in supported or key in UNSUPPORTED_KEYS or key in REFUSED_OPTIONS:
             continue
         matches = difflib.get_close_matches(key, supported, n=1, cutoff=0.8)
         ignored.append(f"{key} (did you mean {matches[0]}?)" if matches else key)

@@ -5,99 +5,63 @@ So that their recipes run unchanged, each such key is ignored, translated to a s
 
 from collections.abc import Container
 
-from zeroloop.config.messages import UserError, notice
-from zeroloop.config.values import BOOLEANS, RawValues, normalized
-
-# These tune something that the loop does in its own way, and cannot change what the model learns.
-IGNORED_KEYS = (
-    # Data. The chat template is always the model's own, or the file that `chat_template` names.
-    "template",
-    "overwrite_cache",
-    "preprocessing_batch_size",
-    "dataloader_num_workers",
-    "dataloader_pin_memory",
-    "remove_unused_columns",
-    "video_max_pixels",
-    # Evaluation and saving
-    "do_eval",
-    "per_device_eval_batch_size",
-    "save_only_model",
-    "save_safetensors",
-    # Distributed training
-    "ddp_timeout",
-    "ddp_find_unused_parameters",
-    # Logging
-    "logging_nan_inf_filter",
-    "logging_first_step",
-    "logging_strategy",
-    "disable_tqdm",
-    # Speed
-    "flash_attn",
-    "enable_liger_kernel",
-    "use_liger_kernel",
-    "use_unsloth",
-    "torch_compile",
-    "tf32",
-    "gradient_checkpointing_kwargs",
+from zeroloop.config.foreign_key_tables import (
+    ACCEPTED_VALUES,
+    ALTERNATIVES,
+    COMPACT_ADAMW,
+    IGNORED_KEYS,
+    IGNORED_PREFIXES,
+    RENAMED_KEYS,
+    TOKEN_KEYS,
+    UNSET,
 )
+from zeroloop.config.messages import UserError, notice, without_secrets
+from zeroloop.config.values import BOOLEANS, RawValue, RawValues, SettingValues, normalized
 
-ON = ("true", "yes", "on", "1")
-OFF = ("false", "no", "off", "0", "0.0", "none", "null", "~", "")
-
-# These could change the result, so each is accepted only with a value that asks for what the loop does anyway.
-ACCEPTED_VALUES = {
-    "stage": ("sft",),
-    "do_train": ON,
-    "optim": ("adamw_torch", "adamw_torch_fused", "adamw_hf"),
-    "metric_for_best_model": ("eval_loss", "loss"),
-    "quantization_method": ("bnb", "bitsandbytes"),
-    # Which rows make a step
-    "packing": OFF,
-    "neat_packing": OFF,
-    "streaming": OFF,
-    "group_by_length": OFF,
-    "dataloader_drop_last": OFF,
-    # Variants of LoRA
-    "use_dora": OFF,
-    "use_rslora": OFF,
-    "pissa_init": OFF,
-    "loraplus_lr_ratio": OFF,
-    "create_new_adapter": OFF,
-    # The optimizer, the model and the loss
-    "use_galore": OFF,
-    "use_badam": OFF,
-    "pure_bf16": OFF,
-    "resize_vocab": OFF,
-    "rope_scaling": OFF,
-    "freeze_language_model": OFF,
-    "neftune_noise_alpha": OFF,
-    "label_smoothing_factor": OFF,
-    # After training
-    "greater_is_better": OFF,
-    "do_predict": OFF,
-    "predict_with_generate": OFF,
-    "push_to_hub": OFF,
-}
+SWITCHES = ("bf16", "fp16", "pure_bf16", "disable_gradient_checkpointing")  # each becomes a value of a setting
 
 
-def without_foreign_keys(raw_values: RawValues, setting_names: Container[str], where: str) -> RawValues:
-    """Drop the keys above, or refuse them. If train.py adds a setting with one of their names, that one is kept."""
+def is_foreign_key(name: str) -> bool:
+    tables = (ACCEPTED_VALUES, RENAMED_KEYS, TOKEN_KEYS, SWITCHES)
+    return is_ignored(name) or any(name in table for table in tables)
+
+
+def is_ignored(name: str) -> bool:
+    return name in IGNORED_KEYS or name.startswith(IGNORED_PREFIXES)
+
+
+def without_foreign_keys(
+    raw_values: RawValues, setting_names: Container[str], where: str, recipe: SettingValues
+) -> RawValues:
+    """Drop, translate or refuse each foreign key. If train.py adds a setting with one's name, that one is kept.
+
+    If `raw_values` are the flags, `recipe` holds the values that they override.
+    """
     kept: RawValues = {}
+    switches = {}
     ignored = []
     for name, raw in raw_values.items():
         if name in setting_names:
             kept[name] = raw
-        elif name in IGNORED_KEYS:
+        elif is_ignored(name):
             ignored.append(name)
+        elif name in TOKEN_KEYS:
+            if normalized(raw) not in UNSET:
+                raise UserError(f"{name} {where} would be saved with the run. Remove it, and export HF_TOKEN instead.")
+        elif name == "optim" and normalized(raw) in COMPACT_ADAMW:
+            notice(
+                f"optim {where} is {raw}, which runs as plain AdamW. To save memory, set optimizer_precision to bf16, "
+                "or offload the optimizer with ds_configs/zero2_offload.json."
+            )
         elif name in ACCEPTED_VALUES:
-            accepted = ACCEPTED_VALUES[name]
-            if normalized(raw) not in accepted:
-                raise UserError(
-                    f"{name} {where} is {raw}, which zeroloop does not do. "
-                    f"Remove it or make it {accepted[0]}; for another method, edit train.py or model_setup.py."
-                )
+            check_accepted(name, raw, where)
+        elif name in RENAMED_KEYS:
+            if normalized(raw) not in UNSET:
+                kept.setdefault(RENAMED_KEYS[name], raw)
+        elif name in SWITCHES:
+            switches[name] = parse_switch(name, raw, where)
         else:
-            kept[name] = raw  # another spelling of a setting, or a mistake that the caller reports
+            kept[name] = raw  # a mistake that the caller reports
 
     if ignored:
         message = f"These keys {where} have no meaning here, and are ignored: {', '.join(ignored)}."
@@ -105,31 +69,58 @@ def without_foreign_keys(raw_values: RawValues, setting_names: Container[str], w
             message += " The model's own chat template is used, unless chat_template names a file."
         notice(message)
 
-    if "evaluation_strategy" in kept:  # the Trainer's older name
-        kept.setdefault("eval_strategy", kept.pop("evaluation_strategy"))
-    if kept.get("lr_scheduler_type") == "constant_with_warmup":  # here every schedule can have a warmup
-        kept["lr_scheduler_type"] = "constant"
+    translate_values(kept)
+    translate_switches(switches, kept, where, recipe)
     return kept
 
 
-def translate_precision_flags(raw_values: RawValues, where: str, recipe_precision: str | None) -> RawValues:
-    """Replace the Trainer's `bf16` and `fp16` switches by `precision`.
+def check_accepted(name: str, raw: RawValue, where: str) -> None:
+    accepted = ACCEPTED_VALUES[name]
+    if normalized(raw) not in accepted:
+        alternative = ALTERNATIVES.get(name, "for another method, edit train.py or model_setup.py")
+        raise UserError(
+            f"{name} {where} is {without_secrets(str(raw))}, which zeroloop does not do. "
+            f"Remove it or make it {accepted[0]}; {alternative}."
+        )
 
-    On the command line, `--bf16 false` undoes a recipe's bf16, which is why `recipe_precision` is needed.
-    """
-    translated = dict(raw_values)
+
+def translate_values(raw_values: RawValues) -> None:
+    """Values that the Trainer takes for a key which is a setting here too."""
+    if normalized(raw_values.get("lr_scheduler_type")) == "constant_with_warmup":  # any schedule can have a warmup
+        raw_values["lr_scheduler_type"] = "constant"
+    for name in ("eval_steps", "gradient_checkpointing", "warmup_ratio"):  # null is the Trainer's default
+        if name in raw_values and normalized(raw_values[name]) in ("null", "none", "~"):
+            del raw_values[name]
+
+
+def parse_switch(name: str, raw: RawValue, where: str) -> bool:
+    if normalized(raw) not in BOOLEANS:
+        raise UserError(f"{name} {where} is {without_secrets(repr(raw))}. It takes true or false.")
+    return BOOLEANS[normalized(raw)]
+
+
+def translate_switches(switches: dict[str, bool], raw_values: RawValues, where: str, recipe: SettingValues) -> None:
+    """Write what the SWITCHES ask for into `raw_values`. A flag such as `--bf16 false` undoes the recipe's choice."""
     for dtype in ("bf16", "fp16"):
-        if dtype not in translated:
-            continue
-        raw = translated.pop(dtype)
-        enabled = BOOLEANS.get(normalized(raw))
-        if enabled is None:
-            raise UserError(f"{dtype} {where} is {raw!r}. It takes true or false.")
-        if enabled:
-            other = translated.get("precision", "auto")
-            if other not in (dtype, "auto"):
-                raise UserError(f"Both {dtype} and {other} are asked for {where}. Keep one of them.")
-            translated["precision"] = dtype
-        elif recipe_precision == dtype:
-            translated.setdefault("precision", "auto")
-    return translated
+        if switches.get(dtype):
+            set_precision(raw_values, dtype, where)
+        elif dtype in switches and recipe.get("precision") == dtype:
+            raw_values.setdefault("precision", "auto")
+
+    if switches.get("pure_bf16"):  # the weights and the optimizer's state are kept in bf16
+        set_precision(raw_values, "bf16", where)
+        raw_values.setdefault("optimizer_precision", "bf16")
+    elif "pure_bf16" in switches and "optimizer_precision" in recipe:
+        raw_values.setdefault("optimizer_precision", "fp32")
+
+    if switches.get("disable_gradient_checkpointing"):
+        raw_values["gradient_checkpointing"] = "false"
+    elif "disable_gradient_checkpointing" in switches and "gradient_checkpointing" in recipe:
+        raw_values.setdefault("gradient_checkpointing", "auto")
+
+
+def set_precision(raw_values: RawValues, dtype: str, where: str) -> None:
+    other = raw_values.get("precision", "auto")
+    if other not in (dtype, "auto"):
+        raise UserError(f"Both {dtype} and {other} are asked for {where}. Keep one of them.")
+    raw_values["precision"] = dtype

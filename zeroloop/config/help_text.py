@@ -29,5 +29,5 @@ def describe_default(field: Field[SettingValue]) -> str:
     if field.default is None:
         return ""
     if isinstance(field.default, tuple):
-        return ",".join(field.default).lower()
+        return ",".join(map(str, field.default)).lower()
     return str(field.default).lower()

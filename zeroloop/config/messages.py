@@ -3,12 +3,23 @@
 import difflib
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
 from tqdm import tqdm
+
+MIN_SIMILARITY = 0.8  # of a suggestion. At this ratio, a word of five letters may have two of them swapped.
+MAX_QUOTED_CHARACTERS = 200
+HF_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
+SECRET = re.compile(
+    rf"{HF_TOKEN.pattern}"
+    r"|(?<=://)[^/\s]+(?=@)"  # user:password in a URL
+    r"|(?:(?<=token)|(?<=_key)|(?<=secret)|(?<=password))\W.*",  # whatever follows such a key's name
+    re.IGNORECASE,
+)
 
 
 class UserError(Exception):
@@ -29,8 +40,16 @@ def notice(text: str) -> None:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, with a leading space, that suggests the closest known word. It may be empty."""
-    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {matches[0]}?" if matches else ""
+    # Paths are compared by their last part. The folders that they share would make any two look alike.
+    by_name = {os.path.basename(candidate).lower(): candidate for candidate in reversed(list(known))}
+    matches = difflib.get_close_matches(os.path.basename(word).lower(), by_name, n=1, cutoff=MIN_SIMILARITY)
+    return f" Did you mean {by_name[matches[0]]}?" if matches else ""
+
+
+def without_secrets(value: str) -> str:
+    """A value to quote in an error. With one space too many or too few, YAML joins a token's line to another's."""
+    masked = SECRET.sub("***", value[: 2 * MAX_QUOTED_CHARACTERS])
+    return masked if len(masked) <= MAX_QUOTED_CHARACTERS else masked[:MAX_QUOTED_CHARACTERS] + "..."
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -233,7 +233,7 @@ def read_adapter_config(path: Path) -> dict[str, JsonValue]:
 
     try:
         config = json.loads(read_text(path, "adapter's config"))
-    except ValueError:
+    except (ValueError, RecursionError):
         config = None
     if not isinstance(config, dict) or not config.keys() >= {"peft_type", "r", "lora_alpha", "target_modules"}:
         raise UserError(f"{path} is not the config of a LoRA adapter. Name a folder that PEFT saved one in.")

@@ -13,20 +13,19 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar, get_type_hints
 
-import yaml
-
-from zeroloop.config.foreign_keys import translate_precision_flags, without_foreign_keys
+from zeroloop.config.differences import report_differences
+from zeroloop.config.foreign_key_tables import NEAREST_SETTINGS
+from zeroloop.config.foreign_keys import is_foreign_key, without_foreign_keys
 from zeroloop.config.help_text import help_text
-from zeroloop.config.messages import UserError, did_you_mean, print_rank0
+from zeroloop.config.hub_cache import use_cache_dir
+from zeroloop.config.messages import UserError, did_you_mean, print_rank0, without_secrets
 from zeroloop.config.output_dir import default_output_dir
 from zeroloop.config.overrides import adapter_overrides, apply_overrides, ds_config_overrides
+from zeroloop.config.recipe import load_recipe
 from zeroloop.config.settings import Settings
-from zeroloop.config.text import read_text
-from zeroloop.config.values import RawValues, SettingValues, convert
+from zeroloop.config.values import RawValues, SettingValues, convert, normalized
 
 S = TypeVar("S", bound=Settings)
-
-RECIPE_FORMAT = "Write one `setting: value` a line."
 
 
 def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_start: Path | None = None) -> S:
@@ -39,8 +38,11 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
         print_rank0(help_text(kind))
         raise SystemExit(0)
 
-    given = read_recipe(kind, Path(recipe)) if recipe else {}
-    given |= convert_all(kind, flags, "on the command line", recipe_precision=given.get("precision"))
+    recipe_keys = load_recipe(Path(recipe)) if recipe else {}
+    given = convert_recipe(kind, recipe_keys, Path(recipe)) if recipe else {}
+    given |= convert_all(kind, flags, "on the command line", recipe=given)
+    if 0 < given.get("warmup_steps", 0) < 1:  # the Trainer's way to give a ratio
+        given["warmup_ratio"] = given.pop("warmup_steps")
     defaults: SettingValues = {}
     if quick_start and "model_name_or_path" not in given and "dataset" not in given:
         defaults = quick_start_defaults(kind, quick_start, given)
@@ -61,12 +63,24 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
     settings.check()
     if not settings.output_dir:
         settings.output_dir = default_output_dir(settings)
+    use_cache_dir(settings.cache_dir)
+
+    if was_written_for_another_trainer(kind, recipe_keys, flags):
+        scheduler_type = normalized((recipe_keys | flags).get("lr_scheduler_type"))
+        report_differences(settings, asks_for_warmup_schedule=scheduler_type == "constant_with_warmup")
     return settings
+
+
+def was_written_for_another_trainer(settings_class: type[Settings], recipe_keys: RawValues, flags: RawValues) -> bool:
+    """A key that only another trainer has shows it. A flag such as --bf16 does not: people type it from habit."""
+    names = {*recipe_keys, *(flags.keys() - {"bf16", "fp16"})}
+    setting_names = {field.name for field in fields(settings_class)}
+    return any(is_foreign_key(name) for name in names - setting_names)
 
 
 def quick_start_defaults(settings_class: type[Settings], path: Path, given: SettingValues) -> SettingValues:
     """The quick-start recipe, without the keys that would conflict with what the user gave, or override it."""
-    defaults = read_recipe(settings_class, path)
+    defaults = convert_recipe(settings_class, load_recipe(path), path)
     if "val_size" in given:
         defaults.pop("eval_dataset", None)
     if "warmup_ratio" in given:
@@ -94,14 +108,15 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, RawValues]:
             recipe = argument
         else:
             raise UserError(
-                f"Unexpected argument {argument!r}. Give one recipe, then --setting value; join a list with commas."
+                f"Unexpected argument {without_secrets(repr(argument))}. "
+                "Give one recipe, then --setting value; join a list with commas."
             )
     flags.pop("local_rank", None)  # DeepSpeed's launcher adds this flag, but it sets LOCAL_RANK as well
     return recipe, flags
 
 
-def read_recipe(settings_class: type[Settings], path: Path) -> SettingValues:
-    values = convert_all(settings_class, load_yaml(path), f"in {path}")
+def convert_recipe(settings_class: type[Settings], raw_values: RawValues, path: Path) -> SettingValues:
+    values = convert_all(settings_class, raw_values, f"in {path}")
     for field in fields(settings_class):
         value = values.get(field.name)
         if not value or not field.metadata.get("path"):
@@ -111,30 +126,6 @@ def read_recipe(settings_class: type[Settings], path: Path) -> SettingValues:
         else:
             values[field.name] = resolve_path(value, path.parent)
     return values
-
-
-def load_yaml(path: Path) -> RawValues:
-    """A recipe's keys, spelt as settings are, with their values still as text."""
-    text = read_text(path, "recipe")
-    try:
-        # BaseLoader leaves each value as text, for its setting's type to parse. YAML's own rules would read 1e-4 as a
-        # string and `no` as false.
-        content = yaml.load(text, yaml.BaseLoader)
-        root_node = yaml.compose(text, yaml.BaseLoader)  # unlike `content`, it keeps duplicate keys and line numbers
-    except yaml.YAMLError as error:
-        problem = str(error).replace('in "<unicode string>", ', "at ")
-        problem = " ".join(problem.split())
-        raise UserError(f"The recipe {path} is not valid YAML: {problem}. {RECIPE_FORMAT}") from None
-    if root_node is None or not isinstance(content, dict):
-        raise UserError(f"The recipe {path} holds no settings. {RECIPE_FORMAT}")
-
-    raw_values: RawValues = {}
-    for key_node, _ in root_node.value:
-        name = key_node.value.strip().lower().replace("-", "_")
-        if name in raw_values:
-            raise UserError(f"{path}, line {key_node.start_mark.line + 1}: {name} is set twice. Keep one of them.")
-        raw_values[name] = content[key_node.value]
-    return raw_values
 
 
 def resolve_path(name: str, recipe_folder: Path) -> str:
@@ -147,15 +138,14 @@ def resolve_path(name: str, recipe_folder: Path) -> str:
 
 
 def convert_all(
-    settings_class: type[Settings], raw_values: RawValues, where: str, recipe_precision: str | None = None
+    settings_class: type[Settings], raw_values: RawValues, where: str, recipe: SettingValues | None = None
 ) -> SettingValues:
-    """Convert the flags, or a recipe's keys, to typed values. `where` says in an error which of the two they are."""
+    """Convert a recipe's keys, or the flags on top of `recipe`, to typed values. `where` names them in an error."""
     fields_by_name = {field.name: field for field in fields(settings_class)}
     hints = get_type_hints(settings_class)
-    raw_values = without_foreign_keys(raw_values, fields_by_name, where)
-    raw_values = translate_precision_flags(raw_values, where, recipe_precision)
+    raw_values = without_foreign_keys(raw_values, fields_by_name, where, recipe or {})
     for name in raw_values:
         if name not in fields_by_name:
-            suggestion = did_you_mean(name, fields_by_name)
-            raise UserError(f"Unknown setting {name} {where}.{suggestion} --help lists them all.")
+            suggestion = did_you_mean(NEAREST_SETTINGS.get(name, name), fields_by_name)
+            raise UserError(f"Unknown setting {without_secrets(name)} {where}.{suggestion} --help lists them all.")
     return {name: convert(fields_by_name[name], hints[name], raw, where) for name, raw in raw_values.items()}

@@ -1,12 +1,16 @@
 """Converting the text of a flag or a recipe key to the type that its setting declares."""
 
+import json
 import math
 import os
+import re
 import types
+from collections.abc import Mapping
 from dataclasses import Field
 from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
 
-from zeroloop.config.messages import UserError
+from zeroloop.config.limits import check_depth, too_deep
+from zeroloop.config.messages import UserError, without_secrets
 
 TypeHint: TypeAlias = Any  # a setting's annotation, such as `int | Literal["auto"]`
 RawValue: TypeAlias = Any  # text, a list or mapping from YAML, or True for a flag that has no value
@@ -16,7 +20,15 @@ SettingValues = dict[str, SettingValue]
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NULLS = ("", "none", "null", "~")
-TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of names"}
+TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+LIST_TYPES = (tuple, list)
+MAPPING_TYPES = (dict, Mapping)
+
+# As in the Trainer, a value between 0 and 1 is a fraction of the run's steps.
+STEP_COUNTS = ("warmup_steps", "logging_steps", "eval_steps", "save_steps")
+# 2.000 is two in English, and two thousand in German.
+GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+JSON_LIST = re.compile(r'\[\s*(".*"|[-+\d.,eE\s]*)\s*\]', re.DOTALL)  # of text or numbers; [ab].csv is a pattern
 
 
 def normalized(raw: RawValue) -> str:
@@ -37,16 +49,50 @@ def convert(field: Field[SettingValue], hint: TypeHint, raw: RawValue, where: st
     if type(None) in union_members(hint) and normalized(raw) in nulls:
         return None
 
-    problem = f"{field.name} {where} has no value" if raw is True else f"{field.name} {where} is {raw!r}"
+    problem = f"{field.name} {where} is {without_secrets(repr(raw))}"
+    if raw is True:
+        problem = f"{field.name} {where} has no value"
+    is_count = int in union_members(hint) or field.name in (*STEP_COUNTS, "val_size")
+    if is_count and GROUPED_NUMBER.fullmatch(normalized(raw)):
+        without_separator = re.sub(r"[.,]", "", raw)
+        raise UserError(f"{problem}, which is ambiguous. Write {without_separator}, or a number without decimals.")
+
+    takes = describe_type(hint)
+    if field.name in STEP_COUNTS:
+        if fraction := parse_fraction(raw):
+            return fraction
+        hint = int
+        takes = "a whole number, or a fraction of the run below 1"
+
     for member in union_members(hint):
         try:
             value = parse_as(member, raw)
         except (ValueError, KeyError):
             continue
-        if isinstance(value, int | float):
-            check_bounds(field, value, problem)
+        except RecursionError:
+            raise too_deep(f"{field.name} {where}") from None
+        check_depth(value, f"{field.name} {where}")
+        for item in value if isinstance(value, LIST_TYPES) else [value]:
+            if isinstance(item, int | float):
+                check_bounds(field, item, problem)
         return expand_home(value) if field.metadata.get("path") else value
-    raise UserError(f"{problem}. It takes {describe_type(hint)}.")
+    if takes == "a mapping":
+        takes += ", which in a flag is JSON: '{\"name\": 1}'"
+    raise UserError(f"{problem}. It takes {takes}.")
+
+
+def parse_fraction(raw: RawValue) -> float | None:
+    """The value, if it is a number between 0 and 1."""
+    try:
+        number = float(normalized(raw))
+    except ValueError:
+        return None
+    return number if 0 < number < 1 else None
+
+
+def steps_between(interval: float, total_steps: int) -> int:
+    """`logging_steps`, `eval_steps` or `save_steps` in steps. A fraction is rounded up, as the Trainer does."""
+    return math.ceil(interval * total_steps) if interval < 1 else int(interval)
 
 
 def check_bounds(field: Field[SettingValue], number: float, problem: str) -> None:
@@ -68,8 +114,11 @@ def parse_as(hint: TypeHint, raw: RawValue) -> SettingValue:
     """`hint` is a single type, not a union. Raises ValueError or KeyError if the value is not of that type."""
     if hint is bool:
         return BOOLEANS[normalized(raw)]
-    if get_origin(hint) is tuple:
-        return parse_list(raw)
+    plain_type = get_origin(hint) or hint  # `tuple` for `tuple[str, ...]`
+    if plain_type in LIST_TYPES:
+        return plain_type(parse_as(item_type(hint), item) for item in split_list(raw))
+    if plain_type in MAPPING_TYPES:
+        return parse_mapping(raw)
     if not isinstance(raw, str):
         raise ValueError(raw)
 
@@ -86,19 +135,34 @@ def parse_as(hint: TypeHint, raw: RawValue) -> SettingValue:
     raise ValueError(raw)
 
 
-def parse_list(raw: RawValue) -> tuple[str, ...]:
-    """A YAML list of strings, or one string with commas between the items."""
-    if isinstance(raw, list) and all(isinstance(item, str) for item in raw):
+def item_type(list_hint: TypeHint) -> TypeHint:
+    return next(iter(get_args(list_hint)), str)
+
+
+def split_list(raw: RawValue) -> list[RawValue]:
+    """A YAML list, a JSON list, or one string with commas between the items."""
+    if isinstance(raw, list):
         items = raw
     elif not isinstance(raw, str):
         raise ValueError(raw)
-    elif raw.strip() == "[]":
-        items = []
     elif os.path.exists(raw.strip()):  # a file's name may contain a comma
         items = [raw]
+    elif JSON_LIST.fullmatch(raw.strip()):
+        items = json.loads(raw, parse_int=str, parse_float=str)
     else:
         items = raw.split(",")
-    return tuple(item.strip() for item in items if normalized(item) not in NULLS)
+    return [item for item in items if normalized(item) not in NULLS]
+
+
+def parse_mapping(raw: RawValue) -> dict[str, SettingValue]:
+    """A YAML mapping, or a JSON object. Its values must be JSON's, since it is saved in run.json."""
+    mapping = json.loads(raw) if isinstance(raw, str) else raw
+    if not isinstance(mapping, dict):
+        raise ValueError(raw)
+    try:
+        return json.loads(json.dumps(mapping, allow_nan=False, sort_keys=True))
+    except TypeError:
+        raise ValueError(raw) from None
 
 
 def parse_int(text: str) -> int:
@@ -122,9 +186,13 @@ def describe_type(hint: TypeHint) -> str:
     """What a setting takes, in words: `int | Literal["auto"]` gives "a whole number or auto"."""
     alternatives: list[str] = []
     for member in union_members(hint):
-        if get_origin(member) is Literal:
+        plain_type: TypeHint = get_origin(member) or member
+        if plain_type is Literal:
             alternatives += [str(option) for option in get_args(member)]
+        elif plain_type in LIST_TYPES:
+            alternatives.append("a list of numbers" if item_type(member) in (int, float) else "a list of names")
+        elif plain_type in MAPPING_TYPES:
+            alternatives.append("a mapping")
         elif member is not type(None):
-            plain_type: TypeHint = get_origin(member) or member  # `tuple` for `tuple[str, ...]`
             alternatives.append(TYPE_NAMES[plain_type])
     return " or ".join(alternatives)

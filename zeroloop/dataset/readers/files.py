@@ -1,9 +1,7 @@
 """Reading a data file: choose the reader by the file's suffix and content, and yield each row with its location."""
 
-import io
 import itertools
 import re
-import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TextIO
@@ -12,52 +10,59 @@ from zeroloop.config import UserError
 from zeroloop.dataset.readers.arrow_reader import number_rows, read_arrow, read_parquet
 from zeroloop.dataset.readers.csv_reader import read_csv
 from zeroloop.dataset.readers.json_reader import read_json
-from zeroloop.dataset.readers.text import SNIFF_SIZE, SUFFIXES, detect_encoding, open_binary, read_lines
+from zeroloop.dataset.readers.text import COMPRESSED_SUFFIXES, SNIFF_SIZE, SUFFIXES, open_text, read_errors, read_lines
+from zeroloop.dataset.readers.xlsx_reader import read_xlsx
 from zeroloop.dataset.record import BadRow, Json, normalize_name
 
 STARTS_LIKE_JSON = re.compile(r'(\[\s*)?\{\s*"')
 
 
 def data_suffix(path: Path) -> str:
-    """The suffix in lower case, ignoring a final .gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The suffix in lower case, ignoring a final .gz, .bz2, .xz or .zst."""
+    name = Path(path.name.lower())
+    if name.suffix in COMPRESSED_SUFFIXES:
+        name = Path(name.stem)
+    return name.suffix
 
 
-def read_file(path: Path, known_columns: Collection[str]) -> Iterator[tuple[str, Json]]:
+def read_file(path: Path, known_columns: Collection[str], released_rules: bool = False) -> Iterator[tuple[str, Json]]:
     """Yield (location, row), such as ("line 3", {...}). A malformed row is yielded as a BadRow, so it can be skipped.
 
     `known_columns` are the names that a column may have. They tell a table's header from a title above it.
+    `released_rules` is for a run that an earlier release began: see released.py.
     """
     try:
         if data_suffix(path) == ".parquet":
             yield from number_rows(read_parquet(path))
         elif data_suffix(path) == ".arrow":
             yield from number_rows(read_arrow(path))
+        elif data_suffix(path) == ".xlsx":
+            yield from read_xlsx(path, known_columns)
         else:
-            encoding = detect_encoding(path)
-            # With surrogateescape, an invalid byte is reported later, with the row that holds it.
-            with io.TextIOWrapper(open_binary(path), encoding, errors="surrogateescape") as file:
-                rows = read_text_file(file, path, known_columns)
+            with open_text(path, released_rules) as file:
+                rows = read_text_file(file, path, known_columns, released_rules)
                 located_rows = ((f"line {line_number}", row) for line_number, row in rows)
                 yield from unwrap_rows(located_rows, known_columns)
     except BadRow as error:  # a reader raises it, instead of yielding it, if it cannot find the next row
         raise UserError(f"{path}, {error}") from None
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except read_errors() as error:
         raise UserError(f"Cannot read {path}: {error}. If it is damaged or cut short, copy it again.") from None
 
 
-def read_text_file(file: TextIO, path: Path, known_columns: Collection[str]) -> Iterator[tuple[int, Json]]:
+def read_text_file(
+    file: TextIO, path: Path, known_columns: Collection[str], released_rules: bool
+) -> Iterator[tuple[int, Json]]:
     """The rows of a JSON, CSV or plain text file, each with its line number."""
     start = file.read(SNIFF_SIZE).lstrip()
     file.seek(0)
     suffix = data_suffix(path)
     if suffix in (".csv", ".tsv"):
-        return read_csv(file, known_columns)
+        return read_csv(file, known_columns, str(path), released_rules)
     if suffix == ".txt":
         if STARTS_LIKE_JSON.match(start):
             return read_json(file)
         if has_tsv_header(file, known_columns):  # a spreadsheet that is saved as "Unicode text"
-            return read_csv(file, known_columns)
+            return read_csv(file, known_columns, str(path), released_rules)
         return read_plain_text(file)
     if suffix in SUFFIXES or start.startswith(("{", "[")):
         return read_json(file)

@@ -1,84 +1,63 @@
-"""From a file's bytes to its text: gzip, the character encoding, and lines of bounded length."""
+"""Opening a data file: decompression, and lines of bounded length."""
 
-import codecs
-import gzip
-import re
+import importlib
+import io
+import lzma
+import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import BinaryIO, TextIO
 
-from zeroloop.config import UserError, notice
+from zeroloop.config import UserError
+from zeroloop.config.text import detect_encoding, is_unicode
+from zeroloop.dataset.readers.released import released_code_page
 from zeroloop.dataset.record import MAX_ROW_CHARACTERS, BadRow, row_too_long
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")  # any may also end in .gz
-SNIFF_SIZE = 4096  # how much of a file's start is read to detect its encoding and format
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".arrow")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")  # one of these may follow any of the above
+SNIFF_SIZE = 4096  # how much of a file's start is read to detect its format
 BLOCK_BYTES = 2**20
-GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
+
+# The module that opens a file, by the file's first bytes.
+ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+DECOMPRESSORS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bz2",
+    b"\xfd7zXZ\0": "lzma",
+    b"\x28\xb5\x2f\xfd": ZSTD,
+    b"\x50\x2a\x4d\x18": ZSTD,  # as pzstd writes it
 }
-NON_ASCII_WORD = re.compile(r"[^\0-\x7f]{4,}")
+LFS_POINTER = b"version https://git-lfs"
 
 
 def open_binary(path: Path) -> BinaryIO:
-    """Open a file, and decompress it if it is gzipped, whatever its name."""
+    """Open a file, and decompress it if it is compressed, whatever its name."""
     with path.open("rb") as file:
-        is_gzipped = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
-    if is_gzipped:
-        return cast(BinaryIO, gzip.open(path))
+        start = file.read(SNIFF_SIZE)
+    if start.startswith(LFS_POINTER):
+        raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+    for magic, module_name in DECOMPRESSORS.items():
+        if start.startswith(magic):
+            return importlib.import_module(module_name).open(path)
     return path.open("rb")
 
 
-def detect_encoding(path: Path) -> str:
-    """The name of the file's encoding. Raises if the file is not text."""
+def read_errors() -> tuple[type[Exception], ...]:
+    """What reading a damaged file may raise. The decompressors' exceptions have no common base."""
+    errors = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
+    zstd = sys.modules.get(ZSTD)  # it is imported only for a file that needs it
+    return (*errors, zstd.ZstdError) if zstd else errors
+
+
+def open_text(path: Path, released_rules: bool = False) -> TextIO:
     with open_binary(path) as file:
-        start = file.read(SNIFF_SIZE)
-        for mark, encoding in BYTE_ORDER_MARKS.items():
-            if start.startswith(mark):
-                return encoding
-        if start.startswith(b"version https://git-lfs"):
-            raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
-
-        # In UTF-16 an ASCII character has one zero byte, so the zeros are nearly all at even or all at odd offsets.
-        even_zeros = start[::2].count(0)
-        odd_zeros = start[1::2].count(0)
-        fewer_zeros, more_zeros = sorted([even_zeros, odd_zeros])
-        if more_zeros > len(start) / 8 and fewer_zeros < more_zeros / 8:
-            return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-        if even_zeros + odd_zeros > len(start) / 100:
-            raise UserError(f"{path} is not text. Export it as one of {', '.join(SUFFIXES)}, in UTF-8.")
-
-        file.seek(0)
-        return detect_utf8_or_cp1252(file, path)
-
-
-def detect_utf8_or_cp1252(file: BinaryIO, path: Path) -> str:
-    """UTF-8, unless most of the non-ASCII content is invalid in it. So a few corrupt bytes fail only their own rows."""
-    valid_characters = 0  # those that are not ASCII
-    invalid_bytes = 0
-    characters_in_words = 0  # those in words that are all non-ASCII
-    blocks = iter(lambda: file.read(BLOCK_BYTES), b"")
-    # surrogateescape decodes each invalid byte to a lone surrogate, which errors="ignore" then drops.
-    for text in codecs.iterdecode(blocks, "utf-8", errors="surrogateescape"):
-        invalid = len(text) - len(text.encode(errors="ignore").decode())
-        non_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
-        invalid_bytes += invalid
-        valid_characters += non_ascii - invalid
-        if invalid:
-            characters_in_words += sum(len(word) for word in NON_ASCII_WORD.findall(text))
-
-    if invalid_bytes <= valid_characters:
-        return "utf-8"
-    # Western text has an accented letter here and there. Whole words of them mean another script, such as Cyrillic.
-    if characters_in_words > invalid_bytes / 2:
-        raise UserError(f"{path} is neither UTF-8 nor Windows-1252, and its encoding is unknown. Save it as UTF-8.")
-    notice(f"{path} is not UTF-8, so it is read as Windows-1252.")
-    return "cp1252"
+        encoding = detect_encoding(file, str(path), quote_text=True)
+        if released_rules and not is_unicode(encoding):
+            file.seek(0)
+            encoding = released_code_page(file)
+    # With surrogateescape, an invalid byte is reported later, with the row that holds it.
+    return io.TextIOWrapper(open_binary(path), encoding, errors="surrogateescape")
 
 
 def read_lines(file: TextIO) -> Iterator[str]:
