@@ -72,6 +72,11 @@ class Settings:
         "and fp32 on a CPU.",
     )
     trust_remote_code: bool = setting(False, "Allow Transformers to run the Python code in the model's repository.")
+    cache_dir: str | None = setting(
+        None,
+        "The folder for models and datasets from the Hugging Face Hub. Default: the Hub's own, under $HF_HOME.",
+        path=True,
+    )
     freeze_vision_tower: bool = defining(True, "Do not train an image-text model's vision tower.")
     freeze_multi_modal_projector: bool = defining(
         True, "Do not train the projector between the vision tower and the language model."
@@ -155,7 +160,9 @@ class Settings:
     warmup_ratio: float = defining(
         0.0, "The fraction of the steps over which the learning rate warms up.", least=0, below=1
     )
-    warmup_steps: int = defining(0, "The number of warmup steps. Unless it is 0, it overrides `warmup_ratio`.", least=0)
+    warmup_steps: int = defining(
+        0, "The number of warmup steps. Below 1, a share of the run. Unless 0, it overrides `warmup_ratio`.", least=0
+    )
     weight_decay: float = defining(0.0, "AdamW's weight decay. Biases and norm weights are not decayed.", least=0)
     adam_beta1: float = defining(0.9, "AdamW's beta1, the decay rate of the first moment.", least=0, below=1)
     adam_beta2: float = defining(0.999, "AdamW's beta2, the decay rate of the second moment.", least=0, below=1)
@@ -197,17 +204,19 @@ class Settings:
     output_dir: str | None = setting(
         None, "The folder for checkpoints, logs and final/. Default: one in runs/, named from the run's settings."
     )
-    logging_steps: int = setting(10, "The number of steps between log lines.", least=1)
+    logging_steps: float = setting(10, "The number of steps between log lines. Below 1, a share of the run.", least=1)
     eval_strategy: Literal["steps", "epoch", "no"] = setting(
         "steps", "Evaluate every `eval_steps` steps, after each epoch, or never."
     )
-    eval_steps: int = setting(
-        500, "The number of steps between evaluations. The last step is always evaluated.", least=1
+    eval_steps: float = setting(
+        500,
+        "The number of steps between evaluations. Below 1, a share of the run. The last step is always evaluated.",
+        least=1,
     )
     save_strategy: Literal["steps", "epoch", "no"] = setting(
         "steps", "Save a checkpoint every `save_steps` steps, after each epoch, or never. `no` still writes final/."
     )
-    save_steps: int = setting(500, "The number of steps between checkpoints.", least=1)
+    save_steps: float = setting(500, "The number of steps between checkpoints. Below 1, a share of the run.", least=1)
     save_minutes: float = setting(
         30.0,
         "Also save a checkpoint after this many minutes without one, and keep the newest two of these. 0 turns it off.",

@@ -5,7 +5,6 @@ dataset_info.json is LLaMA-Factory's list of named datasets. Nothing here import
 
 from __future__ import annotations
 
-import glob
 import hashlib
 import json
 import os
@@ -20,6 +19,7 @@ from zeroloop.config.messages import did_you_mean
 from zeroloop.config.text import read_text
 from zeroloop.dataset.readers.arrow_reader import number_rows
 from zeroloop.dataset.readers.files import data_suffix, read_file
+from zeroloop.dataset.readers.listing import list_data_files
 from zeroloop.dataset.readers.text import BLOCK_BYTES, SUFFIXES
 from zeroloop.dataset.record import ColumnMap, Json, normalize_name
 
@@ -28,11 +28,6 @@ if TYPE_CHECKING:
 
 DEFAULT_DATASET_DIR = "data"  # where LLaMA-Factory keeps dataset_info.json
 
-# Files that have a data file's suffix but are not data. `datasets` writes a cache-*.arrow for each `map` or `shuffle`.
-NOT_DATA = re.compile(
-    r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|requirements)\.txt|cache-[0-9a-f]{16}.*\.arrow", re.I
-)
-HIDDEN_PATH = re.compile(r"(^|/)(\.|__)")
 EVAL_FILE_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
 # name, name:split or name:config:split. A split may have a slice, with colons of its own: train[10:20].
 DATASET_SPEC = re.compile(r"(?P<name>[^:\[\]]+)(?::(?P<config>[^:\[\]]+))??(?::(?P<split>(?:[^:\[\]]|\[[^\]]*\])+))?")
@@ -124,34 +119,17 @@ def find_sources(name: str, settings: Settings, is_eval: bool) -> list[Source]:
 
 def could_be_on_hub(name: str) -> bool:
     """A name with a data file's suffix is a mistyped path, so the Hub is not asked for it."""
-    is_file_name = data_suffix(Path(name)) in (*SUFFIXES, ".xlsx", ".zip")
+    is_file_name = data_suffix(Path(name)) in (*SUFFIXES, ".xls", ".zip")
     return bool(HUB_REPO_ID.fullmatch(name)) and not is_file_name
 
 
 def find_files(path: Path, warn_of_eval_files: bool) -> list[Path]:
     """The data files that a file name, a folder or a glob pattern stands for, sorted."""
-    if path.is_file():
-        return [path]
+    files = list_data_files(path)
     if path.is_dir():
-        files = data_files_in_folder(path)
         eval_files = [file for file in files if EVAL_FILE_NAME.search(str(file.relative_to(path)))]
         if eval_files and warn_of_eval_files:
             notice(f"All of {path} is trained on, {min(eval_files)} too. To hold it out, name the files one by one.")
-    else:
-        matches = map(Path, glob.glob(str(path), recursive=True))
-        files = [file for file in matches if not NOT_DATA.fullmatch(file.name)]
-    # A broken symlink is kept, so that reading it fails and its rows are not left out silently.
-    return sorted((file for file in files if file.is_file() or not file.exists()), key=str)
-
-
-def data_files_in_folder(folder: Path) -> list[Path]:
-    files = []
-    for path in folder.rglob("*"):
-        is_hidden = HIDDEN_PATH.search(str(path.relative_to(folder)))
-        if data_suffix(path) in SUFFIXES and not is_hidden and not NOT_DATA.fullmatch(path.name):
-            files.append(path)
-    if not files:
-        raise UserError(f"The folder {folder} holds no data. Its files must end in one of {', '.join(SUFFIXES)}.")
     return files
 
 

@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 from zeroloop.config import Settings, UserError
+from zeroloop.config.values import steps_between
 from zeroloop.distributed.context import DistContext
 from zeroloop.metrics.skipped_steps import SkippedSteps
 from zeroloop.run.errors import NON_FINITE_FIX
@@ -55,10 +56,10 @@ class StepPolicy:
     def is_scheduled_save(self, step: int) -> bool:
         return self.is_scheduled(step, self.settings.save_strategy, self.settings.save_steps)
 
-    def is_scheduled(self, step: int, strategy: str, interval: int) -> bool:
+    def is_scheduled(self, step: int, strategy: str, interval: float) -> bool:
         if strategy == "epoch":
             interval = self.schedule.steps_per_epoch
-        return strategy != "no" and step % interval == 0
+        return strategy != "no" and step % steps_between(interval, self.schedule.total_steps) == 0
 
 
 def check_skipped_steps(skipped: SkippedSteps, step: int, total_steps: int, limit: int) -> None:

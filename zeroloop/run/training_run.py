@@ -11,6 +11,7 @@ from deepspeed import DeepSpeedEngine
 from zeroloop.checkpointing.manifest import Manifest
 from zeroloop.config import Settings
 from zeroloop.config.ds_config import DsConfig
+from zeroloop.config.values import steps_between
 from zeroloop.dataset.collation import Batch
 from zeroloop.memory.device import memory_budget
 from zeroloop.metrics import LOG
@@ -128,7 +129,7 @@ class TrainingRun:
             start_step=self.step,
             total_steps=self.schedule.total_steps,
             steps_per_epoch=self.schedule.steps_per_epoch,
-            logging_steps=1 if is_trial else self.settings.logging_steps,
+            logging_steps=1 if is_trial else steps_between(self.settings.logging_steps, self.schedule.total_steps),
             show_bar=not is_trial,
             saved_state=progress,
         )

@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from dataclasses import fields, make_dataclass
 from pathlib import Path
 
-import yaml
-
 from zeroloop.config import Settings, UserError, notice, print_rank0, read_settings
 from zeroloop.config.parse import split_arguments
-from zeroloop.config.text import read_text
+from zeroloop.config.recipe import load_recipe
 from zeroloop.dataset.sources import find_sources
 from zeroloop.run.identity import WEIGHTS
 from zeroloop.tools import cli, project
@@ -41,26 +39,14 @@ def permissive_settings_class(arguments: Sequence[str]) -> type[Settings]:
     The user's train.py may add settings, but importing it to find out would import torch.
     """
     recipe, flags = split_arguments(arguments)
-    given = {name for name in (*recipe_keys(recipe), *flags) if name.isidentifier()}
+    recipe_keys = load_recipe(Path(recipe)) if recipe else {}
+    given = {name for name in (*recipe_keys, *flags) if name.isidentifier()}
     known = {"help", *(field.name for field in fields(Settings))}
     unknown = sorted(given - known)
     if unknown:
         notice(f"Unknown settings, left for train.py to read: {', '.join(unknown)}.")
-    extra_fields = [(name, str | tuple[str, ...] | bool, "") for name in unknown]
+    extra_fields = [(name, str | tuple[str, ...] | bool | dict, "") for name in unknown]
     return make_dataclass("PermissiveSettings", extra_fields, bases=(Settings,))
-
-
-def recipe_keys(recipe: str | None) -> list[str]:
-    """A malformed recipe has none. `read_settings` will say what is wrong with it."""
-    if not recipe:
-        return []
-    try:
-        content = yaml.load(read_text(recipe, "recipe"), yaml.BaseLoader)
-    except yaml.YAMLError:
-        return []
-    if not isinstance(content, dict):
-        return []
-    return [key.strip().lower().replace("-", "_") for key in content]
 
 
 def fetch_dataset(name: str, settings: Settings, is_eval: bool) -> None:

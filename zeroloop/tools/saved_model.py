@@ -14,6 +14,7 @@ from zeroloop.checkpointing.atomic import read_json
 from zeroloop.checkpointing.manifest import MANIFEST
 from zeroloop.checkpointing.saved import SavedCheckpoint
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.hub_cache import use_cache_dir
 from zeroloop.config.text import read_text
 from zeroloop.model import adapters
 from zeroloop.run import folder, identity
@@ -81,6 +82,7 @@ def open_saved_model(options: Namespace) -> SavedModel:
     name = str(path) if path.exists() else options.model  # a name on the Hub stays as it was typed
     is_adapter = values["finetuning_type"] == "lora" if checkpoint else adapters.is_adapter_folder(path)
     settings = saved_settings.build_settings(values)
+    use_cache_dir(settings.cache_dir)
     if checkpoint or is_adapter:
         check_base_model(name, settings, run_identity.get("model_name_or_path"))
     else:

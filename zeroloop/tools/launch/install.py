@@ -23,7 +23,7 @@ from zeroloop.tools.launch.gpus import visible_gpus
 
 Requirements = dict[str, str]  # a package's name, and its line in pyproject.toml
 
-PREFETCH_PACKAGES = ("datasets", "tqdm", "pyyaml", "hjson", "psutil")
+PREFETCH_PACKAGES = ("datasets", "tqdm", "pyyaml", "hjson", "psutil", "chardet")
 TORCH_PACKAGES = ("torch", "torchvision")  # their builds must match each other and the machine
 TEST_EXTRAS = ("images", "4bit", "kernels", "plots", "monitors")
 NON_INSTALLING_COMMANDS = ("stop", "status", "logs")
