@@ -4,8 +4,8 @@ See what it makes of your data with `python train.py recipe.yaml --preview 3`.
 
 A row is one sequence, or several that share a micro-batch, such as a preference pair. A TokenSequence is a dict of
 equally long arrays: `input_ids`, unshifted `labels`, and any columns of your own, which reach the loss as
-`batch.columns[name]`. To change what is trained, edit `encode` or `tokenize_and_mask`. Editing this file invalidates
-the token cache.
+`batch.columns[name]`. To change what is trained, edit `encode` or `tokenize_and_mask`. `encode` returns one row, or a
+list of rows. Editing this file invalidates the token cache.
 """
 
 import math
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zeroloop.config import Settings, UserError
+from zeroloop.config import Settings
 from zeroloop.dataset.cache import tokenize_dataset
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.collation import Batch, collate
@@ -27,12 +27,16 @@ from zeroloop.dataset.packing import assign_micro_batches
 from zeroloop.dataset.prefetch import prefetch
 from zeroloop.dataset.record import Record
 from zeroloop.dataset.report import print_dataset_report
+from zeroloop.dataset.sampling import split
 from zeroloop.dataset.shuffle import seeded_permutation
 from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset, TokenSequence
+from zeroloop.dataset.token_rows import read_tokens
 from zeroloop.distributed.context import DistContext
 from zeroloop.memory.planning import MicroBatchPlan
 from zeroloop.model.loading import Tokenizer
 from zeroloop.run.training_run import TrainingRun
+
+Row = list[TokenSequence]
 
 
 class Step(NamedTuple):
@@ -47,6 +51,7 @@ class Step(NamedTuple):
 def load(settings: Settings, tokenizer: Tokenizer) -> tuple[TokenizedDataset, TokenizedDataset | None]:
     """The train and eval datasets, from the token cache or through `encode`. It sets the tokenizer's chat template."""
     chat_tokenizer = ChatTokenizer(tokenizer, settings)
+    # `split` draws max_samples rows, holds out val_size of them, and mixes the rest in the proportions asked for.
     train_dataset, eval_dataset = split(tokenize_dataset(encode, chat_tokenizer, settings), settings)
     if settings.eval_dataset:
         eval_dataset = tokenize_dataset(encode, chat_tokenizer, settings, is_eval=True)
@@ -56,25 +61,33 @@ def load(settings: Settings, tokenizer: Tokenizer) -> tuple[TokenizedDataset, To
     return train_dataset, eval_dataset
 
 
-def encode(record: Record, chat_tokenizer: ChatTokenizer, settings: Settings) -> list[TokenSequence]:
+def encode(record: Record, chat_tokenizer: ChatTokenizer, settings: Settings) -> Row | list[Row]:
     """The sequences of one row of the source, whose columns are in `record`. It runs once, in worker processes."""
-    example = parse_example(record, settings)  # a Conversation, or plain text
+    # The row's own input_ids and labels, or else a Conversation, or plain text.
+    example = read_tokens(record, chat_tokenizer, settings) or parse_example(record, settings)
     if is_empty(example):
         return record.drop("the text or answer is empty")
     if isinstance(example, str):
         input_ids = chat_tokenizer.tokenize_text(example)
         sequence: TokenSequence = {"input_ids": input_ids, "labels": input_ids.copy()}
-    else:
+    elif isinstance(example, Conversation):
         sequence = tokenize_and_mask(example, chat_tokenizer, settings)
+    else:
+        sequence = example
 
-    if len(sequence["input_ids"]) > max_length(settings):
+    full_length = len(sequence["input_ids"])
+    if full_length > max_length(settings):
+        if settings.stage == "pt" and not isinstance(example, Conversation) and "images" not in sequence:
+            return split_document(sequence, max_length(settings), chat_tokenizer.tokenizer.bos_token_id)
         if settings.mask_history and isinstance(example, Conversation):
             sequence = tokenize_and_mask(drop_early_turns(example, chat_tokenizer, settings), chat_tokenizer, settings)
         sequence = {name: values[: max_length(settings)] for name, values in sequence.items()}
         if chat_tokenizer.processor and "images" in sequence:
             sequence["images"] = chat_tokenizer.processor.within(sequence)  # refuses a cut through an image
         if (sequence["labels"][1:] == IGNORE_INDEX).all():
+            record.count_cut(full_length, kept_length=0)
             return record.drop(f"no trained token is within cutoff_len {settings.cutoff_len}; raise it to keep them")
+        record.count_cut(full_length, kept_length=len(sequence["input_ids"]))
         record.note(f"cut to cutoff_len {settings.cutoff_len}")
     return [sequence]
 
@@ -100,6 +113,22 @@ def tokenize_and_mask(conversation: Conversation, chat_tokenizer: ChatTokenizer,
     return sequence
 
 
+def split_document(sequence: TokenSequence, length: int, bos_id: int | None) -> list[Row]:
+    """Rows of at most `length` tokens, in which every target of the document is a target exactly once.
+
+    A row's first token cannot be a target. So each row starts with BOS if the document does, and otherwise with the
+    last token of the row before.
+    """
+    num_tokens = len(sequence["input_ids"])
+    starts_with_bos = sequence["input_ids"][0] == bos_id
+    rows = []
+    for start in range(1, num_tokens, length - 1):
+        first = 0 if starts_with_bos else start - 1
+        positions = np.r_[first, start : min(start + length - 1, num_tokens)]
+        rows.append([{name: values[positions] for name, values in sequence.items()}])
+    return rows
+
+
 def drop_early_turns(conversation: Conversation, chat_tokenizer: ChatTokenizer, settings: Settings) -> Conversation:
     """`mask_history` trains only the last answer, so drop as few early turns as let that answer fit in cutoff_len."""
     messages = conversation.messages
@@ -118,7 +147,9 @@ def drop_early_turns(conversation: Conversation, chat_tokenizer: ChatTokenizer, 
     return starting_at(turn_starts[first_that_fits])
 
 
-def is_empty(example: Conversation | str) -> bool:
+def is_empty(example: Conversation | str | TokenSequence) -> bool:
+    if isinstance(example, dict):
+        return len(example["input_ids"]) == 0
     if isinstance(example, str):
         return not example.strip()
     answers = [message for message in example.messages if message["role"] == "assistant"]
@@ -127,23 +158,6 @@ def is_empty(example: Conversation | str) -> bool:
 
 def max_length(settings: Settings) -> int:
     return settings.cutoff_len or sys.maxsize
-
-
-def split(dataset: TokenizedDataset, settings: Settings) -> tuple[TokenizedDataset, TokenizedDataset | None]:
-    """Draw `max_samples` rows by the seed, and hold out `val_size` of those for evaluation."""
-    if not settings.max_samples and not settings.val_size:
-        return dataset, None
-    rows = seeded_permutation(len(dataset), f"sample seed {settings.seed}")[: settings.max_samples]
-    if settings.val_size >= 1:
-        eval_count = int(settings.val_size)
-    else:
-        eval_count = math.ceil(round(settings.val_size * len(rows), 6))  # rounded first, since 0.07 * 100 > 7
-    if eval_count >= len(rows):
-        raise UserError(
-            f"val_size holds out {eval_count} of {len(rows)} rows, which leaves none to train on. Lower it."
-        )
-    eval_dataset = dataset.select(rows[:eval_count]) if eval_count else None
-    return dataset.select(rows[eval_count:]), eval_dataset
 
 
 # From tokens to micro-batches

@@ -46,7 +46,6 @@ OFF = ("false", "no", "off", "0", "0.0", "none", "null", "~", "")
 
 # These could change the result, so each is accepted only with a value that asks for what the loop does anyway.
 ACCEPTED_VALUES = {
-    "stage": ("sft",),
     "do_train": ON,
     "optim": ("adamw_torch", "adamw_torch_fused", "adamw_hf"),
     "metric_for_best_model": ("eval_loss", "loss"),

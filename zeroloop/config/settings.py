@@ -7,6 +7,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 from zeroloop.config.messages import UserError
+from zeroloop.config.mixing import check_mix
+from zeroloop.config.template_kwargs import JsonObject
+from zeroloop.config.urls import refuse_url
 
 S = TypeVar("S", bound="Settings")
 
@@ -78,6 +81,9 @@ class Settings:
     )
 
     # Data
+    stage: Literal["sft", "pt"] = defining(
+        "sft", "`pt` is continued pre-training: plain text is split into rows at `cutoff_len`, instead of being cut."
+    )
     dataset: tuple[str, ...] = defining(
         (), "The training data: files, folders, globs, Hugging Face datasets or names in dataset_info.json.", path=True
     )
@@ -104,12 +110,28 @@ class Settings:
         0.0, "Split an eval dataset off the training data: a fraction if below 1, otherwise a number of rows.", least=0
     )
     max_samples: int | None = defining(None, "Use a random sample of this many rows, chosen by `seed`.", least=1)
+    max_samples_per_dataset: int | None = defining(
+        None, "Read only this many rows from the start of each dataset. This is LLaMA-Factory's `max_samples`.", least=1
+    )
+    interleave_probs: tuple[str, ...] = defining((), "Each dataset's share of the training rows, such as 0.8,0.2.")
+    mix_strategy: Literal["concat", "interleave_under", "interleave_over", "interleave_once"] | None = defining(
+        None,
+        "An epoch of a mix ends when one dataset is used up (`interleave_under`), or when all are (`interleave_over`). "
+        "The other two take each row once. Default: `interleave_over` with `interleave_probs`, otherwise `concat`.",
+    )
     cutoff_len: int | None = defining(
         None, "Truncate sequences to this many tokens. Default: the model's context length.", least=2
     )
     chat_template: str | None = defining(
         None, "A Jinja file with the chat template. Default: the model's own template.", path=True
     )
+    chat_template_kwargs: JsonObject | None = defining(
+        None, "Variables for the chat template, as a mapping or JSON. A row's own override them."
+    )
+    enable_thinking: bool | None = defining(
+        None, "The chat template's variable of this name. Default: the template's own choice."
+    )
+    default_system: str | None = defining(None, "The system message of each conversation that has none.")
     template_date: str = defining("2026-01-01", "The date that a chat template gets when it asks for today's date.")
     train_on_prompt: bool = defining(False, "Compute the loss on all tokens, and not only on the assistant's turns.")
     mask_history: bool = defining(False, "Compute the loss only on the last assistant turn of each conversation.")
@@ -204,6 +226,7 @@ class Settings:
     eval_steps: int = setting(
         500, "The number of steps between evaluations. The last step is always evaluated.", least=1
     )
+    eval_on_each_dataset: bool = setting(False, "Also log each held-out dataset's own loss, as eval_NAME_loss.")
     save_strategy: Literal["steps", "epoch", "no"] = setting(
         "steps", "Save a checkpoint every `save_steps` steps, after each epoch, or never. `no` still writes final/."
     )
@@ -285,6 +308,9 @@ class Settings:
             raise UserError("No model is named. Add --model_name_or_path, with a Hub model ID or a folder.")
         if not self.dataset:
             raise UserError("No data is named. Add --dataset, with a file, a folder or a Hub dataset ID.")
+        for name in ("dataset", "eval_dataset", "dataset_dir", "media_dir"):
+            refuse_url(getattr(self, name), name)
+        check_mix(self.interleave_probs, self.mix_strategy, len(self.dataset))
         if self.quantization_bit and self.finetuning_type != "lora":
             raise UserError("4-bit weights cannot be trained. Set finetuning_type to lora, or drop quantization_bit.")
 

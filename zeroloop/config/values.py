@@ -7,6 +7,7 @@ from dataclasses import Field
 from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
 
 from zeroloop.config.messages import UserError
+from zeroloop.config.template_kwargs import JsonObject, parse_json_object
 
 TypeHint: TypeAlias = Any  # a setting's annotation, such as `int | Literal["auto"]`
 RawValue: TypeAlias = Any  # text, a list or mapping from YAML, or True for a flag that has no value
@@ -17,6 +18,7 @@ SettingValues = dict[str, SettingValue]
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NULLS = ("", "none", "null", "~")
 TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of names"}
+TYPE_NAMES[JsonObject] = "a mapping"
 
 
 def normalized(raw: RawValue) -> str:
@@ -70,6 +72,8 @@ def parse_as(hint: TypeHint, raw: RawValue) -> SettingValue:
         return BOOLEANS[normalized(raw)]
     if get_origin(hint) is tuple:
         return parse_list(raw)
+    if hint is JsonObject:
+        return parse_json_object(raw)
     if not isinstance(raw, str):
         raise ValueError(raw)
 

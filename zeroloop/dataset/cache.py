@@ -2,13 +2,15 @@
 
 An entry is the folder tokens/KEY/rows-HASH. KEY covers what is known beforehand: the content of the data, the
 tokenizer, the chat template, the code and the libraries. Which settings and image files matter is known only after
-`encode` has run, so those are saved in the entry's metadata, and compared at each lookup.
+`encode` has run, so those are saved in the entry's metadata, and compared at each lookup. So are the checksums of its
+files: a damaged entry is made again.
 """
 
 import hashlib
 import json
 import os
 import shutil
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -16,13 +18,16 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from zeroloop.checkpointing.atomic import commit_folder, draft_folder
-from zeroloop.config import Settings, UserError
+from zeroloop.config import Settings, UserError, notice
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.code_hashes import code_hashes
 from zeroloop.dataset.image_files import file_stamp
+from zeroloop.dataset.quoting import printable
 from zeroloop.dataset.record import Json
+from zeroloop.dataset.released_rules import tokenize_as_the_run_began
+from zeroloop.dataset.sampling import note_max_samples, with_num_samples_at_most
 from zeroloop.dataset.sources import Source, find_sources
-from zeroloop.dataset.store import Metadata, TokenizedDataset, read_metadata
+from zeroloop.dataset.store import Metadata, Part, TokenizedDataset, has_intact_files, read_metadata
 from zeroloop.dataset.tokenization import EncodeFunction, TokenizationJob
 
 TOKENIZING_LIBRARIES = ("transformers", "tokenizers", "jinja2")
@@ -40,28 +45,52 @@ def tokenize_dataset(
 
     The rows are those of `settings.dataset`, or of `settings.eval_dataset` if `is_eval`.
     """
-    names = settings.eval_dataset if is_eval else settings.dataset
-    sources = [source for name in names for source in find_sources(name, settings, is_eval)]
+    try:
+        sources, parts = find_parts(settings, is_eval)
+
+        def tokenize(released_rules: bool) -> TokenizedDataset:
+            job = TokenizationJob(sources, encode, chat_tokenizer, settings, released_rules)
+            entry = find_or_create_entry(job, settings)
+            return TokenizedDataset(entry.folder, entry.metadata, parts, chat_tokenizer.processor, released_rules)
+
+        dataset = tokenize_as_the_run_began(tokenize, settings, is_eval)
+    except UserError as error:  # it may quote a row, a column's name or a file's
+        raise UserError(printable(str(error))) from None
+
+    note_max_samples(dataset, settings, is_eval)
+    return with_num_samples_at_most(dataset, settings.seed) if is_eval else dataset
+
+
+def find_parts(settings: Settings, is_eval: bool) -> tuple[list[Source], list[Part]]:
+    """All the sources in order, and which of them each name stands for."""
+    sources = []
+    parts = []
+    for index, name in enumerate(settings.eval_dataset if is_eval else settings.dataset):
+        own_sources = find_sources(name, settings, is_eval)
+        num_samples = own_sources[0].num_samples
+        if num_samples and settings.max_samples_per_dataset:
+            num_samples = min(num_samples, settings.max_samples_per_dataset)
+        sources += [replace(source, part_index=index) for source in own_sources]
+        parts.append(Part(name, [source.label for source in own_sources], num_samples))
+
     if settings.preview_file and any(source.is_same_file(settings.preview_file) for source in sources):
         raise UserError(f"preview_file is {settings.preview_file}, which would overwrite the data. Name another file.")
+    return sources, parts
 
-    key_folder = cache_root(settings) / cache_key(sources, encode, chat_tokenizer)
-    media_folders = [source.media_folders(settings) for source in sources]
+
+def find_or_create_entry(job: TokenizationJob, settings: Settings) -> CacheEntry:
+    key_folder = cache_root(settings) / cache_key(job)
     try:
-        entry = find_entry(key_folder, settings, media_folders)
-        if entry is None:
-            key_folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(key_folder / "lock"):  # several nodes may share this disk
-                entry = find_entry(key_folder, settings, media_folders)  # another may have made it during the wait
-                if entry is None:
-                    entry = create_entry(key_folder, TokenizationJob(sources, encode, chat_tokenizer, settings))
+        entry = find_entry(key_folder, settings, job.media_folders)
+        if entry:
+            return entry
+        key_folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(key_folder / "lock"):  # several nodes may share this disk, and one may have made it meanwhile
+            return find_entry(key_folder, settings, job.media_folders) or create_entry(key_folder, job)
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {key_folder.parent}: {error}. Make room, or set token_cache_dir."
         ) from None
-
-    source_labels = [source.label for source in sources]
-    return TokenizedDataset(entry.folder, entry.metadata, source_labels, chat_tokenizer.processor)
 
 
 def cache_root(settings: Settings) -> Path:
@@ -70,13 +99,15 @@ def cache_root(settings: Settings) -> Path:
     return Path(folder).expanduser() / "tokens"
 
 
-def cache_key(sources: list[Source], encode: EncodeFunction, chat_tokenizer: ChatTokenizer) -> str:
+def cache_key(job: TokenizationJob) -> str:
     return hash_json(
         {
-            "data": [source.identity() for source in sources],
-            "tokenizer": chat_tokenizer.identity,
-            "function": encode.__qualname__,
-            "code": code_hashes(encode),
+            "data": [source.identity() for source in job.sources],
+            "parts": [source.part_index for source in job.sources],
+            "tokenizer": job.chat_tokenizer.identity,
+            "function": job.encode.__qualname__,
+            "code": code_hashes(job.encode),
+            "released_rules": job.released_rules,
             "libraries": [version(name) for name in TOKENIZING_LIBRARIES],
         }
     )
@@ -90,7 +121,7 @@ def hash_json(value: Json) -> str:
 def find_entry(key_folder: Path, settings: Settings, media_folders: list[list[str]]) -> CacheEntry | None:
     for folder in sorted(key_folder.glob("rows-*")):
         metadata = read_metadata(folder)
-        if metadata and is_up_to_date(metadata, settings, media_folders):
+        if metadata and is_up_to_date(metadata, settings, media_folders) and has_intact_files(folder, metadata):
             return CacheEntry(folder, metadata)
     return None
 
@@ -111,6 +142,13 @@ def create_entry(key_folder: Path, job: TokenizationJob) -> CacheEntry:
         metadata = job.write_dataset(draft)
         entry_hash = hash_json([metadata["settings_read"], metadata["media_folders"]])
         folder = key_folder / f"rows-{entry_hash}"
+        if folder.exists() and is_damaged(folder):
+            notice(f"The token cache's entry {folder} was damaged, so the rows were tokenized again.")
         shutil.rmtree(folder, ignore_errors=True)  # an entry that is damaged, or whose images have changed
         commit_folder(draft, folder)
     return CacheEntry(folder, metadata)
+
+
+def is_damaged(folder: Path) -> bool:
+    metadata = read_metadata(folder)
+    return not metadata or not has_intact_files(folder, metadata)

@@ -30,7 +30,7 @@ def columns_from_settings(settings: Settings) -> dict[str, str]:
 def known_columns(settings: Settings) -> set[str]:
     """Every name that a column with a part may have."""
     default_names = {name for names in DEFAULT_COLUMNS.values() for name in names}
-    return default_names | set(columns_from_settings(settings).values())
+    return default_names | {"input_ids"} | set(columns_from_settings(settings).values())
 
 
 def find_columns(record: Record, column_map: ColumnMap) -> dict[str, str]:
@@ -52,12 +52,12 @@ def find_columns(record: Record, column_map: ColumnMap) -> dict[str, str]:
 
 def choose_column(record: Record, part: str, candidates: list[str]) -> str:
     """The first candidate that is not empty. The report mentions another whose content is thereby ignored."""
-    non_empty = [name for name in candidates if record[name] not in ("", [])]
+    non_empty = [name for name in candidates if record.peek(name) not in ("", [])]
     if not non_empty:
         return candidates[0]
     chosen, *others = non_empty
     # Alpaca's `input` is not ignored when it loses to `instruction`: it becomes the query.
-    ignored = [name for name in others if name != "input" and record[name] != record[chosen]]
+    ignored = [name for name in others if name != "input" and record.peek(name) != record.peek(chosen)]
     if ignored:
         record.note(f"have both {chosen} and {ignored[0]}; {chosen} is used, unless {part}_column is set")
     return chosen

@@ -29,16 +29,21 @@ class RowParts:
     def __init__(self, record: Record, column_map: ColumnMap) -> None:
         self.column_map = column_map
         self.columns = find_columns(record, column_map)
-        self.values = {part: record[name] for part, name in self.columns.items()}
+        self.record = record
+        for name in self.columns.values():
+            record.peek(name)  # raises if the row lacks a column that the user has named
 
     def __contains__(self, part: str) -> bool:
-        return part in self.values
+        return part in self.columns
+
+    def value(self, part: str, default: Json = None) -> Json:
+        return self.record[self.columns[part]] if part in self else default
 
     def text(self, part: str) -> str:
-        return as_text(self.values[part], self.columns[part])
+        return as_text(self.value(part), self.columns[part])
 
     def messages(self, part: str) -> list[Message]:
-        return parse_messages(self.values[part], self.columns[part], self.column_map)
+        return parse_messages(self.value(part), self.columns[part], self.record)
 
 
 def parse_example(record: Record, settings: Settings, answer: str | None = None) -> Conversation | str:
@@ -52,7 +57,17 @@ def parse_example(record: Record, settings: Settings, answer: str | None = None)
         column_map["response"] = column_map.get(answer_column, answer_column)  # dataset_info.json may rename it
 
     images = read_image_column(record, column_map)
-    example = parse_content(record, RowParts(record, column_map), len(images), is_preference=bool(answer))
+    parts = RowParts(record, column_map)
+    is_pretraining = settings.stage == "pt" and not answer
+    names_a_conversation = column_map.keys() & {"messages", "response"}
+    example: Conversation | str
+    if is_pretraining and "text" in parts and not names_a_conversation and "prompt" not in column_map:
+        example = parts.text("text")
+    else:
+        example = parse_content(record, parts, len(images), is_preference=bool(answer))
+    if is_pretraining and isinstance(example, Conversation):
+        record.note("are conversations, which stage pt trains as sft does; text_column names a column of plain text")
+
     if isinstance(example, str):
         if images:
             raise BadRow("the row has images, but only plain text. Give a question and an answer about them.")
@@ -79,7 +94,7 @@ def parse_content(record: Record, parts: RowParts, num_images: int, is_preferenc
     elif "prompt" in parts and "response" in parts:  # Alpaca, Dolly, or prompt and completion
         messages = with_response(parse_prompt(parts, num_images), parts)
     elif is_preference:  # there is no prompt, so the answer must be a whole conversation
-        if not isinstance(parts.values["response"], list):
+        if not isinstance(parts.value("response"), list):
             column = parts.columns["response"]
             raise BadRow(f"{column} has no question. Add a prompt column, or name it with prompt_column.")
         messages = parts.messages("response")
@@ -91,13 +106,13 @@ def parse_content(record: Record, parts: RowParts, num_images: int, is_preferenc
         raise BadRow(
             f"the row's columns ({columns}) fit no known format. "
             "It needs messages, conversations, instruction and output, prompt and completion, question and answer, "
-            "or text. Name other columns with prompt_column and response_column, messages_column or text_column."
+            "text, or input_ids. Name other columns with prompt_column and response_column, messages_column or text_column."
         )
 
     messages = with_system_message(messages, parts, record)
     check_turn_order(messages)
     note_empty_messages(record, messages)
-    return Conversation(messages, parse_tools(parts.values.get("tools")), record.note, record)
+    return Conversation(messages, parse_tools(parts.value("tools")), record.note, record)
 
 
 def text_message(role: str, content: str) -> Message:
@@ -106,13 +121,13 @@ def text_message(role: str, content: str) -> Message:
 
 def parse_prompt(parts: RowParts, num_images: int) -> list[Message]:
     """The messages before the response: any history, and then the question."""
-    prompt = parts.values["prompt"]
+    prompt = parts.value("prompt")
     if isinstance(prompt, list):  # a prompt that is a conversation; only the completion is trained
         return [message | {"weight": 0.0} for message in parts.messages("prompt")]
     if parts.columns["prompt"] == "input" and prompt == "":
         raise BadRow("the row has no instruction, and its input is empty. Add the question.")
 
-    history = parse_if_string(parts.values.get("history"), "history") or []
+    history = parse_if_string(parts.value("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(f"history must be a list of [question, answer] pairs, but it is {excerpt(history)}.")
     question_texts = [parts.text(part) for part in ("prompt", "query") if part in parts]
@@ -133,15 +148,22 @@ def parse_prompt(parts: RowParts, num_images: int) -> list[Message]:
 
 def with_response(prompt_messages: list[Message], parts: RowParts) -> list[Message]:
     """The prompt followed by the response, which may be text, one message, or a list of messages."""
-    response = parts.values["response"]
+    response = parts.value("response")
     items = response if isinstance(response, list) else [response]
     if not items or not is_message(items[0], parts.column_map):
         return [*prompt_messages, text_message("assistant", parts.text("response"))]
 
-    response_messages = parse_messages(items, parts.columns["response"], parts.column_map)
+    response_messages = parse_messages(items, parts.columns["response"], parts.record)
     if response_messages and response_messages[0]["role"] == "assistant":
         return prompt_messages + response_messages
-    return response_messages  # the response repeats the prompt, so it is the whole conversation
+
+    # Otherwise the response should repeat the prompt, and is the whole conversation.
+    contents = {message["content"].strip() for message in response_messages}
+    if any(message["content"].strip() not in contents for message in prompt_messages):
+        parts.record.note(
+            f"have a whole conversation in {parts.columns['response']}, so their other prompt is not used"
+        )
+    return response_messages
 
 
 def is_message(value: Json, column_map: ColumnMap) -> bool:
@@ -151,7 +173,7 @@ def is_message(value: Json, column_map: ColumnMap) -> bool:
 
 def with_system_message(messages: list[Message], parts: RowParts, record: Record) -> list[Message]:
     """Put the system column's text first, unless the messages already start with a system message."""
-    system = as_text(parts.values.get("system", ""), "system")
+    system = as_text(parts.value("system", ""), "system")
     if not system.strip():
         return messages
     if not messages or messages[0]["role"] != "system":
@@ -163,7 +185,7 @@ def with_system_message(messages: list[Message], parts: RowParts, record: Record
 
 def note_ignored_columns(record: Record, parts: RowParts) -> None:
     """Report a row that is trained as plain text, although it also has half of a prompt and response pair."""
-    ignored = [parts.columns[part] for part in ("prompt", "response") if parts.values.get(part, "") != ""]
+    ignored = [parts.columns[part] for part in ("prompt", "response") if parts.value(part, "") != ""]
     if ignored:
         record.note(f"are plain text, without their {ignored[0]}; to train a pair, set prompt_ and response_column")
 

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from zeroloop.config import UserError
+from zeroloop.dataset.quoting import printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image as PILImage
@@ -68,10 +69,8 @@ class ImageRef:
             if image_digest(file_bytes) != self.digest or rgb_image.size != tuple(self.size):
                 raise ValueError("it is not what it was when the rows were prepared")
         except Exception as error:  # each of Pillow's decoders raises its own kinds of error
-            raise DamagedImage(
-                f"{self.row}: the image {self.path or 'in this row'} is damaged ({describe_error(error)}). "
-                "Put a good copy in its place, and start again."
-            ) from None
+            problem = f"{self.row}: the image {self.path or 'in this row'} is damaged ({describe_error(error)})"
+            raise DamagedImage(f"{printable(problem)}. Put a good copy in its place, and start again.") from None
         return rgb_image
 
 

@@ -8,9 +8,20 @@ import math
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from zeroloop.config.values import BOOLEANS
 from zeroloop.dataset.image_placeholders import IMAGE_PLACEHOLDER
 from zeroloop.dataset.readers.json_reader import parse_if_string
-from zeroloop.dataset.record import BadRow, ColumnMap, Json, excerpt, is_nan, normalize_fields, normalize_name
+from zeroloop.dataset.record import (
+    BadRow,
+    ColumnMap,
+    Fields,
+    Json,
+    Record,
+    excerpt,
+    is_empty_value,
+    is_nan,
+    normalize_name,
+)
 
 # A message is a plain dict, since that is what chat templates take. It always has:
 #   role               "system", "user", "assistant" or "tool"
@@ -24,6 +35,20 @@ ToolCall: TypeAlias = dict[str, Json]
 Tool: TypeAlias = dict[str, Json]
 
 IMAGE_PART_TYPES = ("image", "image_url", "input_image")
+
+# How trainers mark an answer as trained or not. Any other key on a message is named in the dataset report.
+RELEASED_WEIGHT_KEYS = ("weight", "loss_weight")
+WEIGHT_KEYS = (*RELEASED_WEIGHT_KEYS, "loss_scale")
+# For each switch, the value that leaves the answer untrained.
+UNTRAINED_WHEN = {
+    "loss": False,
+    "train": False,
+    "training": False,
+    "trainable": False,
+    "loss_mask": False,
+    "step_loss_mask": False,
+    "masked": True,
+}
 
 # The spellings of each role. The keys are ShareGPT's roles, as dataset_info.json's tags name them (`user_tag`).
 ROLE_SPELLINGS = {
@@ -75,14 +100,14 @@ def first_present(fields: dict[str, Json], *names: str) -> Json:
     return None
 
 
-def parse_messages(value: Json, description: str, column_map: ColumnMap) -> list[Message]:
+def parse_messages(value: Json, description: str, record: Record) -> list[Message]:
     items = parse_if_string(value, description)
     if not isinstance(items, list):
         raise BadRow(f"{description} must be a list of messages, but it is {excerpt(value)}.")
 
     messages: list[Message] = []
     for number, item in enumerate(items, 1):
-        message = parse_message(item, f"message {number}", column_map)
+        message = parse_message(item, f"message {number}", record)
         only_calls_tools = "tool_calls" in message and not message["content"]
         # In ShareGPT an empty system message means that there is none. In OpenAI's format it is kept.
         is_absent_system = message["role"] == "system" and not message["content"] and "role" not in item
@@ -103,8 +128,9 @@ def merge_tool_calls(turn: Message, call_message: Message, number: int) -> None:
     turn["tool_calls"] = turn.get("tool_calls", []) + call_message["tool_calls"]
 
 
-def parse_message(item: Json, description: str, column_map: ColumnMap) -> Message:
-    fields = normalize_fields(item, description)
+def parse_message(item: Json, description: str, record: Record) -> Message:
+    column_map = record.column_map
+    fields = record.fields_of(item, description, "message key")
     role = parse_role(fields, description, column_map)
     content = first_present(fields, column_map.get("content_tag", "content"), "value", "text")
     tool_calls = first_present(fields, "tool_calls", "function_call")
@@ -117,7 +143,9 @@ def parse_message(item: Json, description: str, column_map: ColumnMap) -> Messag
     elif role == "observation" and isinstance(content, dict | list) and not is_list_of_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)  # a tool's structured result
     elif isinstance(content, list):
-        parts = parse_content_parts(content, description)
+        parts = parse_content_parts(content, description, record)
+        if (tool_calls and parts.tool_calls) or (reasoning and parts.reasoning):
+            record.note("have reasoning or tool calls both as a key and as a part of a message; the part is not used")
         content = parts.text
         tool_calls = tool_calls or parts.tool_calls
         reasoning = reasoning or parts.reasoning
@@ -132,9 +160,12 @@ def parse_message(item: Json, description: str, column_map: ColumnMap) -> Messag
     message = {name: fields[name] for name in ("name", "tool_call_id") if fields.get(name)}
     message["role"] = OPENAI_ROLES.get(role, role)
     message["content"] = as_text(content, f"the content of {description}")
-    message["weight"] = parse_weight(first_present(fields, "weight", "loss_weight"), description)
+    message["weight"] = read_weight(fields, description, record.released_rules)
+    is_marked = fields.keys() & {*WEIGHT_KEYS, *UNTRAINED_WHEN} & fields.names_read
+    if is_marked and message["weight"] and message["role"] != "assistant":
+        record.note("mark a message other than an answer as trained, which only train_on_prompt can do")
     if tool_calls:
-        message["tool_calls"] = [parse_tool_call(call, description) for call in as_list(tool_calls)]
+        message["tool_calls"] = [parse_tool_call(call, description, record) for call in as_list(tool_calls)]
     if images:
         message["images"] = images
     if reasoning:
@@ -164,21 +195,22 @@ def is_list_of_parts(content: Json) -> bool:
     return bool(content) and all(isinstance(part, dict) and part.get("type") in part_types for part in content)
 
 
-def parse_content_parts(items: list[Json], description: str) -> ContentParts:
+def parse_content_parts(items: list[Json], description: str, record: Record) -> ContentParts:
     parts = ContentParts()
     part_description = f"a part of {description}"
     images_by_placeholder: dict[int, Json] = {}  # a text part may hold placeholders too, so they are counted
     for item in items:
-        fields = {"text": item} if isinstance(item, str) else normalize_fields(item, part_description)
+        fields = record.fields_of({"text": item} if isinstance(item, str) else item, part_description, "part key")
         default_type = "image" if fields.keys() & IMAGE_PART_TYPES else "text"
         part_type = normalize_name(fields.get("type", default_type))
-        value = first_present(fields, "text", "value", "content", part_type)
-
         if part_type in IMAGE_PART_TYPES:
             image = first_present(fields, "image_url", "image", "url", "path", "value")
             images_by_placeholder[parts.text.count(IMAGE_PLACEHOLDER)] = image
             parts.text += IMAGE_PLACEHOLDER
-        elif value is not None and part_type in ("text", "input_text", "output_text"):
+            continue
+
+        value = first_present(fields, "text", "value", "content", part_type)
+        if value is not None and part_type in ("text", "input_text", "output_text"):
             parts.text += as_text(value, part_description)
         elif value is not None and part_type in ("reasoning", "thinking"):
             parts.reasoning += as_text(value, part_description)
@@ -195,6 +227,29 @@ def parse_content_parts(items: list[Json], description: str) -> ContentParts:
     return parts
 
 
+def read_weight(fields: Fields, description: str, released_rules: bool) -> float:
+    """The message's weight. It is 0 if any of its keys says that it is not trained."""
+    if released_rules:
+        return parse_weight(first_present(fields, *RELEASED_WEIGHT_KEYS), description)
+
+    weights = [parse_weight(fields[key], description) for key in WEIGHT_KEYS if key in fields]
+    for key, untrained in UNTRAINED_WHEN.items():
+        if not is_empty_value(fields.get(key)) and parse_switch(fields[key], f"{key} of {description}") == untrained:
+            weights.append(0.0)
+    if 0 in weights:
+        return 0.0
+    return weights[0] if weights else 1.0
+
+
+def parse_switch(value: Json, description: str) -> bool:
+    """True or false, as JSON, a number or a table's cell may spell them."""
+    if value in (0, 1):
+        return bool(value)
+    if normalize_name(value) not in BOOLEANS:
+        raise BadRow(f"{description} is {excerpt(value)}. Give true or false.")
+    return BOOLEANS[normalize_name(value)]
+
+
 def parse_weight(value: Json, description: str) -> float:
     if value in (None, ""):
         return 1.0
@@ -207,10 +262,12 @@ def parse_weight(value: Json, description: str) -> float:
     return weight
 
 
-def parse_tool_call(value: Json, description: str) -> ToolCall:
+def parse_tool_call(value: Json, description: str, record: Record) -> ToolCall:
     call_description = f"a tool call of {description}"
-    fields = normalize_fields(value, call_description)
-    function = normalize_fields(fields.get("function", fields), call_description)
+    fields = record.fields_of(value, call_description, "tool call key")
+    function = fields
+    if "function" in fields:
+        function = record.fields_of(fields["function"], call_description, "tool call key")
     # OpenAI stores the arguments as a JSON string, which a template's `tojson` would encode a second time.
     arguments = first_present(function, "arguments", "parameters")
     arguments = parse_if_string(arguments, f"the arguments in {description}") or {}
@@ -221,6 +278,7 @@ def parse_tool_call(value: Json, description: str) -> ToolCall:
     if "id" in fields:
         call["id"] = fields["id"]
     call["type"] = "function"
+    fields.names_read.add("type")  # it has no other value
     call["function"] = {"name": function["name"], "arguments": arguments}
     return call
 

@@ -1,4 +1,8 @@
-"""A raw row of a dataset (`Record`), the error for a malformed one (`BadRow`), and the limits on a row's size."""
+"""A raw row of a dataset (`Record`), the error for a malformed one (`BadRow`), and the limits on a row's size.
+
+Whatever is in a row is used, or named in the dataset report. No list of known keys decides that: a row and the objects
+in it remember which of their fields were read, and `Record.unused_fields` gives the rest.
+"""
 
 import json
 import os
@@ -6,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from zeroloop.config import UserError
+from zeroloop.dataset.quoting import without_urls
 
 # A value from a data file, of unknown shape: anything that JSON can hold, or bytes from a Parquet or Arrow file.
 Json: TypeAlias = Any
@@ -17,13 +22,39 @@ FileStamp: TypeAlias = list[int] | None
 MAX_ROW_CHARACTERS = 2**24  # about four million tokens
 MAX_NESTING = 100
 MAX_EXCERPT_CHARACTERS = 60
+WARNING = "note: "  # starts a remark that the report prints as a notice
 
 
 class BadRow(UserError):
     """A malformed row. The pipeline adds its file and line to the message, or skips it if `skip_bad_rows` is set."""
 
 
-class Record(dict[str, Json]):
+class Fields(dict[str, Json]):
+    """A JSON object that remembers which of its fields were read. `kind` is what the report calls one of them."""
+
+    def __init__(self, value: Json, description: str, kind: str) -> None:
+        super().__init__(normalize_fields(value, description))
+        self.kind = kind
+        self.names_read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Json:
+        self.names_read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Json = None) -> Json:
+        self.names_read.add(name)
+        return super().get(name, default)
+
+    def peek(self, name: str) -> Json:
+        """A field's value, to decide whether to use it. This does not count as reading it."""
+        return super().__getitem__(name)
+
+    def unread(self) -> list[str]:
+        names = [name for name, value in self.items() if name not in self.names_read and not is_empty_value(value)]
+        return [f"{self.kind} {name[:MAX_EXCERPT_CHARACTERS]}" for name in names]
+
+
+class Record(Fields):
     """One row's columns. Column names are case-insensitive, and a column that holds null counts as absent.
 
     `values` is the row as it was read; a bare list is taken as its `messages`. `names` is its source's column map.
@@ -32,12 +63,16 @@ class Record(dict[str, Json]):
     def __init__(self, values: Json, names: ColumnMap | None = None) -> None:
         if isinstance(values, list):
             values = {"messages": values}
-        super().__init__(normalize_fields(values, "a row"))
+        super().__init__(values, "a row", "column")
         self.column_map = names or {}
         self.notes: list[str] = []  # the remarks under which the dataset report counts this row
         self.location = "a row"  # its file and line, for error messages
         self.media_folders = [os.curdir]  # where a relative image path is looked up, in order
         self.image_stamps: dict[str, FileStamp] = {}  # every image path that was tried; the cache depends on them
+        self.released_rules = False  # see released_rules.py
+        self.nested: list[Fields] = []  # its messages, their parts and their tool calls
+        self.num_tokens_cut = 0
+        self.length_before_cut = 0
 
     def __missing__(self, name: str) -> Json:
         if name not in self:
@@ -55,6 +90,25 @@ class Record(dict[str, Json]):
         """Count this row under `remark` in the dataset report."""
         if remark not in self.notes:
             self.notes.append(remark)
+
+    def warn(self, remark: str) -> None:
+        """Like `note`, for what is likely to spoil the trained model. The report prints it as a notice."""
+        self.note(WARNING + remark)
+
+    def count_cut(self, full_length: int, kept_length: int) -> None:
+        """For the share of tokens that the report says are lost to `cutoff_len`."""
+        self.num_tokens_cut += full_length - kept_length
+        self.length_before_cut = max(self.length_before_cut, full_length)
+
+    def fields_of(self, value: Json, description: str, kind: str) -> Fields:
+        """An object within this row, such as a message. Its unread fields are reported with the row's."""
+        fields = Fields(value, description, kind)
+        self.nested.append(fields)
+        return fields
+
+    def unused_fields(self) -> list[str]:
+        """Each field that holds something and was never read, such as "column id" or "message key score"."""
+        return list(dict.fromkeys(name for fields in (self, *self.nested) for name in fields.unread()))
 
     def drop(self, reason: str) -> list[Any]:
         """Use as `return record.drop(reason)` in `encode`: the row gives no sequences, and the report says why."""
@@ -89,10 +143,14 @@ def is_nan(value: Json) -> bool:
     return isinstance(value, float) and value != value
 
 
+def is_empty_value(value: Json) -> bool:
+    return value is None or is_nan(value) or (isinstance(value, str | list | dict) and not value)
+
+
 def excerpt(value: Json) -> str:
     """The start of a value as JSON, for an error message. A character that cannot be printed becomes `?`."""
     text = json.dumps(value, ensure_ascii=False, default=str)
-    text = text.encode(errors="replace").decode()
+    text = without_urls(text.encode(errors="replace").decode())
     if len(text) <= MAX_EXCERPT_CHARACTERS:
         return text
     return text[: MAX_EXCERPT_CHARACTERS - 3] + "..."

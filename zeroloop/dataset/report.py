@@ -13,6 +13,7 @@ import numpy as np
 
 from zeroloop.config import Settings, UserError, print_rank0
 from zeroloop.dataset.images import ImageRef
+from zeroloop.dataset.quoting import printable
 from zeroloop.dataset.record import Json
 from zeroloop.dataset.row_counts import RowCounts
 from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset, TokenSequence
@@ -34,8 +35,10 @@ def print_dataset_report(train_dataset: TokenizedDataset, eval_dataset: Tokenize
         lines += describe_sources(eval_dataset)
 
     lines.append(describe_lengths("Training", train_dataset))
+    lines += describe_parts(train_dataset)
     if eval_dataset:
         lines.append(describe_lengths("Held out", eval_dataset))
+        lines += describe_parts(eval_dataset)
         num_leaked = int(np.isin(eval_dataset.entries["digest"], train_dataset.entries["digest"]).sum())
         if num_leaked:
             lines.append(f"  {num_leaked:,} of them also occur in training, which flatters eval_loss")
@@ -43,7 +46,7 @@ def print_dataset_report(train_dataset: TokenizedDataset, eval_dataset: Tokenize
     has_images = train_dataset.has_images or (eval_dataset and eval_dataset.has_images)
     if has_images and train_dataset.processor:
         lines.append(f"Images are {train_dataset.processor.describe_resizing()}")
-    print_rank0("\n".join(lines))
+    print_rank0(printable("\n".join(lines)))
 
 
 def describe_sources(dataset: TokenizedDataset) -> list[str]:
@@ -53,10 +56,47 @@ def describe_sources(dataset: TokenizedDataset) -> list[str]:
         sources += f" and {len(labels) - MAX_SOURCES_LISTED} more"
 
     row_counts = RowCounts(**dataset.metadata["row_counts"])
-    num_kept = dataset.metadata["num_rows"]
+    num_kept = row_counts.num_kept
     num_dropped = row_counts.num_read - num_kept
     summary = f"Read {row_counts.num_read:,} rows from {sources}: {num_kept:,} kept, {num_dropped:,} dropped"
-    return [summary, *row_counts.format_remarks(labels)]
+    if dataset.metadata["num_rows"] != num_kept:
+        summary += f". They make {dataset.metadata['num_rows']:,} rows"
+    lines = [summary, *row_counts.format_remarks(labels)]
+
+    if num_lost := row_counts.num_tokens_cut:
+        num_tokens = num_lost + dataset.metadata["num_tokens"]
+        lines.append(
+            f"  cutoff_len loses {percentage(num_lost / num_tokens)} of the tokens ({num_lost:,} of {num_tokens:,}). "
+            f"Raise it to {row_counts.longest_cut:,} to keep all; stage: pt splits plain text into rows instead"
+        )
+    return lines
+
+
+def describe_parts(dataset: TokenizedDataset) -> list[str]:
+    """Each named dataset's share of the rows and tokens, if there are several or if rows are repeated."""
+    if len(dataset.parts) == 1 and not dataset.parts[0].num_samples:
+        return []
+    lines = []
+    for index, part in enumerate(dataset.parts):
+        is_own = dataset.part_indices == index
+        shares = [
+            f"{count:,} {unit} ({percentage(count / total)})"
+            for unit, count, total in (
+                ("rows", is_own.sum(), len(dataset)),
+                ("tokens", dataset.lengths[is_own].sum(), dataset.lengths.sum()),
+                ("trained", dataset.num_targets[is_own].sum(), dataset.num_targets.sum()),
+            )
+        ]
+        line = f"  {part.name}: {', '.join(shares)}"
+        num_distinct = len(np.unique(dataset.first_sequence[is_own]))
+        if num_distinct < is_own.sum():
+            line += f", by repeating {num_distinct:,} rows"
+        lines.append(line)
+    return lines
+
+
+def percentage(fraction: float) -> str:
+    return "under 1%" if 0 < fraction < 0.01 else f"{fraction:.0%}"
 
 
 def describe_lengths(title: str, dataset: TokenizedDataset) -> str:
@@ -76,7 +116,7 @@ def preview_rows(
     for index in range(min(settings.preview, len(dataset))):
         print_rank0(f"\n--- Row {index + 1}: {dataset.lengths[index]:,} tokens, {dataset.num_targets[index]:,} trained")
         for sequence in dataset[index]:
-            print_rank0(printable(highlight_targets(sequence, tokenizer)))
+            print_rank0(highlight_targets(sequence, tokenizer))
     if settings.preview_file and os.environ.get("RANK", "0") == "0":
         write_preview_file(dataset, settings.preview_file)
 
@@ -91,20 +131,15 @@ def highlight_targets(sequence: TokenSequence, tokenizer: PreTrainedTokenizerBas
     for is_trained, group in itertools.groupby(tokens, key=lambda token: token[0]):
         token_ids = [token_id for _, token_id in group]
         text = tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+        text = printable(text)
         if "images" in sequence:
             text = collapse_image_tokens(text)
         if is_trained:
-            text = f"⟦{text}⟧"
+            text = printable("⟦") + text + printable("⟧")
             if sys.stdout.isatty():
                 text = GREEN + text + RESET_COLOUR
         pieces.append(text)
     return "".join(pieces)
-
-
-def printable(text: str) -> str:
-    """The text with an escape sequence for each character that the terminal's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def collapse_image_tokens(text: str) -> str:

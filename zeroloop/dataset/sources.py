@@ -18,15 +18,20 @@ from typing import TYPE_CHECKING
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.messages import did_you_mean
 from zeroloop.config.text import read_text
+from zeroloop.config.urls import refuse_url
+from zeroloop.dataset.quoting import printable, without_urls
 from zeroloop.dataset.readers.arrow_reader import number_rows
 from zeroloop.dataset.readers.files import data_suffix, read_file
 from zeroloop.dataset.readers.text import BLOCK_BYTES, SUFFIXES
-from zeroloop.dataset.record import ColumnMap, Json, normalize_name
+from zeroloop.dataset.record import ColumnMap, Json, excerpt, normalize_name
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 DEFAULT_DATASET_DIR = "data"  # where LLaMA-Factory keeps dataset_info.json
+# What is read of an entry in that file. A row's own columns show its `formatting`, and whether it is a `ranking`.
+ENTRY_KEYS = {"file_name", "hf_hub_url", "subset", "split", "folder", "columns", "tags", "num_samples"}
+ENTRY_KEYS |= {"formatting", "ranking"}
 
 # Files that have a data file's suffix but are not data. `datasets` writes a cache-*.arrow for each `map` or `shuffle`.
 NOT_DATA = re.compile(
@@ -46,6 +51,8 @@ class Source:
     label: str  # the file's path, or name:config:split
     hf_dataset: Dataset | None = None  # None for a file
     column_map: ColumnMap = field(default_factory=dict)
+    num_samples: int | None = None  # of its entry in dataset_info.json, over all of that entry's files
+    part_index: int = 0  # which name in `dataset` or `eval_dataset` it belongs to
 
     def rows(self, known_columns: Collection[str]) -> Iterator[tuple[str, Json]]:
         """Yield (location, row). A malformed row is yielded as a BadRow."""
@@ -84,6 +91,7 @@ class Source:
 
 def find_sources(name: str, settings: Settings, is_eval: bool) -> list[Source]:
     """Resolve one name. An entry of dataset_info.json is tried first, then a local path, then the Hugging Face Hub."""
+    refuse_url(name, "eval_dataset" if is_eval else "dataset")
     dataset_dir = Path(settings.dataset_dir or DEFAULT_DATASET_DIR)
     split = settings.eval_dataset_split if is_eval else settings.dataset_split
     split_does_not_apply = (
@@ -177,20 +185,24 @@ def sources_from_dataset_info(name: str, entry: Json, dataset_dir: Path) -> list
         raise UserError(
             f"{entry_label} marks some answers as unwanted (kto_tag). Save the wanted ones to a file, and name it."
         )
-    if "num_samples" in entry:
-        raise UserError(f"{entry_label} sets num_samples. Remove it, and set max_samples instead.")
+    num_samples = entry.get("num_samples")
+    if num_samples is not None and (type(num_samples) is not int or num_samples < 1):
+        raise UserError(f"{entry_label} has num_samples {excerpt(num_samples)}. Give a whole number of rows, from 1.")
+    refuse_url(entry.get("hf_hub_url", entry.get("file_name")), entry_label)
+    if unused_keys := [key for key, value in entry.items() if key not in ENTRY_KEYS and value is not None]:
+        notice(printable(f"These keys of {entry_label} are not used: {', '.join(unused_keys)}."))
 
     if "hf_hub_url" in entry:
         source = load_hf_dataset(
             entry["hf_hub_url"], entry.get("subset"), entry.get("split"), data_dir=entry.get("folder")
         )
-        return [replace(source, column_map=column_map)]
+        return [replace(source, column_map=column_map, num_samples=num_samples)]
     if "file_name" in entry:
         path = dataset_dir / str(entry["file_name"])
         files = find_files(path, warn_of_eval_files=False)
         if not files:
             raise UserError(f"{entry_label} names {path}, which does not exist. Correct its file_name.")
-        return [Source(str(file), column_map=column_map) for file in files]
+        return [Source(str(file), column_map=column_map, num_samples=num_samples) for file in files]
     raise UserError(f"{entry_label} has neither file_name nor hf_hub_url. Download the data, and give its file_name.")
 
 
@@ -212,7 +224,7 @@ def load_hf_dataset(
         else:
             dataset = datasets.load_dataset(name, config, data_dir=data_dir, split=split)
     except Exception as error:  # `datasets` passes on the errors of the network, the Hub and each file format
-        reason = str(error).strip().rstrip(".")
+        reason = without_urls(str(error)).strip().rstrip(".")  # a download's URL may be signed
         hint = hint or " Check the name, the config, the split and the network."
         raise UserError(f"{name} is not a file here, and `datasets` cannot load it: {reason}.{hint}") from None
 

@@ -7,18 +7,21 @@ A row is one sequence, or several that stay together, such as a preference pair.
     index           one INDEX_ENTRY per row
     images          each sequence's image references, as JSON
     image-bytes     one int64 per sequence: how many bytes of `images` are its own
-    metadata.json   see Metadata
+    metadata.json   see Metadata; it has a checksum of each file, and one of itself
 """
 
 import copy
 import hashlib
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, NamedTuple, TypeAlias, TypedDict, cast
 
 import numpy as np
 
+from zeroloop.checkpointing.atomic import read_json
+from zeroloop.checkpointing.checksums import checksum, digest
 from zeroloop.dataset.image_processor import Processor
 from zeroloop.dataset.images import DECODE_THREADS, deserialize_images
 from zeroloop.dataset.record import FileStamp, Json
@@ -45,7 +48,10 @@ DTYPE_BY_KIND = {"b": np.bool_, "i": np.int64, "f": np.float32}
 
 class Metadata(TypedDict):
     num_rows: int
-    file_sizes: dict[str, int]  # in bytes, to detect a truncated file
+    num_tokens: int
+    rows_by_source: list[int]
+    file_sizes: dict[str, int]  # in bytes
+    checksums: dict[str, str]  # by file
     column_kinds: dict[str, str]  # keys of DTYPE_BY_KIND
     row_counts: dict[str, Json]  # the fields of a RowCounts, for the dataset report
     stop_ids: list[int]  # the tokens that end an answer
@@ -55,19 +61,36 @@ class Metadata(TypedDict):
     media_folders: list[list[str]] | None  # of each source; None if no image file was looked up
 
 
+class Part(NamedTuple):
+    """One name in `dataset` or `eval_dataset`. It may stand for several sources, such as the files in a folder."""
+
+    name: str
+    source_labels: list[str]
+    num_samples: int | None = None  # from dataset_info.json
+
+
 def storage_dtype(column: str) -> str:
     """A user's column may be an integer in one row and a fraction in the next, so it is stored as float64."""
     return "<i4" if column in ("input_ids", "labels") else "<f8"
 
 
+def write_metadata(folder: Path, metadata: Metadata) -> None:
+    (folder / METADATA_FILE).write_text(json.dumps({**metadata, "checksum": digest(metadata)}))
+
+
 def read_metadata(folder: Path) -> Metadata | None:
-    """Returns None if any of the folder's files is missing or has the wrong size."""
+    """Returns None if the file is missing, or fails its own checksum."""
+    content = read_json(folder / METADATA_FILE) or {}
+    saved_checksum = content.pop("checksum", None)
+    return cast(Metadata, content) if saved_checksum == digest(content) else None
+
+
+def has_intact_files(folder: Path, metadata: Metadata) -> bool:
+    """This reads every byte, but with a hash that is several times faster than the one of the data files."""
     try:
-        metadata: Metadata = json.loads((folder / METADATA_FILE).read_text())
-        is_complete = all((folder / name).stat().st_size == size for name, size in metadata["file_sizes"].items())
-    except (OSError, ValueError):
-        return None
-    return metadata if is_complete else None
+        return all(checksum(folder / name) == saved for name, saved in metadata["checksums"].items())
+    except OSError:
+        return False
 
 
 def offsets_from_sizes(sizes: np.ndarray) -> np.ndarray:
@@ -82,10 +105,17 @@ class TokenizedDataset:
     """
 
     def __init__(
-        self, folder: Path, metadata: Metadata, source_labels: list[str], processor: Processor | None = None
+        self,
+        folder: Path,
+        metadata: Metadata,
+        parts: Sequence[Part],
+        processor: Processor | None = None,
+        released_rules: bool = False,
     ) -> None:
         self.metadata = metadata
-        self.source_labels = source_labels
+        self.parts = parts
+        self.source_labels = [label for part in parts for label in part.source_labels]
+        self.released_rules = released_rules  # see released_rules.py
         self.processor = processor
         self.stop_ids = set(metadata["stop_ids"])
 
@@ -101,12 +131,15 @@ class TokenizedDataset:
             self.image_offsets = offsets_from_sizes(np.fromfile(folder / "image-bytes", "<i8"))
 
         entries = np.fromfile(folder / "index", INDEX_ENTRY)
-        self.set_rows(entries, first_sequence=offsets_from_sizes(entries["num_sequences"])[:-1])
+        part_of_source = [index for index, part in enumerate(parts) for _ in part.source_labels]
+        part_indices = np.repeat(np.array(part_of_source, np.int32), metadata["rows_by_source"])
+        self.set_rows(entries, offsets_from_sizes(entries["num_sequences"])[:-1], part_indices)
 
-    def set_rows(self, entries: np.ndarray, first_sequence: np.ndarray) -> None:
+    def set_rows(self, entries: np.ndarray, first_sequence: np.ndarray, part_indices: np.ndarray) -> None:
         """Set which of the stored rows this dataset holds, and everything that follows from that."""
         self.entries = entries  # [rows] of INDEX_ENTRY
         self.first_sequence = first_sequence  # [rows], each row's first sequence in the files
+        self.part_indices = part_indices  # [rows], into `parts`
         self.lengths = entries["num_tokens"].astype(np.int64)  # [rows]
         self.num_targets = entries["num_targets"].astype(np.int64)  # [rows], the tokens that count in the loss
         self.longest = int(entries["longest_sequence"].max(initial=0))  # the length of the longest single sequence
@@ -115,11 +148,18 @@ class TokenizedDataset:
         self.fingerprint = hashlib.sha256(entries["digest"].tobytes()).hexdigest()
 
     def select(self, indices: np.ndarray) -> "TokenizedDataset":
-        """A view of these rows only. They keep the order that they have in this dataset."""
+        """A view of these rows only, which may repeat. They keep the order that they have in this dataset."""
         indices = np.sort(indices)
         subset = copy.copy(self)
-        subset.set_rows(self.entries[indices], self.first_sequence[indices])
+        subset.set_rows(self.entries[indices], self.first_sequence[indices], self.part_indices[indices])
         return subset
+
+    def part_sizes(self) -> list[int]:
+        """How many of its rows come from each of `parts`."""
+        return np.bincount(self.part_indices, minlength=len(self.parts)).tolist()
+
+    def select_part(self, index: int) -> "TokenizedDataset":
+        return self.select(np.flatnonzero(self.part_indices == index))
 
     def __len__(self) -> int:
         return len(self.entries)

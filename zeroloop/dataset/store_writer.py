@@ -25,9 +25,13 @@ class RowBuffer:
     files: dict[str, bytearray] = field(default_factory=dict)
     column_kinds: dict[str, str] = field(default_factory=dict)
 
-    def add_row(self, sequences: Sequence[TokenSequence]) -> bool:
-        """Serialize a row. Returns False, and adds nothing, if none of its tokens is trained."""
-        arrays_by_sequence = [validate_sequence(sequence) for sequence in sequences]
+    def add_rows(self, rows: Sequence[Sequence[TokenSequence]]) -> int:
+        """Serialize one record's rows, and return how many were added. If one is malformed, none is."""
+        arrays_by_row = [[validate_sequence(sequence) for sequence in row] for row in rows]
+        return sum(map(self.add_row, rows, arrays_by_row))
+
+    def add_row(self, sequences: Sequence[TokenSequence], arrays_by_sequence: list[dict[str, np.ndarray]]) -> bool:
+        """Returns False, and adds nothing, if none of the row's tokens is trained."""
         num_targets = sum(np.count_nonzero(arrays["labels"][1:] != IGNORE_INDEX) for arrays in arrays_by_sequence)
         if not num_targets:
             return False
@@ -82,9 +86,6 @@ class StoreWriter(ExitStack):
 
     def file_sizes(self) -> dict[str, int]:
         return {name: file.tell() for name, file in self.files.items()}
-
-    def num_rows(self) -> int:
-        return self.file_sizes().get("index", 0) // INDEX_ENTRY.itemsize
 
 
 def column_kind(values: np.ndarray) -> str:

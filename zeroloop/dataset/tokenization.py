@@ -1,27 +1,31 @@
 """Tokenizing a dataset: run data.py's `encode` over every row, and write the results in the order of the files."""
 
-import json
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, cast
 
+import numpy as np
 from tqdm import tqdm
 
+from zeroloop.checkpointing.checksums import checksum
 from zeroloop.config import Settings, UserError
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.columns import known_columns
 from zeroloop.dataset.record import BadRow, FileStamp, Json, Record, check_limits
 from zeroloop.dataset.row_counts import RowCounts
 from zeroloop.dataset.sources import Source
-from zeroloop.dataset.store import METADATA_FILE, Metadata, TokenSequence
+from zeroloop.dataset.store import Metadata, TokenSequence, storage_dtype, write_metadata
 from zeroloop.dataset.store_writer import RowBuffer, StoreWriter
 from zeroloop.dataset.workers import parallel_map, usable_cores
 
-# data.py's `encode`, which turns one row into its sequences.
-EncodeFunction: TypeAlias = Callable[[Record, ChatTokenizer, Settings], Sequence[TokenSequence]]
+Row: TypeAlias = Sequence[TokenSequence]
+# data.py's `encode`, which turns a record into one row's sequences, or into several rows.
+EncodeFunction: TypeAlias = Callable[[Record, ChatTokenizer, Settings], Row | Sequence[Row]]
 
 CHUNK_CHARACTERS = 2**17  # how much text a worker gets at a time
 ROW_OVERHEAD_CHARACTERS = 100  # added to each row's size, so that a chunk of tiny rows is bounded too
@@ -39,6 +43,7 @@ class ChunkResult:
 
     buffer: RowBuffer = field(default_factory=RowBuffer)
     row_counts: RowCounts = field(default_factory=RowCounts)
+    rows_by_source: Counter[int] = field(default_factory=Counter)
     stop_ids: set[int] = field(default_factory=set)
     settings_read: dict[str, str] = field(default_factory=dict)
     image_stamps: dict[str, FileStamp] = field(default_factory=dict)
@@ -66,8 +71,14 @@ class TokenizationJob:
     """Tokenizes some sources. `tokenize_chunk` runs in forked worker processes, and the rest in the main process."""
 
     def __init__(
-        self, sources: list[Source], encode: EncodeFunction, chat_tokenizer: ChatTokenizer, settings: Settings
+        self,
+        sources: list[Source],
+        encode: EncodeFunction,
+        chat_tokenizer: ChatTokenizer,
+        settings: Settings,
+        released_rules: bool = False,
     ) -> None:
+        self.released_rules = released_rules
         self.sources = sources
         self.encode = encode
         self.chat_tokenizer = chat_tokenizer
@@ -88,48 +99,64 @@ class TokenizationJob:
             for result in results:
                 writer.write(result.buffer)
                 total.row_counts.merge(result.row_counts)
+                total.rows_by_source += result.rows_by_source
                 total.stop_ids |= result.stop_ids
                 total.settings_read |= result.settings_read
                 total.image_stamps |= result.image_stamps
                 progress.update(result.row_counts.num_read)
-            metadata = Metadata(
-                num_rows=writer.num_rows(),
-                file_sizes=writer.file_sizes(),
-                column_kinds=writer.column_kinds,
-                row_counts=asdict(total.row_counts),
-                stop_ids=sorted(total.stop_ids),
-                settings_read=total.settings_read,
-                image_stamps=total.image_stamps,
-                media_folders=self.media_folders if total.image_stamps else None,
-            )
+            file_sizes = writer.file_sizes()
 
+        metadata = Metadata(
+            num_rows=total.rows_by_source.total(),
+            num_tokens=file_sizes.get("column-input_ids", 0) // np.dtype(storage_dtype("input_ids")).itemsize,
+            rows_by_source=[total.rows_by_source[index] for index in range(len(self.sources))],
+            file_sizes=file_sizes,
+            checksums={name: checksum(folder / name) for name in file_sizes},
+            column_kinds=writer.column_kinds,
+            row_counts=asdict(total.row_counts),
+            stop_ids=sorted(total.stop_ids),
+            settings_read=total.settings_read,
+            image_stamps=total.image_stamps,
+            media_folders=self.media_folders if total.image_stamps else None,
+        )
         if not metadata["num_rows"]:
             labels = [source.label for source in self.sources]
             lines = [f"No row of {', '.join(labels)} is left to use.", *total.row_counts.format_remarks(labels)]
             raise UserError("\n".join(lines))
-        (folder / METADATA_FILE).write_text(json.dumps(metadata))
+        write_metadata(folder, metadata)
         return metadata
 
     def read_chunks(self) -> Iterator[list[RawRow]]:
         """Stream the rows of all sources, in chunks of about CHUNK_CHARACTERS."""
         chunk: list[RawRow] = []
         chunk_size = 0
-        for source_index, source in enumerate(self.sources):
-            is_empty = True
-            for location, values in source.rows(known_columns(self.settings)):
-                is_empty = False
-                try:
-                    chunk_size += ROW_OVERHEAD_CHARACTERS + check_limits(values)
-                except BadRow as error:
-                    values = error
-                chunk.append(RawRow(source_index, location, values))
-                if chunk_size >= CHUNK_CHARACTERS:
-                    yield chunk
-                    chunk = []
-                    chunk_size = 0
-            if is_empty:
-                raise UserError(f"{source.label} is empty: it holds no rows. Fill it, or leave it out.")
+        for row in self.read_rows():
+            try:
+                chunk_size += ROW_OVERHEAD_CHARACTERS + check_limits(row.values)
+            except BadRow as error:
+                row = row._replace(values=error)
+            chunk.append(row)
+            if chunk_size >= CHUNK_CHARACTERS:
+                yield chunk
+                chunk = []
+                chunk_size = 0
         yield chunk
+
+    def read_rows(self) -> Iterator[RawRow]:
+        """Under `max_samples_per_dataset`, the rows after the first of each part are not even read."""
+        source_indices = range(len(self.sources))
+        for _, indices in itertools.groupby(source_indices, key=lambda index: self.sources[index].part_index):
+            rows = itertools.chain.from_iterable(map(self.read_source, indices))
+            yield from itertools.islice(rows, self.settings.max_samples_per_dataset)
+
+    def read_source(self, source_index: int) -> Iterator[RawRow]:
+        source = self.sources[source_index]
+        is_empty = True
+        for location, values in source.rows(known_columns(self.settings)):
+            is_empty = False
+            yield RawRow(source_index, location, values)
+        if is_empty:
+            raise UserError(f"{source.label} is empty: it holds no rows. Fill it, or leave it out.")
 
     def tokenize_chunk(self, chunk: list[RawRow]) -> ChunkResult:
         # These two are references, so they include what is added while the chunk is tokenized.
@@ -157,18 +184,34 @@ class TokenizationJob:
         if isinstance(row.values, BadRow):
             raise row.values
         record = Record(row.values, self.sources[row.source_index].column_map)
+        record.released_rules = self.released_rules
         record.location = self.full_location(row)
         record.media_folders = self.media_folders[row.source_index]
         record.image_stamps = result.image_stamps  # shared, so that a row which then fails still leaves its stamps
 
-        sequences = self.encode(record, self.chat_tokenizer, self.settings)
+        rows = as_rows(self.encode(record, self.chat_tokenizer, self.settings))
         if self.chat_tokenizer.processor:
-            self.chat_tokenizer.processor.check_image_tokens(sequences)
-        was_added = result.buffer.add_row(sequences)
-        encode_gave_reason = not sequences and record.notes
-        if not was_added and not encode_gave_reason:
+            self.chat_tokenizer.processor.check_image_tokens(itertools.chain.from_iterable(rows))
+        num_added = result.buffer.add_rows(rows)
+        result.rows_by_source[row.source_index] += num_added
+        result.row_counts.add_cut(record.num_tokens_cut, record.length_before_cut)
+
+        if num_added:
+            result.row_counts.num_kept += 1
+            for name in record.unused_fields():
+                result.row_counts.add_unused(name)
+            if num_added < len(rows):
+                record.note("have a piece with no trained token, which is left out")
+        elif rows or not record.notes:  # otherwise `encode` has given its reason
             record.drop("no token is trained")
         return record.notes
 
     def full_location(self, row: RawRow) -> str:
         return f"{self.sources[row.source_index].label}, {row.location}"
+
+
+def as_rows(encoded: Row | Sequence[Row]) -> Sequence[Row]:
+    """A list of sequences is one row."""
+    if encoded and isinstance(encoded[0], Mapping):
+        return [cast(Row, encoded)]
+    return cast("Sequence[Row]", encoded)

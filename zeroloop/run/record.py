@@ -47,6 +47,7 @@ def new_record(
         "identity": run_identity,
         "chat_template": dist.broadcast_object(chat_template),
         "held_out": eval_dataset.fingerprint if eval_dataset else None,
+        "released_rules": any(dataset.released_rules for dataset in (train_dataset, eval_dataset) if dataset),
         "root_files": {name: digest(content) for name, content in invocation.root_files.items()},
         "packages": identity.package_versions(),
         "given": {name: invocation.values[name] for name in sorted(settings.given) if name not in NOT_SAVED},

@@ -69,6 +69,9 @@ class MarkerEscaper:
     def escape_tools(self, tools: list[Tool]) -> list[Tool]:
         return self.swap_in_json(self.marker_pattern, tools)
 
+    def escape_kwargs(self, kwargs: dict[str, Json]) -> dict[str, Json]:
+        return self.swap_in_json(self.marker_pattern, kwargs)
+
     def unescape(self, text: str) -> str:
         return self.swap(self.escaped_pattern, text)
 

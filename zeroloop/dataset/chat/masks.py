@@ -8,7 +8,7 @@ at the end of each piece of text:
 
 Removing the tags must give the real rendering back. An answer then starts after the generation prompt that follows the
 previous message's tag, and ends with the first end-of-turn token after its own last tag. A missing tag shows that the
-template has dropped that piece of text.
+template has dropped that piece of text, and what lies between a tag and the one before shows if it has dropped a part.
 """
 
 import re
@@ -17,10 +17,11 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
+from zeroloop.dataset.chat.omissions import are_words_written, is_written, texts_in
 from zeroloop.dataset.chat.template import ChatTemplate
 from zeroloop.dataset.chat.turns import TurnFormat
 from zeroloop.dataset.messages import Message, Tool
-from zeroloop.dataset.record import BadRow
+from zeroloop.dataset.record import WARNING, BadRow
 
 # A tag holds its message's index, and its kind: "text", "thought" for reasoning, or "call0", "call1" for tool calls.
 TAG = re.compile(r"zqx(?P<index>\d+)(?P<kind>text|thought|call\d+)xqz")
@@ -29,6 +30,13 @@ THINK_END = "</think>"
 
 # positions[message index][kind] is where that tag was, as a character offset in the text without tags.
 TagPositions: TypeAlias = dict[int, dict[str, int]]
+
+
+class Piece(NamedTuple):
+    """A piece of a message that has a tag at its end."""
+
+    kind: str
+    text: str
 
 
 class Answer(NamedTuple):
@@ -45,20 +53,23 @@ def find_answers(
     template: ChatTemplate,
     turn_format: TurnFormat,
     note: Callable[[str], None],
+    allow_shortened_answer: bool = False,
 ) -> tuple[str, list[Answer]]:
     """Returns the rendered conversation, and its answers as character spans. `note` adds a remark to the report."""
     text = template.render(messages, tools)
 
     tagged_messages = []
-    tag_kinds = []
+    pieces_by_message = []
     for index, message in enumerate(messages):
-        tagged_message, kinds = add_tags(message, index)
+        tagged_message, pieces = add_tags(message, index)
         tagged_messages.append(tagged_message)
-        tag_kinds.append(kinds)
-    untagged_text, positions = remove_tags(template.render(tagged_messages, tools))
+        pieces_by_message.append(pieces)
+    tagged_text = template.render(tagged_messages, tools)
+    untagged_text, positions = remove_tags(tagged_text)
     if untagged_text != text:
         raise unmaskable_row("writes it differently when a message's last word changes")
-    check_nothing_dropped(messages, tag_kinds, positions, note)
+    check_nothing_dropped(messages, pieces_by_message, positions, note)
+    check_nothing_shortened(messages, pieces_by_message, tagged_text, note, allow_shortened_answer)
 
     answers = []
     question_index = 0  # of the latest user message
@@ -73,6 +84,8 @@ def find_answers(
 
         prompt = generation_prompt_before(index, question_index, tagged_messages, tools, template)
         start = find_answer_start(text, prompt, index, positions, turn_format)
+        if index == len(messages) - 1:
+            warn_of_untrained_prompt_end(prompt[start - positions[index - 1]["text"] :], note)
         end_of_turn = turn_format.end_of_turn.search(text, max(positions[index].values()))
         if end_of_turn:
             end = end_of_turn.end()
@@ -86,6 +99,10 @@ def find_answers(
             raise unmaskable_row(f"writes no end-of-turn token after message {index + 1}")
         answers.append(Answer(start, end, message["weight"]))
 
+        arguments = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+        if not all(are_words_written(value, text[start:end]) for value in texts_in(arguments)):
+            note(f"{WARNING}have a tool call whose arguments the chat template leaves out, in part or in full")
+
     check_no_overlap(answers, messages, positions)
     return text, answers
 
@@ -94,13 +111,13 @@ def make_tag(index: int, kind: str) -> str:
     return f"zqx{index}{kind}xqz"
 
 
-def add_tags(message: Message, index: int) -> tuple[Message, list[str]]:
-    """A copy of the message with a tag after its reasoning, its text and each call's name; and those tags' kinds."""
+def add_tags(message: Message, index: int) -> tuple[Message, list[Piece]]:
+    """A copy of the message with a tag after its reasoning, its text and each call's name; and those pieces."""
     tagged = dict(message)
-    kinds = []
+    pieces = []
 
     def with_tag(text: str, kind: str) -> str:
-        kinds.append(kind)
+        pieces.append(Piece(kind, text))
         stripped = text.rstrip()  # the tag goes before trailing white space, so the template can still trim that
         return stripped + make_tag(index, kind) + text[len(stripped) :]
 
@@ -116,7 +133,7 @@ def add_tags(message: Message, index: int) -> tuple[Message, list[str]]:
         tagged["reasoning_content"] = with_tag(message["reasoning_content"], "thought")
 
     # Blank text is tagged only if the message would otherwise have no tag at all.
-    has_other_tags = bool(kinds) or "tool_calls" in message
+    has_other_tags = bool(pieces) or "tool_calls" in message
     if text.strip() or not has_other_tags:
         text = with_tag(text, "text")
     tagged["content"] = inline_reasoning + text
@@ -126,7 +143,7 @@ def add_tags(message: Message, index: int) -> tuple[Message, list[str]]:
         for call_index, call in enumerate(message["tool_calls"]):
             function = call["function"] | {"name": with_tag(call["function"]["name"], f"call{call_index}")}
             tagged["tool_calls"].append(call | {"function": function})
-    return tagged, kinds
+    return tagged, pieces
 
 
 def remove_tags(tagged_text: str) -> tuple[str, TagPositions]:
@@ -140,11 +157,11 @@ def remove_tags(tagged_text: str) -> tuple[str, TagPositions]:
 
 
 def check_nothing_dropped(
-    messages: list[Message], tag_kinds: list[list[str]], positions: TagPositions, note: Callable[[str], None]
+    messages: list[Message], pieces_by_message: list[list[Piece]], positions: TagPositions, note: Callable[[str], None]
 ) -> None:
     """Raise if the template has dropped a piece of a message. It may drop blank text, and earlier turns' reasoning."""
     for index, message in enumerate(messages):
-        for kind in tag_kinds[index]:
+        for kind, _ in pieces_by_message[index]:
             is_blank_text = kind == "text" and not message["content"].strip()
             if kind in positions[index] or is_blank_text:
                 continue
@@ -160,6 +177,44 @@ def check_nothing_dropped(
                 "lose the reasoning of earlier turns, as the chat template intends; "
                 "to train it, end a row with each answer"
             )
+
+
+def check_nothing_shortened(
+    messages: list[Message],
+    pieces_by_message: list[list[Piece]],
+    tagged_text: str,
+    note: Callable[[str], None],
+    allow_shortened_answer: bool,
+) -> None:
+    """Raise if the template has dropped words from within the last answer. Report any other text that it has dropped."""
+    written = defaultdict(list)  # by tag: the text between it and the tag before, each time that it occurs
+    previous_end = 0
+    for tag in TAG.finditer(tagged_text):
+        written[tag[0]].append(tagged_text[previous_end : tag.start()])
+        previous_end = tag.end()
+
+    for index, message in enumerate(messages):
+        for kind, text in pieces_by_message[index]:
+            outputs = written[make_tag(index, kind)]  # if there are none, check_nothing_dropped has dealt with it
+            if not outputs or any(is_written(text, output) for output in outputs):
+                continue
+            is_last_answer = message["role"] == "assistant" and index == len(messages) - 1
+            loses_words = not any(are_words_written(text, output) for output in outputs)
+            if is_last_answer and loses_words and not allow_shortened_answer:
+                raise BadRow(
+                    "the chat template leaves out a part of the answer, such as its reasoning. To train it, give a "
+                    "chat_template that keeps it; to train without it, set drop_reasoning."
+                )
+            note(f"lose a part of a message from the {message['role']}, which the chat template leaves out")
+
+
+def warn_of_untrained_prompt_end(missing_end: str, note: Callable[[str], None]) -> None:
+    """`missing_end` is the end of the generation prompt that the last answer does not follow."""
+    if missing_end.strip():
+        note(
+            f"{WARNING}lack the {missing_end!r} in which the chat template ends the prompt when the model is served. "
+            "Start their answers with it, or change the prompt with enable_thinking or chat_template"
+        )
 
 
 def generation_prompt_before(

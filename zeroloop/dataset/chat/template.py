@@ -6,10 +6,11 @@ searched for their words.
 
 from __future__ import annotations
 
+import copy
 import datetime
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -77,10 +78,33 @@ def install_template(tokenizer: PreTrainedTokenizerBase | ProcessorMixin, settin
 class ChatTemplate:
     """A tokenizer's chat template, which is given each message in the form that it expects."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, date: str, takes_images: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        date: str,
+        takes_images: bool = False,
+        kwargs: Mapping[str, Json] | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.kwargs = dict(kwargs or {})  # such as enable_thinking
         self.date_macro = fixed_date_macro(date)
         self.takes_images = takes_images
+
+    def with_documents(self, documents: Json) -> ChatTemplate:
+        """A copy that also gets a row's documents. It keeps what the probes have found out."""
+        template = copy.copy(self)
+        template.kwargs = self.kwargs | {"documents": documents}
+        return template
+
+    def reads(self, variable: str) -> bool:
+        return variable in self.words
+
+    @cached_property
+    def words(self) -> set[str]:
+        """The words in the template's source, which include the name of each variable that it reads."""
+        source = self.tokenizer.chat_template
+        sources = source.values() if isinstance(source, dict) else [source]
+        return set(re.findall(r"\w+", " ".join(sources)))
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), add_generation_prompt: bool = False
@@ -123,6 +147,7 @@ class ChatTemplate:
                 chat_template=source,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
+                **self.kwargs,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"the chat template fails on it: {str(error).rstrip('.')}. {USE_ANOTHER_TEMPLATE}") from None

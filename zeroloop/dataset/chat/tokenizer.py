@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
@@ -14,9 +15,11 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from zeroloop.config import Settings, UserError
+from zeroloop.dataset.chat.arguments import TemplateKwargs, as_key, kwargs_of_row, kwargs_of_run
 from zeroloop.dataset.chat.fallbacks import adapt_to_template
 from zeroloop.dataset.chat.markers import MarkerEscaper
 from zeroloop.dataset.chat.masks import THINK_END, Answer, find_answers
+from zeroloop.dataset.chat.omissions import is_written, texts_in
 from zeroloop.dataset.chat.template import (
     FIRST_QUESTION,
     IMAGE_SENTINEL,
@@ -32,11 +35,13 @@ from zeroloop.dataset.image_placeholders import IMAGE_PLACEHOLDER, placeholder_m
 from zeroloop.dataset.image_processor import Processor
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.messages import Message
-from zeroloop.dataset.record import BadRow, Json, excerpt
+from zeroloop.dataset.record import WARNING, BadRow, Json, excerpt
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+MAX_TURN_FORMATS = 64  # every row may have template arguments of its own
 
 
 @dataclass
@@ -62,8 +67,11 @@ class ChatTokenizer:
                 "Use a copy of the model that has a tokenizer.json."
             )
         install_template(tokenizer, settings)
-        self.template = ChatTemplate(self.tokenizer, settings.template_date, takes_images)
+        self.template = ChatTemplate(self.tokenizer, settings.template_date, takes_images, kwargs_of_run(settings))
+        self.template_date = settings.template_date
         self.drop_reasoning = settings.drop_reasoning
+        self.default_system = settings.default_system
+        self.turn_formats: dict[str, TurnFormat] = {}  # by a row's template arguments, which can change the prompt
 
         # Text is encoded by the Rust backend directly. One call through the wrapper first turns off any truncation
         # and padding that tokenizer.json has set on the backend.
@@ -87,6 +95,8 @@ class ChatTokenizer:
             "encode_special_tokens": self.backend.encode_special_tokens,
             "chat_template": chat_template,
             "drop_reasoning": self.drop_reasoning,
+            "default_system": self.default_system,
+            "template_kwargs": self.template.kwargs,
         }
         if "strftime_now" in str(chat_template):
             identity["date"] = self.template.date_macro
@@ -104,26 +114,67 @@ class ChatTokenizer:
     def escaper(self) -> MarkerEscaper:
         return MarkerEscaper(self.tokenizer, self.turn_format.turn_markers)
 
+    def turn_format_for(self, row_kwargs: TemplateKwargs) -> TurnFormat:
+        """The turn format, with its template, under a row's arguments. Those override the run's."""
+        switches = {name: value for name, value in row_kwargs.items() if name != "documents"}
+        if not switches:
+            return self.turn_format
+        key = as_key(switches)
+        if key not in self.turn_formats:
+            if len(self.turn_formats) == MAX_TURN_FORMATS:
+                self.turn_formats.clear()
+            kwargs = self.template.kwargs | switches
+            template = ChatTemplate(self.tokenizer, self.template_date, self.template.takes_images, kwargs)
+            try:
+                self.turn_formats[key] = TurnFormat(template, self.added_vocab, self.tokenizer.eos_token)
+            except UserError as error:
+                raise BadRow(f"its template arguments, {excerpt(switches)}, cannot be used. {error}") from None
+        return self.turn_formats[key]
+
     def render(self, conversation: Conversation) -> Rendered:
         """Apply the chat template, and find the assistant's answers in the text."""
         escaper = self.escaper  # first, so that an unusable template is reported before any fault of this row
-        conversation, images = self.extract_images(conversation)
-        messages, tools = adapt_to_template(conversation, self.template)
+        row_kwargs = kwargs_of_row(conversation.record, self.template.reads)
+        escaped_kwargs = escaper.escape_kwargs(row_kwargs)
+        turn_format = self.turn_format_for(escaped_kwargs)
+        template = turn_format.template
+
+        conversation, images = self.extract_images(self.with_default_system(conversation))
+        messages, tools = adapt_to_template(conversation, template)
         if self.drop_reasoning:
             messages = [without_reasoning(message) for message in messages]
+        if "documents" in escaped_kwargs:
+            template = template.with_documents(escaped_kwargs["documents"])
 
         escaped_messages = [escaper.escape_message(message) for message in messages]
         escaped_tools = escaper.escape_tools(tools)
+        allow_shortened_answer = self.drop_reasoning or conversation.record.released_rules
         text, answers = find_answers(
-            escaped_messages, escaped_tools, self.template, self.turn_format, conversation.note
+            escaped_messages, escaped_tools, template, turn_format, conversation.note, allow_shortened_answer
         )
+        note_unwritten_inputs(escaped_messages, template, text, conversation.note)
+        for marker in sorted(turn_format.stop_tokens - self.added_vocab.keys()):
+            conversation.note(
+                f"{WARNING}end their answers with {marker}, which is no token of the tokenizer, so the trained model "
+                "would never stop. Add it with add_special_tokens, or give another chat_template"
+            )
         if images:
             text, answers = self.expand_image_tokens(text, answers, images)
 
-        if escaped_messages == messages and escaped_tools == tools:
+        if (escaped_messages, escaped_tools, escaped_kwargs) == (messages, tools, row_kwargs):
             return Rendered(text, answers, images=images)
         conversation.note("have a special token typed in their text, which is tokenized as plain text")
         return Rendered(escaper.unescape(text), answers, escaped_text=text, images=images)
+
+    def with_default_system(self, conversation: Conversation) -> Conversation:
+        """As in LLaMA-Factory, `default_system` stands in for a system message that is missing or empty."""
+        if not self.default_system:
+            return conversation
+        messages = conversation.messages
+        if any(message["role"] == "system" and message["content"].strip() for message in messages):
+            return conversation
+        others = [message for message in messages if message["role"] != "system"]
+        return replace(conversation, messages=[make_message("system", self.default_system, weight=1.0), *others])
 
     def tokenize(self, rendered: Rendered) -> tuple[np.ndarray, list[Answer]]:
         """Returns the token ids [T], and the answers as token spans."""
@@ -235,6 +286,22 @@ class ChatTokenizer:
 
     def added_ids_in(self, text: str) -> set[int]:
         return {token_id for token, token_id in self.added_vocab.items() if token.strip() and token in text}
+
+
+def note_unwritten_inputs(
+    messages: list[Message], template: ChatTemplate, text: str, note: Callable[[str], None]
+) -> None:
+    """Report what the template was given besides the messages' text, and has made no use of."""
+    for name in template.kwargs:
+        if not template.reads(name):
+            note(f"have the template argument {excerpt(name)}, which the chat template does not read")
+    for document in template.kwargs.get("documents", ()):
+        if not all(is_written(value, text) for value in texts_in(document)):
+            note("have a document that the chat template leaves out, in part or in full")
+    # A tool result's name only pairs it with its call.
+    speakers = [str(message["name"]) for message in messages if "name" in message and message["role"] != "tool"]
+    if any(speaker not in text for speaker in speakers):
+        note("have a message key name, which the chat template leaves out")
 
 
 def without_reasoning(message: Message) -> Message:

@@ -31,6 +31,7 @@ class TurnFormat:
         optional_prompt_end: the end of the generation prompt that a finished turn may lack, such as "<think>".
         last_turn_is_open: the template writes nothing after the last answer; only the next turn's marker ends one.
         end_of_turn: a pattern that matches any token that ends an answer, such as <|im_end|>.
+        stop_tokens: those of them that end an answer of text.
         turn_markers: the added tokens that delimit turns, whether or not the tokenizer flags them as special.
     """
 
@@ -53,8 +54,8 @@ class TurnFormat:
 
         self.optional_prompt_end = self.find_optional_prompt_end()
         self.last_turn_is_open = not self.after_last_answer.strip()
-        stop_tokens = self.find_stop_tokens(eos_token)
-        stop_tokens |= self.find_tool_call_stop_tokens(stop_tokens)
+        self.stop_tokens = self.find_stop_tokens(eos_token)
+        stop_tokens = self.stop_tokens | self.find_tool_call_stop_tokens(self.stop_tokens)
         self.end_of_turn = re.compile(any_of(stop_tokens))
         self.turn_markers = self.find_turn_markers(used_tokens, stop_tokens)
 
