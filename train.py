@@ -154,7 +154,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
 
         actions = run.step_actions(step)  # the same on all ranks, whichever of them saw a signal or the clock
         if actions.evaluate and eval_dataset:
-            run.log_evaluation(step, evaluate(engine, eval_dataset, run, plan))
+            run.log_evaluation(step, **evaluate(engine, eval_dataset, run, plan))
         if actions.save:
             checkpoint.save(engine, run, step)
         if actions.stop:
@@ -231,16 +231,20 @@ def summed_loss(output: LogProbOutput, batch: Batch) -> Tensor:
 
 
 @torch.no_grad()
-def evaluate(engine: DeepSpeedEngine, dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan) -> float:
-    """The mean loss per target token, over the whole eval dataset."""
+def evaluate(
+    engine: DeepSpeedEngine, dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan
+) -> dict[str, Tensor]:
+    """This rank's share of each metric's mean per target token. `run.log_evaluation` sums the ranks' shares."""
     engine.eval()
     micro_batches, global_target_tokens = data.eval_batches(dataset, run.dist, plan)
-    loss = torch.zeros((), device=run.dist.device)
+    shares: dict[str, Tensor] = {}
     for batch in micro_batches:
-        loss += batch.weight * summed_loss(engine(batch), batch) / global_target_tokens
+        output = engine(batch)
+        sums = {"loss": summed_loss(output, batch)}  # add a metric, summed over the targets, to log it as eval_NAME
+        for name, value in sums.items():
+            shares[name] = shares.get(name, 0) + batch.weight * value / global_target_tokens
     engine.train()
-    torch.distributed.all_reduce(loss)
-    return loss.item()
+    return shares
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: TrainingRun) -> None:

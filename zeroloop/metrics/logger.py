@@ -15,11 +15,10 @@ from zeroloop.checkpointing.output_folder import OutputFolder
 from zeroloop.config import print_rank0
 from zeroloop.dataset.collation import Batch
 from zeroloop.metrics import LOG
+from zeroloop.metrics.fields import Scalar
 from zeroloop.metrics.monitors import LogLine, Monitors
 from zeroloop.metrics.skipped_steps import SkippedSteps
 from zeroloop.metrics.throughput import ThroughputMeter, format_duration, over_all_ranks, peak_memory_bytes
-
-Scalar = Tensor | float
 
 
 class MetricsLogger:
@@ -52,6 +51,9 @@ class MetricsLogger:
         self.sums: dict[str, list[float]] = saved_state.get("sums", {})
         # This rank's values that are not in `sums` yet, by metric and step. They stay on the device until then.
         self.pending: dict[str, dict[int, Scalar]] = defaultdict(dict)
+        # All ranks' tokens. None in a run that was saved without this count, which cannot be made up for.
+        self.tokens_seen: int | None = saved_state.get("tokens_seen", None if start_step else 0)
+        self.pending_tokens = 0
         self.loss: float | None = None  # of the last log line
         self.tokens_per_second: float | None = None
 
@@ -82,6 +84,7 @@ class MetricsLogger:
             # A copy, since the next step may overwrite the tensor.
             self.pending[name][step] = value.detach().clone() if isinstance(value, Tensor) else value
         self.throughput.add_step(micro_batches)
+        self.pending_tokens += self.throughput.last_step.tokens
         if step % self.logging_steps == 0 or step == self.total_steps:
             self.reduce_pending()  # the host sync comes first, so that the line's time covers all its steps
             self.throughput.end_step()
@@ -90,18 +93,29 @@ class MetricsLogger:
             self.throughput.end_step()
         self.bar.update()
 
-    def log_evaluation(self, step: int, eval_loss: float) -> None:
-        self.write_line({"current_steps": step, "eval_loss": float(eval_loss)})
-        print_rank0(f"step {step}/{self.total_steps}  eval_loss {eval_loss:.4f}")
+    def log_evaluation(self, step: int, shares: Mapping[str, Scalar]) -> dict[str, float]:
+        """Returns each field's sum over the ranks."""
+        totals: dict[str, float] = {}
+        for rank_shares in self.dist.all_gather_object({name: float(share) for name, share in shares.items()}):
+            for name, share in rank_shares.items():
+                totals[name] = totals.get(name, 0.0) + share
+        self.write_line({"current_steps": step, **totals})
+        parts = [f"{name} {value:.4f}" for name, value in totals.items()]
+        print_rank0("  ".join([f"step {step}/{self.total_steps}", *parts]))
+        return totals
 
     def reduce_pending(self) -> None:
         """Add the pending steps to `sums` in their order, so that a save in mid-line changes no digit."""
         own_values = {
             name: {step: float(value) for step, value in values.items()} for name, values in self.pending.items()
         }
+        gathered = self.dist.all_gather_object((own_values, self.pending_tokens))
         self.pending.clear()
+        self.pending_tokens = 0
         totals: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        for rank_values in self.dist.all_gather_object(own_values):
+        for rank_values, rank_tokens in gathered:
+            if self.tokens_seen is not None:
+                self.tokens_seen += rank_tokens
             for name, values in rank_values.items():
                 for step, value in values.items():
                     totals[name][step] += value
@@ -130,6 +144,7 @@ class MetricsLogger:
             "remaining_time": format_duration(work.seconds / work.steps * (self.total_steps - step)),
             "grad_norm": None if grad_norm is None else float(grad_norm),
             "tokens_per_second": round(work.tokens / work.seconds, 1),
+            "num_input_tokens_seen": self.tokens_seen,
             "mfu": round(work.flops / work.seconds / sum(peak_flops), 4) if all(peak_flops) else None,
             "peak_memory_gib": round(max(peak_memory) / 2**30, 3),
             **means,
@@ -168,6 +183,7 @@ class MetricsLogger:
         self.reduce_pending()
         return {
             "sums": self.sums,
+            "tokens_seen": self.tokens_seen,
             "elapsed": round(self.throughput.elapsed_seconds, 1),
             "wandb_id": self.monitors.wandb_id,
             "skipped": [self.skipped.total, self.skipped.consecutive],

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from zeroloop.checkpointing.atomic import atomic_file
 from zeroloop.config import Settings, UserError, notice, require
 from zeroloop.metrics import LOG, PLOT, TENSORBOARD
+from zeroloop.metrics.fields import EVAL_PREFIX
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -17,10 +18,15 @@ if TYPE_CHECKING:
 
 LogLine = dict[str, Any]
 
-# The Trainer's tags, so that its runs and ours can share a chart. Any other number goes under train/.
-TAGS = {"eval_loss": "eval/loss", "lr": "train/learning_rate"}
 NOT_CHARTED = ("current_steps", "total_steps", "percentage")
 MAX_POINTS_WITH_MARKERS = 60
+
+
+def chart_tag(field: str) -> str:
+    """The Trainer's tag for a field of the log, so that its runs and ours can share a chart."""
+    if field.startswith(EVAL_PREFIX):
+        return f"eval/{field.removeprefix(EVAL_PREFIX)}"
+    return "train/learning_rate" if field == "lr" else f"train/{field}"
 
 
 def enabled_monitors(settings: Settings) -> set[str]:
@@ -103,7 +109,7 @@ class Monitors:
     def write(self, line: LogLine) -> None:
         step = line["current_steps"]
         points = {
-            TAGS.get(name, f"train/{name}"): value
+            chart_tag(name): value
             for name, value in line.items()
             if isinstance(value, int | float) and name not in NOT_CHARTED
         }

@@ -14,7 +14,8 @@ from zeroloop.config.ds_config import DsConfig
 from zeroloop.dataset.collation import Batch
 from zeroloop.memory.device import memory_budget
 from zeroloop.metrics import LOG
-from zeroloop.metrics.logger import MetricsLogger, Scalar
+from zeroloop.metrics.fields import Scalar, check_metrics, eval_fields
+from zeroloop.metrics.logger import MetricsLogger
 from zeroloop.metrics.monitors import Monitors
 from zeroloop.metrics.phases import PhaseTimer, Step
 from zeroloop.metrics.speed_report import SpeedReport
@@ -81,7 +82,7 @@ class TrainingRun:
         self.step = resumed["step"] if resumed else 0
         progress = resumed["progress"] if resumed else {}
         if resumed and self.differences_from(resumed):  # its half-summed log line and its skips are another run's
-            progress = {"elapsed": progress["elapsed"]}
+            progress = {"elapsed": progress["elapsed"], "tokens_seen": progress.get("tokens_seen")}
         self.restore_best(progress.get("best"))
         self.write_record(ds_config, micro_batch_tokens=micro_batch_tokens)
         self.open_log(model, progress)
@@ -170,9 +171,10 @@ class TrainingRun:
         return stop_before_damaged_image(steps, self.dist, request_save, advice)
 
     def log(
-        self, step: int, loss: Scalar, engine: DeepSpeedEngine, micro_batches: Sequence[Batch], **metrics: Scalar
+        self, step: int, loss: Scalar, engine: DeepSpeedEngine, micro_batches: Sequence[Batch], /, **metrics: Scalar
     ) -> None:
         """Count a step. The loss and each metric are summed over the ranks, and averaged over a log line's steps."""
+        check_metrics(metrics)
         self.step = step
         logger = self.metrics
         logger.log_step(step, engine, micro_batches, {"loss": loss, **metrics})
@@ -183,8 +185,9 @@ class TrainingRun:
             figures |= {"step": step, "seconds_left": seconds_per_step * (self.schedule.total_steps - step)}
         self.lifecycle.status.update(phase="training", seconds_per_step=seconds_per_step, **figures)
 
-    def log_evaluation(self, step: int, eval_loss: float) -> None:
-        self.metrics.log_evaluation(step, eval_loss)
+    def log_evaluation(self, step: int, loss: Scalar, **metrics: Scalar) -> None:
+        """The loss and each metric are summed over the ranks, as in `log`, and logged as eval_loss and eval_NAME."""
+        eval_loss = self.metrics.log_evaluation(step, eval_fields(loss, metrics))["eval_loss"]
         if self.settings.load_best_model_at_end and eval_loss < (self.best["loss"] if self.best else math.inf):
             self.best = BestEvaluation(step=step, loss=eval_loss, rows=self.record["held_out"])
         self.back_to_training()
