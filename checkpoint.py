@@ -6,6 +6,7 @@ A checkpoint-N folder holds:
     DeepSpeed's model file       `run.state`, fp16's loss scale, trained buffers, and any frozen part of an adapter
     manifest.json                each file's checksum, where each parameter lies in the shards, which run this is,
                                  and where its log stands
+    README.md                    how to open it
 
 `run.state` is a dict for values of your own that must survive a resume. Rank 0's is saved, and restored on all ranks.
 
@@ -28,6 +29,7 @@ from zeroloop.checkpointing.sealing import seal
 from zeroloop.checkpointing.shards import Shards
 from zeroloop.checkpointing.verification import verify
 from zeroloop.config import UserError, notice, print_rank0
+from zeroloop.ds_internals.checkpoint_writes import wrap_checkpoint_writes
 from zeroloop.model.loading import Tokenizer
 from zeroloop.model.saving import save_pretrained
 from zeroloop.run.model_card import model_card
@@ -45,7 +47,10 @@ def save(engine: DeepSpeedEngine, run: TrainingRun, step: int) -> None:
     shards = shards_of(engine, run)
     # DeepSpeed writes in place and never calls fsync, so it gets a hidden folder, which is renamed once it is complete.
     with run.saving(f"checkpoint-{step}") as draft:
-        with shards.zero.without_working_weights():  # the 16-bit weights can be made again from the master weights
+        with (
+            shards.zero.without_working_weights(),  # the 16-bit weights can be made again from the master weights
+            wrap_checkpoint_writes(engine, run.folder.retrying),  # on a full disk, a write waits a while for space
+        ):
             engine.save_checkpoint(
                 str(draft.parent),
                 tag=draft.name,
@@ -54,7 +59,7 @@ def save(engine: DeepSpeedEngine, run: TrainingRun, step: int) -> None:
                 exclude_frozen_parameters=True,  # a LoRA checkpoint would otherwise hold the whole base model
             )
         # Checksums the files, copies them to nodes that share no disk, and writes manifest.json.
-        seal(draft, shards, run.folder, run.manifest_fields(step))
+        seal(draft, shards, run.folder, run.manifest_fields(step, shards))
     # Pruning comes last. While steps are being skipped as non-finite, the older checkpoints may be the only good ones.
     if not run.metrics.skipped.consecutive:
         run.folder.on_writers(prune, run)
@@ -119,39 +124,44 @@ def find_newest_good(shards: Shards, run: TrainingRun) -> SavedCheckpoint | None
 
 
 def prune(run: TrainingRun) -> None:
-    """Delete the oldest checkpoints. The best one stays, and so does one that is damaged or from another run."""
+    """Delete the oldest checkpoints. The best and the newest usable one stay, and any that is damaged or foreign."""
     own = [
         checkpoint
         for checkpoint in local_checkpoints(run.folder.path)
         if checkpoint.manifest and not run.differences_from(checkpoint.manifest)
     ]
-    best_step = run.best["step"] if run.best else None
+    usable_steps = [checkpoint.manifest["step"] for checkpoint in own if checkpoint.manifest.get("usable", True)]
+    kept_steps = {run.final_step, *usable_steps[-1:]}
     for saved_by, limit in {"step": run.settings.save_total_limit, "clock": UNSCHEDULED_KEPT}.items():
         if not limit:
             continue
         oldest_first = [checkpoint for checkpoint in own if checkpoint.manifest["saved_by"] == saved_by]
         for checkpoint in oldest_first[:-limit]:
-            if checkpoint.manifest["step"] != best_step:
+            if checkpoint.manifest["step"] not in kept_steps:
                 checkpoint.delete()
 
 
 def save_final(engine: DeepSpeedEngine, run: TrainingRun, tokenizer: Tokenizer) -> None:
-    """Write final/, which plain `from_pretrained` opens, and mark the run as finished."""
-    if run.settings.load_best_model_at_end and run.best and run.best["step"] != run.schedule.total_steps:
+    """Write final/, which plain `from_pretrained` opens, and mark the run as finished. A diverged run gets none."""
+    shards = shards_of(engine, run)
+    if run.should_save_last_step(shards):
+        save(engine, run, run.step)
+    if run.best and run.best["step"] != run.step:  # under load_best_model_at_end
         load_best(engine, run, run.best["step"], run.best["loss"])
+    run.check_usable(shards)  # finite weights and eval loss, and no stretch or majority of skipped steps
     if not run.settings.save_nothing:
-        shards = shards_of(engine, run)
         is_adapter = run.settings.finetuning_type == "lora"
 
         def write(folder: Path, weights: dict[str, Tensor]) -> None:
-            save_pretrained(engine.module.model, weights, folder)
+            save_pretrained(engine.module.model, dict(weights), folder)  # it empties the dict, which a retry needs
             tokenizer.save_pretrained(folder)
-            (folder / "README.md").write_text(model_card(run.settings, run.schedule), encoding="utf-8")
+            card = model_card(run.settings, run.schedule, run.step, run.final_step)
+            (folder / "README.md").write_text(card, encoding="utf-8")
 
         with run.saving("final") as draft:
             # An adapter is small, so it is saved from the fp32 master weights. A whole model is saved as it ran.
             gather = shards.gather_master_weights if is_adapter else shards.gather_working_weights
-            run.folder.on_writers(write, draft, gather(keep=run.folder.is_writer))
+            run.folder.on_writers(run.folder.retrying, write, draft, gather(keep=run.folder.is_writer))
         print_rank0(f"Saved the {'adapter' if is_adapter else 'model'} in {run.folder.path / 'final'}.")
     run.finish()
 

@@ -46,7 +46,7 @@ from zeroloop.model.device import choose_common_precision
 from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
 from zeroloop.model.row_losses import write_losses
 from zeroloop.model.sample_answers import show_answers
-from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error
+from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error, restore_saved_recipe
 from zeroloop.run.opening import check_before_loading, open_run
 from zeroloop.run.summary import print_summary
 from zeroloop.run.training_run import TrainingRun
@@ -64,6 +64,7 @@ class Settings(config.Settings):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with exit_ranks_on_user_error():
+        restore_saved_recipe(arguments)  # only if they name a run's own recipe.yaml, and that is damaged
         settings = config.read_settings(Settings, arguments, quick_start=ROOT / "recipes" / "quickstart.yaml")
         if settings.preview or settings.preview_file or settings.loss_of:
             run_without_training(settings)
@@ -141,12 +142,14 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
 
     resumed = checkpoint.load(engine, run)  # its manifest, or None for a new run
     start_step = run.start(model, ds_config, plan.max_tokens, resumed)  # writes run.json and opens the log
+    if run.evaluates_on_start and eval_dataset:
+        run.log_evaluation(start_step, **evaluate(engine, eval_dataset, run, plan))
     if settings.dry_run:
         steps = dry_run_steps(engine, train_dataset, run, plan)
     else:
         steps = data.steps(train_dataset, run, plan, start_step)
 
-    for step, micro_batches, global_target_tokens in run.timed(steps, engine):
+    for step, micro_batches, global_target_tokens in run.timed(steps, engine):  # an early stop ends them
         set_learning_rate(optimizer, step, run)
         loss = train_step(engine, step, micro_batches, global_target_tokens, run)
         # Add metrics as keywords. Like the loss they are summed over ranks, so pass this rank's share and not a mean.
@@ -254,8 +257,8 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: Training
     steps_done = step - 1
     warmup_steps = settings.warmup_steps or math.ceil(settings.warmup_ratio * total_steps)
     progress = (steps_done - warmup_steps) / max(1, total_steps - warmup_steps)
-    if run.ds_scheduler:  # the DeepSpeed config has a `scheduler` section
-        lr_multiplier = run.ds_scheduler.lr_multiplier(step)
+    if run.scheduler:  # DeepSpeed's own for a config's `scheduler` section, or Transformers' for lr_scheduler_kwargs
+        lr_multiplier = run.scheduler.lr_multiplier(step)
     elif steps_done < warmup_steps:
         lr_multiplier = steps_done / warmup_steps
     elif settings.lr_scheduler_type == "cosine":

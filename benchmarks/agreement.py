@@ -79,7 +79,8 @@ def train_and_resume(settings: Options, output_dir: Path, port: int) -> tuple[li
         return [json.loads(line)["loss"] for line in log_lines]
 
     unbroken = train()
-    shutil.rmtree(output_dir / "final")  # so that the same command resumes from the checkpoint
+    for name in ("final", f"checkpoint-{TOTAL_STEPS}"):  # so that the same command resumes from RESUME_STEP
+        shutil.rmtree(output_dir / name)
     resumed = train()
     return unbroken, resumed
 

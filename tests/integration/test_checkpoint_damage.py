@@ -14,7 +14,7 @@ from support.runs import Job, assert_identical, at_step, contents, die, patch, r
 
 import checkpoint
 import train
-from zeroloop.checkpointing import checksums, output_folder, replication
+from zeroloop.checkpointing import checksums, output_folder, replication, write_errors
 from zeroloop.checkpointing.saved import SavedCheckpoint
 
 slow = pytest.mark.slow
@@ -164,7 +164,11 @@ def test_everything_is_synced_before_the_rename(tmp_path, alone):
 
 
 def limit_files_to(size):
-    return lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    def limit(*_):
+        write_errors.OTHER_ERROR_WAIT_SECONDS = 0
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    return limit
 
 
 @pytest.mark.parametrize(("step", "options"), [(6, {}), (8, {"save_strategy": "no"})], ids=["checkpoint", "final"])
@@ -191,7 +195,7 @@ def test_non_finite_steps_stop_the_run_and_prune_nothing(tmp_path, alone):
 def test_the_clock_keeps_two_outside_the_limit(tmp_path, models):
     job = Job(tmp_path, models(), save_minutes=1e-9, save_steps=3, save_total_limit=1)
     job.run()
-    assert job.checkpoints() == [5, 6, 7]
+    assert job.checkpoints() == [5, 7, 8]
 
 
 # Nodes without a shared disk

@@ -80,7 +80,9 @@ def test_what_deepspeed_refuses_is_a_plain_error(tmp_path, models, ds, words):
 
 def scripted(losses):
     """A hook that gives each step's evaluation a chosen loss."""
-    return patch(train, "evaluate", lambda _, engine, dataset, run, plan: losses[run.step])
+    return patch(
+        train, "evaluate", lambda _, engine, dataset, run, plan: {"loss": losses[run.step] * (run.dist.rank == 0)}
+    )
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_by_epoch(job):
     output = job.run(val_size=1, per_device_train_batch_size=3, **settings)
     assert "A step takes global_batch_size, 4 rows" in output
     assert logged(job.out, "current_steps") == [1, 2, 3, 3, 4, 5, 6, 6, 7, 7]
-    assert job.checkpoints() == [3, 6]
+    assert job.checkpoints() == [3, 6, 7]
 
 
 @pytest.mark.parametrize(("setting", "final"), [({"save_nothing": True}, False), ({"save_strategy": "no"}, True)])

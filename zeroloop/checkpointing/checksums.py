@@ -22,19 +22,21 @@ def digest(value: object) -> str:
 
 
 def checksum(path: Path) -> str:
-    def hash_block(start: int) -> bytes:
-        hasher = xxhash.xxh3_128()
-        buffer = memoryview(bytearray(READ_BYTES))
-        with path.open("rb") as file:
-            file.seek(start)
-            for _ in range(BLOCK_BYTES // READ_BYTES):
-                size = file.readinto(buffer)
-                hasher.update(buffer[:size])
-        return hasher.digest()
-
     block_starts = range(0, path.stat().st_size, BLOCK_BYTES)
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return digest(b"".join(pool.map(hash_block, block_starts)))
+        return digest(b"".join(pool.map(lambda start: range_digest(path, start, BLOCK_BYTES), block_starts)))
+
+
+def range_digest(path: Path, start: int, size: int) -> bytes:
+    """Of `size` bytes from `start`, or of as many as the file has."""
+    hasher = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(READ_BYTES))
+    with path.open("rb") as file:
+        file.seek(start)
+        for offset in range(0, size, READ_BYTES):
+            bytes_read = file.readinto(buffer[: size - offset])
+            hasher.update(buffer[:bytes_read])
+    return hasher.digest()
 
 
 def sync_and_checksum(paths: Sequence[Path]) -> dict[Path, str]:

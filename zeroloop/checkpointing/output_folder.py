@@ -8,15 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from zeroloop.checkpointing import write_errors
 from zeroloop.checkpointing.atomic import commit_folder, fsync, fsync_tree, unused_path
-from zeroloop.checkpointing.manifest import PARTIAL
+from zeroloop.checkpointing.manifest import PARTIAL, checkpoint_steps
 from zeroloop.config import UserError
 from zeroloop.distributed.context import DistContext
 
 T = TypeVar("T")
-
-# torch.save and safetensors wrap the OSError of a failed write in errors of their own, which only these texts identify.
-WRITE_ERROR_TEXTS = ("PytorchStreamWriter", "unexpected pos", "iostream error", "(os error", "cannot be opened")
 
 
 class OutputFolder:
@@ -26,6 +24,7 @@ class OutputFolder:
         self.path = path
         self.dist = dist
         self.writer_ranks: list[int] = []  # for each rank, the writer on its disk
+        self.stop_requested: Callable[[], bool] = lambda: False  # it ends a wait for space
 
     @property
     def is_writer(self) -> bool:
@@ -65,13 +64,27 @@ class OutputFolder:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, OSError) and not any(text in str(error) for text in WRITE_ERROR_TEXTS):
+            if not write_errors.is_write_error(error):
                 raise
-            reason = getattr(error, "strerror", None) or "the write failed, as it does on a full disk"
+            reason = write_errors.describe(write_errors.error_number(error, self.path))
+            steps = checkpoint_steps(self.path) if os.path.isdir(self.path) else []
+            if steps:
+                loss = f"Its checkpoints are intact, and any steps after checkpoint-{steps[-1]} are lost."
+            else:
+                loss = "It holds no checkpoint, so any steps so far are lost."
             raise UserError(
-                f"Cannot write to {self.path}: {reason}. Earlier checkpoints are intact. "
+                f"Cannot write to {self.path}: {reason}. {loss} "
                 "Free some space, or move the folder to where it can be written, and start again."
             ) from None
+
+    def retrying(self, write: Callable[..., T], *args: object) -> T:
+        """Call `write`, and if the disk is full, wait a while for space. It is not a collective."""
+        return write_errors.retry_write(lambda: write(*args), self.path, self.stop_requested)
+
+    def has_room_for(self, shared_bytes: int, bytes_on_each_disk: int) -> bool:
+        """Whether every disk can take its part of `shared_bytes`, and `bytes_on_each_disk` besides."""
+        needed = shared_bytes // len(set(self.writer_ranks)) + bytes_on_each_disk
+        return min(self.dist.all_gather_object(shutil.disk_usage(self.path).free)) >= needed
 
     @contextmanager
     def staged(self, name: str, log: Path) -> Iterator[Path]:
@@ -86,7 +99,7 @@ class OutputFolder:
             for path in (draft.parent, log, self.path):
                 fsync(path)
 
-        self.on_writers(lambda: draft.mkdir(parents=True))
+        self.on_writers(self.retrying, lambda: draft.mkdir(parents=True))
         try:
             with self.explain_write_errors():
                 yield draft
@@ -96,7 +109,7 @@ class OutputFolder:
             shutil.rmtree(draft, ignore_errors=True)  # on a full disk, this makes room for status.json
             raise
         self.on_writers(commit, self.path, name)
-        self.on_writers(shutil.rmtree, draft.parent)  # DeepSpeed leaves its conversion scripts there
+        self.on_writers(shutil.rmtree, draft.parent)
 
 
 def commit(folder: Path, name: str) -> None:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import torch
 
@@ -51,10 +52,10 @@ def copy_file(checkpoint: SavedCheckpoint, name: str, sender: int, receivers: se
         with suppress(FileNotFoundError):
             path.rename(unused_path(Path(f"{path}.damaged")))
         with atomic_file(path) as file:
-            for block_size in block_sizes:
+            for index, block_size in enumerate(block_sizes):
                 block = torch.empty(block_size, dtype=torch.uint8)
                 torch.distributed.recv(block, sender, group=dist.host_group)
-                file.write(block.numpy().data)
+                folder.retrying(write_at, file, index * BLOCK_BYTES, block.numpy().data)
         if fault := checkpoint.file_fault(name):
             raise UserError(f"The copy of {path} from another node {fault}. Check this node's disk and memory.")
 
@@ -66,3 +67,9 @@ def copy_file(checkpoint: SavedCheckpoint, name: str, sender: int, receivers: se
                 receive()
 
     dist.raise_on_all_ranks(transfer)
+
+
+def write_at(file: IO[bytes], offset: int, content: memoryview) -> None:
+    file.seek(offset)
+    file.write(content)
+    file.flush()

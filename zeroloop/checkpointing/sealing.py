@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from zeroloop.checkpointing import checksums
+from zeroloop.checkpointing.atomic import write_text
 from zeroloop.checkpointing.manifest import FORMAT, Manifest, with_checksum, write_manifest
 from zeroloop.checkpointing.output_folder import OutputFolder
 from zeroloop.checkpointing.replication import mirror
@@ -12,6 +13,19 @@ from zeroloop.checkpointing.shard_index import ShardEntry, build_index
 from zeroloop.checkpointing.shards import Shards
 
 FileEntries = dict[str, dict[str, Any]]  # by file name: the rank that wrote it, its bytes and its checksum
+
+README = """# A zeroloop checkpoint, after step {step}
+
+It holds the trained weights and the optimizer's state in DeepSpeed's shards, so `from_pretrained` cannot open it.
+With this folder's path for CHECKPOINT:
+
+    zeroloop export CHECKPOINT exported          writes a folder that `from_pretrained` opens
+    zeroloop export CHECKPOINT merged --merge    the same, with a LoRA adapter merged into its base model
+    zeroloop generate CHECKPOINT                 chats with it
+    python train.py recipe.yaml --resume_from_checkpoint CHECKPOINT    trains on from it
+
+The .pt files are pickles, so open only a checkpoint that you trust. manifest.json has their checksums.
+"""
 
 
 def seal(draft: Path, shards: Shards, folder: OutputFolder, run_fields: dict[str, Any]) -> Manifest:
@@ -23,7 +37,7 @@ def seal(draft: Path, shards: Shards, folder: OutputFolder, run_fields: dict[str
 
     def describe_own_files() -> tuple[FileEntries, list[ShardEntry]]:
         with folder.explain_write_errors():
-            paths, shard_entries = shards.finish_saving(draft)
+            paths, shard_entries = folder.retrying(shards.finish_saving, draft)
             checksum_of = checksums.sync_and_checksum(paths)
             file_entries = {
                 path.name: {"rank": dist.rank, "bytes": path.stat().st_size, "checksum": checksum_of[path]}
@@ -50,5 +64,6 @@ def seal(draft: Path, shards: Shards, folder: OutputFolder, run_fields: dict[str
         }
     )
     mirror(checkpoint, folder)
-    folder.on_writers(write_manifest, draft, checkpoint.manifest)
+    folder.on_writers(folder.retrying, write_text, draft / "README.md", README.format(step=run_fields["step"]))
+    folder.on_writers(folder.retrying, write_manifest, draft, checkpoint.manifest)
     return checkpoint.manifest

@@ -76,6 +76,19 @@ class Shards:
         """Whether this engine is laid out like the one that saved the checkpoint, so that DeepSpeed can load it."""
         return manifest["layout"] == self.layout and not self.zero.on_nvme
 
+    @torch.no_grad()
+    def weights_are_finite(self, dtype: torch.dtype) -> bool:
+        """Whether every trained weight, on any rank, is finite in the working precision `dtype`."""
+        extremes = []
+        for partition, pieces in self.shards:
+            with self.zero.swapped_in(partition):
+                for piece in pieces:  # the padding between them may hold anything
+                    extremes += partition.master[piece.offset : piece.offset + piece.length].aminmax()
+        devices = {extreme.device for extreme in extremes}  # with partial offload, there are two
+        stacks = [torch.stack([extreme for extreme in extremes if extreme.device == device]) for device in devices]
+        is_finite = all(stack.to(dtype).isfinite().all() for stack in stacks)
+        return all(self.dist.all_gather_object(is_finite))
+
     # Saving
 
     def extra_state(self) -> dict[str, Any]:

@@ -135,8 +135,8 @@ class Run:
     def open(self, rows: Any, held_out: Any) -> None:
         self.current = open_run(self.lifecycle, self.settings, rows, held_out)
         self.settings.global_batch_size = self.current.schedule.global_batch_size
-        if self.current.ds_scheduler:
-            self.scheduler = SimpleNamespace(share=self.current.ds_scheduler.lr_multiplier)
+        if self.current.scheduler:
+            self.scheduler = SimpleNamespace(share=self.current.scheduler.lr_multiplier)
 
     def begin(self, manifest: dict[str, Any] | None = None) -> int:
         if self.journal:  # a dry run begins twice
@@ -153,10 +153,12 @@ class Run:
         return self.current.stop_before_damaged_image(steps)
 
     def log(self, step: int, loss: torch.Tensor, engine: Any, batches: Any, **metrics: Any) -> None:
+        metrics.pop("num_input_tokens_seen", None)  # a released train.py may count it, which the log does itself
         self.current.log(step, loss, engine, batches, **metrics)
 
-    def log_evaluation(self, step: int, loss: float) -> None:
-        self.current.log_evaluation(step, loss)
+    def log_evaluation(self, step: int, loss: float, **metrics: Any) -> None:
+        """A released train.py has summed the loss over the ranks already."""
+        self.current.log_evaluation(step, loss if self.rank == 0 else 0.0, **metrics)
 
     def agree(self, step: int) -> StepActions:
         return self.current.step_actions(step)
@@ -185,9 +187,11 @@ class Shards(current_shards.Shards):
         self.zero.refresh_working_weights()
 
     def master_weights(self) -> dict[str, torch.Tensor]:
+        self.run.current.check_usable(self)
         return self.gather_master_weights(self.run.keeps_folder)
 
     def working_weights(self) -> dict[str, torch.Tensor]:
+        self.run.current.check_usable(self)
         return self.gather_working_weights(self.run.keeps_folder)
 
 
@@ -207,7 +211,7 @@ class Checkpoint(SavedCheckpoint):
 
     def seal(self, shards: Shards, step: int) -> None:
         run = shards.run.current
-        self.manifest = seal(self.path, shards, run.folder, run.manifest_fields(step))
+        self.manifest = seal(self.path, shards, run.folder, run.manifest_fields(step, shards))
 
     def verify(self, shards: Shards) -> str | None:
         run = shards.run.current

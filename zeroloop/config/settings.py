@@ -3,6 +3,7 @@
 import copy
 import datetime
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
@@ -149,8 +150,11 @@ class Settings:
     learning_rate: float | None = defining(
         None, "The peak learning rate. Default: 2e-4 for LoRA, 2e-5 for full fine-tuning.", least=0
     )
-    lr_scheduler_type: Literal["cosine", "linear", "constant"] = defining(
+    lr_scheduler_type: Literal["cosine", "linear", "constant", "cosine_with_min_lr", "warmup_stable_decay"] = defining(
         "cosine", "The learning rate schedule after the warmup."
+    )
+    lr_scheduler_kwargs: Mapping[str, Any] | None = defining(
+        None, "The schedule's arguments, as in Transformers: {min_lr: 1e-6}, or {num_decay_steps: 100}."
     )
     warmup_ratio: float = defining(
         0.0, "The fraction of the steps over which the learning rate warms up.", least=0, below=1
@@ -204,8 +208,13 @@ class Settings:
     eval_steps: int = setting(
         500, "The number of steps between evaluations. The last step is always evaluated.", least=1
     )
+    eval_on_start: bool = setting(False, "Also evaluate before the first step.")
+    early_stopping_steps: int | None = setting(
+        None, "Finish after this many evaluations in a row without a new lowest eval_loss.", least=1
+    )
     save_strategy: Literal["steps", "epoch", "no"] = setting(
-        "steps", "Save a checkpoint every `save_steps` steps, after each epoch, or never. `no` still writes final/."
+        "steps",
+        "Save a checkpoint every `save_steps` steps or after each epoch, and at the last step. `no` keeps final/.",
     )
     save_steps: int = setting(500, "The number of steps between checkpoints.", least=1)
     save_minutes: float = setting(
@@ -228,6 +237,10 @@ class Settings:
     overwrite_output_dir: bool = setting(
         False, "If `output_dir` holds a different, finished run, move that into a subfolder. Nothing is deleted."
     )
+    start_over: bool = setting(
+        False, "Move whatever is in `output_dir` into a subfolder, and begin at step 1. It is not saved with the run."
+    )
+    resume_on_cpu: bool = setting(False, "Let a run that trained on GPUs continue without any.")
     show_answers: int = setting(
         0, "At the end, print the base and the trained model's responses to this many eval prompts.", least=0
     )
@@ -312,6 +325,14 @@ class Settings:
             raise UserError(
                 "load_best_model_at_end needs evaluations. Set val_size or eval_dataset, with an eval_strategy."
             )
+        if self.early_stopping_steps and not evaluates:
+            raise UserError(
+                "early_stopping_steps needs evaluations. Set val_size or eval_dataset, with an eval_strategy."
+            )
+        if self.eval_on_start and not (self.val_size or self.eval_dataset):
+            raise UserError("eval_on_start needs rows to evaluate. Set val_size or eval_dataset.")
+        if self.start_over and (self.resume_from_checkpoint or "false").lower() not in ("true", "false"):
+            raise UserError("start_over begins at step 1. Drop it, or add --resume_from_checkpoint none.")
         if self.load_best_model_at_end and self.save_nothing:
             raise UserError("load_best_model_at_end needs checkpoints, which save_nothing turns off. Keep one of them.")
 

@@ -1,10 +1,15 @@
 """Converting the text of a flag or a recipe key to the type that its setting declares."""
 
+import json
 import math
 import os
 import types
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import Field
 from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
+
+import yaml
 
 from zeroloop.config.messages import UserError
 
@@ -16,7 +21,14 @@ SettingValues = dict[str, SettingValue]
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NULLS = ("", "none", "null", "~")
-TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", tuple: "a list of names"}
+TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "a list of names",
+    Mapping: "a mapping",
+}
 
 
 def normalized(raw: RawValue) -> str:
@@ -70,6 +82,8 @@ def parse_as(hint: TypeHint, raw: RawValue) -> SettingValue:
         return BOOLEANS[normalized(raw)]
     if get_origin(hint) is tuple:
         return parse_list(raw)
+    if get_origin(hint) is Mapping:
+        return parse_mapping(raw)
     if not isinstance(raw, str):
         raise ValueError(raw)
 
@@ -99,6 +113,21 @@ def parse_list(raw: RawValue) -> tuple[str, ...]:
     else:
         items = raw.split(",")
     return tuple(item.strip() for item in items if normalized(item) not in NULLS)
+
+
+def parse_mapping(raw: RawValue) -> dict[str, Any]:
+    """A YAML mapping, or one as text. A value that reads as JSON, such as 1e-6 or true, gets that type."""
+    try:
+        mapping = yaml.load(raw, yaml.BaseLoader) if isinstance(raw, str) else raw
+    except yaml.YAMLError:
+        raise ValueError(raw) from None
+    if not isinstance(mapping, dict):
+        raise ValueError(raw)
+    values = dict(mapping)
+    for key, text in mapping.items():
+        with suppress(ValueError, TypeError):
+            values[key] = json.loads(text)
+    return values
 
 
 def parse_int(text: str) -> int:

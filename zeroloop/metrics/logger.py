@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from deepspeed import DeepSpeedEngine
@@ -16,7 +18,8 @@ from zeroloop.config import print_rank0
 from zeroloop.dataset.collation import Batch
 from zeroloop.metrics import LOG
 from zeroloop.metrics.fields import Scalar
-from zeroloop.metrics.monitors import LogLine, Monitors
+from zeroloop.metrics.monitors import Monitors
+from zeroloop.metrics.reading import LogLine, read_log
 from zeroloop.metrics.skipped_steps import SkippedSteps
 from zeroloop.metrics.throughput import ThroughputMeter, format_duration, over_all_ranks, peak_memory_bytes
 
@@ -47,6 +50,7 @@ class MetricsLogger:
         self.steps_per_epoch = steps_per_epoch
         self.logging_steps = logging_steps
         self.skipped = SkippedSteps(*saved_state.get("skipped", ()))
+        self.non_finite_losses = SkippedSteps(*saved_state.get("non_finite_losses", ()))  # up to `reduce_pending`
         # For each metric: its sum since the last log line, and the number of steps in that sum.
         self.sums: dict[str, list[float]] = saved_state.get("sums", {})
         # This rank's values that are not in `sums` yet, by metric and step. They stay on the device until then.
@@ -56,6 +60,9 @@ class MetricsLogger:
         self.pending_tokens = 0
         self.loss: float | None = None  # of the last log line
         self.tokens_per_second: float | None = None
+        self.lr: float | None = saved_state.get("lr")  # of the last step
+        self.unwritten: list[str] = []  # the lines that a full disk has not taken yet
+        self.has_evaluation = False
 
         self.truncate_after(start_step)
         disable = None if show_bar and self.dist.rank == 0 else True  # None: unless the output is a terminal
@@ -64,22 +71,19 @@ class MetricsLogger:
 
     def truncate_after(self, step: int) -> None:
         """Drop the lines of later steps, which are about to be trained again."""
-        kept = []
-        if self.folder.is_writer and self.path.exists():
-            for line in self.path.read_text(errors="replace").splitlines():
-                try:
-                    if json.loads(line)["current_steps"] <= step:
-                        kept.append(line + "\n")
-                except (ValueError, KeyError, TypeError):
-                    continue  # torn by a crash
-        longest = max(self.dist.all_gather_object(kept), key=len)  # a node that was replaced has no log of its own
-        self.folder.on_writers(write_text, self.path, "".join(longest))
+        lines = read_log(self.folder.path) if self.folder.is_writer and step else []
+        own_lines = [line for line in lines if line["current_steps"] <= step]
+        kept = max(self.dist.all_gather_object(own_lines), key=len)  # a node that was replaced has no log of its own
+        self.has_evaluation = any("eval_loss" in line for line in kept)
+        self.folder.on_writers(write_text, self.path, "".join(json.dumps(line) + "\n" for line in kept))
 
     def log_step(
         self, step: int, engine: DeepSpeedEngine, micro_batches: Sequence[Batch], metrics: Mapping[str, Scalar]
     ) -> None:
         """It causes a host sync only on a step that gets a log line."""
         self.skipped.add(engine.was_step_applied())
+        group = engine.optimizer.param_groups[0]
+        self.lr = float(group["lr"]) / (group.get("lr_scale") or 1.0)
         for name, value in metrics.items():
             # A copy, since the next step may overwrite the tensor.
             self.pending[name][step] = value.detach().clone() if isinstance(value, Tensor) else value
@@ -100,8 +104,9 @@ class MetricsLogger:
             for name, share in rank_shares.items():
                 totals[name] = totals.get(name, 0.0) + share
         self.write_line({"current_steps": step, **totals})
+        self.has_evaluation = True
         parts = [f"{name} {value:.4f}" for name, value in totals.items()]
-        print_rank0("  ".join([f"step {step}/{self.total_steps}", *parts]))
+        print_line([f"step {step}/{self.total_steps}", *parts])
         return totals
 
     def reduce_pending(self) -> None:
@@ -123,6 +128,8 @@ class MetricsLogger:
             for step in sorted(values):
                 total, steps = self.sums.get(name, (0.0, 0))
                 self.sums[name] = [total + values[step], steps + 1]
+                if name == "loss":
+                    self.non_finite_losses.add(math.isfinite(values[step]))
 
     def write_step_line(self, step: int, engine: DeepSpeedEngine) -> None:
         means = {name: total / steps for name, (total, steps) in self.sums.items()}
@@ -130,14 +137,13 @@ class MetricsLogger:
         own_figures = (self.throughput.take_window(), self.throughput.peak_flops, peak_memory_bytes(self.dist.device))
         windows, peak_flops, peak_memory = zip(*self.dist.all_gather_object(own_figures), strict=True)
         work = over_all_ranks(windows)
-        group = engine.optimizer.param_groups[0]
         grad_norm = engine.get_global_grad_norm()
 
         line: LogLine = {
             "current_steps": step,
             "total_steps": self.total_steps,
             "loss": means["loss"],
-            "lr": float(group["lr"]) / (group.get("lr_scale") or 1.0),
+            "lr": self.lr,
             "epoch": round(step / self.steps_per_epoch, 4),
             "percentage": round(100 * step / self.total_steps, 2),
             "elapsed_time": format_duration(self.throughput.elapsed_seconds),
@@ -164,7 +170,7 @@ class MetricsLogger:
         ]
         if self.skipped.total:
             parts.append(f"{self.skipped.total} non-finite steps skipped")
-        print_rank0("  ".join(parts))
+        print_line(parts)
 
     def write_line(self, line: LogLine) -> LogLine:
         """Returns the line as it was written. JSON has no NaN or infinity, so those become null."""
@@ -173,10 +179,24 @@ class MetricsLogger:
             if isinstance(value, float) and not math.isfinite(value):
                 line[name] = None
         if self.folder.is_writer:
-            with self.folder.explain_write_errors(), self.path.open("a") as file:
-                file.write(json.dumps(line) + "\n")
+            self.unwritten.append(json.dumps(line) + "\n")
+            with suppress(OSError):  # training goes on, and the next save waits for space
+                self.flush()
         self.monitors.write(line)
         return line
+
+    def flush(self) -> None:
+        """Append the unwritten lines, all or none. It is not a collective."""
+        if not self.unwritten:
+            return
+        size = self.path.stat().st_size if self.path.exists() else 0
+        try:
+            with self.path.open("a") as file:
+                file.writelines(self.unwritten)
+        except OSError:
+            os.truncate(self.path, size)
+            raise
+        self.unwritten.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs in order to continue the log."""
@@ -187,8 +207,17 @@ class MetricsLogger:
             "elapsed": round(self.throughput.elapsed_seconds, 1),
             "wandb_id": self.monitors.wandb_id,
             "skipped": [self.skipped.total, self.skipped.consecutive],
+            "non_finite_losses": [self.non_finite_losses.total, self.non_finite_losses.consecutive],
+            "lr": self.lr,
         }
 
     def close(self, failed: bool = False) -> None:
+        with suppress(OSError):
+            self.flush()
         self.bar.close()
         self.monitors.close(failed)
+
+
+def print_line(parts: Sequence[str]) -> None:
+    with suppress(OSError):  # the output may go to a file on a full disk, which must not cost the steps in memory
+        print_rank0("  ".join(parts))

@@ -1,22 +1,21 @@
 """Other views of the training log: TensorBoard, Weights & Biases and the loss plot. Rank 0 feeds them."""
 
-import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zeroloop.checkpointing.atomic import atomic_file
 from zeroloop.config import Settings, UserError, notice, require
-from zeroloop.metrics import LOG, PLOT, TENSORBOARD
+from zeroloop.metrics import PLOT, TENSORBOARD
 from zeroloop.metrics.fields import EVAL_PREFIX
+from zeroloop.metrics.reading import LogLine, read_log
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
     from wandb import Run as WandbRun
-
-LogLine = dict[str, Any]
 
 NOT_CHARTED = ("current_steps", "total_steps", "percentage")
 MAX_POINTS_WITH_MARKERS = 60
@@ -114,15 +113,26 @@ class Monitors:
             if isinstance(value, int | float) and name not in NOT_CHARTED
         }
         if self.tensorboard:
-            for tag, value in points.items():
-                self.tensorboard.add_scalar(tag, value, step)
+            with self.dropping_tensorboard_if_it_fails():
+                for tag, value in points.items():
+                    self.tensorboard.add_scalar(tag, value, step)
         if self.wandb and step >= self.first_wandb_step:
             self.wandb.log(points, step=step)
+
+    @contextmanager
+    def dropping_tensorboard_if_it_fails(self) -> Iterator[None]:
+        """Its writer does not recover from a full disk, and that must not end the run."""
+        try:
+            yield
+        except OSError as error:
+            self.tensorboard = None
+            notice(f"TensorBoard cannot write its file: {error.strerror}. The run goes on without it.")
 
     def flush(self) -> None:
         """Call it at each save, since a resume does not write the saved steps again."""
         if self.tensorboard:
-            self.tensorboard.flush()
+            with self.dropping_tensorboard_if_it_fails():
+                self.tensorboard.flush()
         if self.wandb:
             self.wandb.log({}, commit=True)
         if self.plot_loss:
@@ -135,7 +145,8 @@ class Monitors:
         if not failed:
             self.flush()
         if self.tensorboard:
-            self.tensorboard.close()
+            with self.dropping_tensorboard_if_it_fails():
+                self.tensorboard.close()
         if self.wandb:
             self.wandb.finish(exit_code=int(failed))
 
@@ -144,7 +155,7 @@ def draw_loss_plot(folder: Path) -> None:
     from matplotlib.figure import Figure  # pyplot would look for a display
     from matplotlib.ticker import MaxNLocator
 
-    lines = [json.loads(line) for line in (folder / LOG).read_text().splitlines()]
+    lines = read_log(folder)
     figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
     axes = figure.subplots()
     for field, label in {"loss": "training", "eval_loss": "evaluation"}.items():

@@ -6,7 +6,7 @@ These are saved in every run's identity, so their results must never change.
 import json
 import struct
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from zeroloop.checkpointing.checksums import BLOCK_BYTES, checksum, digest
 
@@ -18,23 +18,37 @@ SAMPLES_PER_FILE = 4096
 HEADER_SIZE_BYTES = 8  # a safetensors file starts with the size of its JSON header, as a little-endian uint64
 
 
-def tensor_fingerprints(path: Path) -> dict[str, TensorFingerprint]:
-    """One for each tensor in a safetensors file, so that it does not matter how a model is split into files."""
+class TensorRange(NamedTuple):
+    dtype: str
+    shape: list[int]
+    start: int  # in the file
+    size: int  # in bytes
+
+
+def tensor_ranges(path: Path) -> dict[str, TensorRange]:
+    """Where each tensor lies in a safetensors file. Raises ValueError if the file does not hold them all."""
     file_size = path.stat().st_size
     with path.open("rb") as file:
         (header_size,) = struct.unpack("<Q", file.read(HEADER_SIZE_BYTES))
         data_start = HEADER_SIZE_BYTES + header_size
         header = json.loads(file.read(header_size)) if data_start <= file_size else {}
-        offsets = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
-        data_size = max((end for _, end in offsets.values()), default=0)
-        if data_start + data_size > file_size:
-            raise ValueError(f"{path} is cut short, or is not a safetensors file.")
+    ranges = {}
+    for name, entry in header.items():
+        if name != "__metadata__":
+            begin, end = entry["data_offsets"]
+            ranges[name] = TensorRange(entry["dtype"], entry["shape"], data_start + begin, end - begin)
+    if max((tensor.start + tensor.size for tensor in ranges.values()), default=data_start) > file_size:
+        raise ValueError(f"{path} is cut short, or is not a safetensors file.")
+    return ranges
 
-        fingerprints = {}
-        for name, (begin, end) in offsets.items():
-            samples = digest_of_samples(file, data_start + begin, end - begin, SAMPLES_PER_TENSOR)
-            fingerprints[name] = (header[name]["dtype"], header[name]["shape"], samples)
-    return fingerprints
+
+def tensor_fingerprints(path: Path) -> dict[str, TensorFingerprint]:
+    """One for each tensor in a safetensors file, so that it does not matter how a model is split into files."""
+    with path.open("rb") as file:
+        return {
+            name: (dtype, shape, digest_of_samples(file, start, size, SAMPLES_PER_TENSOR))
+            for name, (dtype, shape, start, size) in tensor_ranges(path).items()
+        }
 
 
 def sampled_file_fingerprint(path: Path) -> str:
@@ -58,10 +72,14 @@ def path_fingerprint(names: str | list[str]) -> str:
         names = [names]
     contents = []
     for name in names:
-        path = Path(name)
-        files = [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
-        contents.append([file_fingerprint(file) for file in files] or [str(path)])
+        contents.append([file_fingerprint(file) for file in files_at(name)] or [str(Path(name))])
     return digest(contents)
+
+
+def files_at(name: str) -> list[Path]:
+    """The file of that name, or those in the folder of that name."""
+    path = Path(name)
+    return [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
 
 
 def file_fingerprint(path: Path) -> str:

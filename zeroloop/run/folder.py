@@ -13,7 +13,9 @@ import yaml
 from zeroloop.checkpointing.atomic import atomic_file, fsync, read_json, unused_path, write_text
 from zeroloop.checkpointing.manifest import check_format, checkpoint_steps, read_manifest
 from zeroloop.config import UserError, notice
+from zeroloop.config.exit_states import FINISHED
 from zeroloop.metrics import LOG, PLOT, TENSORBOARD
+from zeroloop.run.final import FINAL, FINAL_LISTING, final_fault
 from zeroloop.run.status import STATUS
 
 RunRecord = dict[str, Any]  # the content of run.json
@@ -21,8 +23,8 @@ RunRecord = dict[str, Any]  # the content of run.json
 RECORD = "run.json"
 RECIPE = "recipe.yaml"  # the settings that the user gave
 CODE = "code"  # a copy of the root files
-FINAL = "final"  # the trained model or adapter
 LOCK = ".lock"
+RUN_FILES = (RECORD, RECIPE, LOG, STATUS, CODE, PLOT, TENSORBOARD)  # what a run writes besides its results
 
 # A text file with the path of the run that was last started. It is no symlink, since some file systems have none.
 LATEST = Path("runs", "latest")
@@ -88,14 +90,53 @@ def remember_as_latest(folder: Path) -> None:
 
 
 def check_holds_a_run(folder: Path) -> None:
-    if not (folder / RECIPE).is_file():
+    if saved_recipe(folder) is None:
         raise UserError(f"{folder} holds no run: it has no {RECIPE}. Name the output_dir of one.")
 
 
+def is_finished(folder: Path, quick: bool = False) -> bool:
+    """Whether the run has a whole final/, or has ended under save_nothing. `quick` skips the checksums."""
+    saves_nothing = (read_json(folder / RECORD) or {}).get("settings", {}).get("save_nothing")
+    if saves_nothing and (read_json(folder / STATUS) or {}).get("state") == FINISHED:
+        return True
+    return final_fault(folder, quick) is None
+
+
+def saved_recipe(folder: Path) -> str | None:
+    """The text of recipe.yaml, which the user may have edited. If that is lost or damaged, run.json stands in."""
+    given = (read_json(folder / RECORD) or {}).get("given")
+    original = None if given is None else yaml.safe_dump(given, allow_unicode=True)
+    try:
+        text = (folder / RECIPE).read_bytes().decode("utf-8-sig")
+        values = yaml.load(text, yaml.BaseLoader)
+    except (OSError, ValueError, yaml.YAMLError):
+        return original
+    if not isinstance(values, dict):
+        return original
+    if original and original.startswith(text) and text != original.removesuffix("\n"):
+        lacks_the_model = "model_name_or_path" in given and "model_name_or_path" not in values
+        if lacks_the_model or not text.endswith("\n"):  # it was cut short, and not edited
+            return original
+    return text
+
+
+def restore_recipe(path: Path) -> None:
+    """If `path` is the recipe.yaml of a run, and is lost or damaged, write it again from run.json."""
+    if path.name != RECIPE or not (path.parent / RECORD).is_file():
+        return
+    text = saved_recipe(path.parent)
+    with suppress(OSError):  # reading the recipe will report it
+        if text is not None and (not path.exists() or path.read_bytes().decode("utf-8-sig", "replace") != text):
+            if path.exists() and path.stat().st_size:
+                shutil.copy(path, unused_path(path.with_name(f"replaced-{RECIPE}")))
+            write_text(path, text)
+            notice(f"{path} was missing or damaged, and is restored from {RECORD}.")
+
+
 def results(folder: Path) -> list[str]:
-    """The names of the run's checkpoints, oldest first, followed by "final" if that exists."""
+    """The names of the run's checkpoints, oldest first, followed by "final" unless that is absent or empty."""
     names = [f"checkpoint-{step}" for step in checkpoint_steps(folder)]
-    if (folder / FINAL).is_dir():
+    if any((folder / FINAL).glob("*")):
         names.append(FINAL)
     return names
 
@@ -109,7 +150,7 @@ def read_record(folder: Path) -> RunRecord | None:
     for step in reversed(checkpoint_steps(folder)):
         manifest = read_manifest(folder / f"checkpoint-{step}")
         if manifest:
-            return {"identity": manifest["identity"]}
+            return {"identity": manifest["identity"], "weights": manifest.get("weights", {})}
     return None
 
 
@@ -137,7 +178,7 @@ def move_aside(folder: Path, after: int = 0) -> Path:
     """
     previous = unused_path(folder / "previous")
     previous.mkdir()
-    for name in (RECORD, RECIPE, LOG, STATUS, CODE, PLOT, TENSORBOARD):
+    for name in RUN_FILES:
         if not (folder / name).exists():
             continue
         if name in (CODE, TENSORBOARD):
@@ -147,7 +188,7 @@ def move_aside(folder: Path, after: int = 0) -> Path:
 
     # final/ moves last, so that a crash half-way cannot leave what looks like an unfinished run.
     later_checkpoints = [f"checkpoint-{step}" for step in checkpoint_steps(folder) if step > after]
-    for name in (*later_checkpoints, FINAL):
+    for name in (*later_checkpoints, FINAL_LISTING, FINAL):
         if (folder / name).exists():
             (folder / name).rename(previous / name)
     fsync(previous)

@@ -8,9 +8,11 @@ import importlib.metadata
 import json
 import platform
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from zeroloop.checkpointing.checksums import digest
 from zeroloop.config import Settings, UserError
@@ -24,6 +26,17 @@ Identity = SettingValues  # by the setting's name: its value, or for a path its 
 ROOT_FILES = ("train.py", "model_setup.py", "data.py", "checkpoint.py")
 PACKAGES = ("zeroloop", "torch", "deepspeed", "transformers", "peft", "datasets", "tokenizers", "safetensors")
 
+# The settings that are in every identity.
+FIRST_KEYS = (
+    *("model_name_or_path", "finetuning_type", "lora_rank", "lora_alpha", "lora_dropout", "lora_target"),
+    *("additional_target", "adapter_name_or_path", "quantization_bit", "random_weights"),
+    *("freeze_vision_tower", "freeze_multi_modal_projector", "image_max_pixels", "image_min_pixels"),
+    *("dataset_config", "dataset_split", "val_size", "max_samples", "cutoff_len", "template_date"),
+    *("messages_column", "prompt_column", "query_column", "response_column", "system_column", "text_column"),
+    *("train_on_prompt", "mask_history", "drop_reasoning", "global_batch_size", "num_train_epochs", "max_steps"),
+    *("learning_rate", "lr_scheduler_type", "warmup_ratio", "warmup_steps", "weight_decay", "max_grad_norm"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "seed"),
+)
 # These settings matter only through the tokens that they lead to, so the tokenized dataset's fingerprint covers them.
 SEEN_IN_THE_TOKENS = ("dataset", "dataset_dir", "chat_template")
 # What a message calls the keys whose values are fingerprints, which would mean nothing to the user.
@@ -43,14 +56,24 @@ def values_of(settings: Settings) -> SettingValues:
     return json.loads(json.dumps(values, default=str))
 
 
+def defaults_of_later_settings() -> SettingValues:
+    """These enter an identity only with another value, so that adding a setting changes no recipe's identity."""
+    defaults = values_of(Settings())
+    defining = [field.name for field in fields(Settings) if field.metadata["defines_run"]]
+    return {name: defaults[name] for name in defining if name not in (*FIRST_KEYS, *SEEN_IN_THE_TOKENS)}
+
+
 def identify(settings: Settings, dataset_fingerprint: str) -> Identity:
     identity: Identity = {"model_name_or_path": model_fingerprint(settings), "dataset": dataset_fingerprint}
     values = values_of(settings)
+    later_defaults = defaults_of_later_settings()
     for field in fields(settings):
         is_covered = field.name in identity or field.name in SEEN_IN_THE_TOKENS
         if is_covered or not field.metadata.get("defines_run"):
             continue
         value = values[field.name]
+        if field.name in later_defaults and value == later_defaults[field.name]:
+            continue
         if value and field.metadata.get("path"):
             value = path_fingerprint(value)
         identity[field.name] = value
@@ -64,9 +87,18 @@ def differences(saved: Identity, current: Identity, settings: Settings) -> dict[
     defaults = values_of(type(settings)())
     saved = defaults | saved
     descriptions = {}
-    for name, value in current.items():
+    for name, value in (defaults_of_later_settings() | current).items():
         if saved.get(name) != value:
             descriptions[name] = BY_CONTENT.get(name) or f"{name} (was {saved.get(name)}, now {value})"
+    return descriptions
+
+
+def run_differences(saved: Mapping[str, Any], record: Mapping[str, Any], settings: Settings) -> dict[str, str]:
+    """The same for a run's record or a manifest, which may also hold checksums of what the identity only samples."""
+    descriptions = differences(saved["identity"], record["identity"], settings)
+    for name, checksum in saved.get("weights", {}).items():
+        if record["weights"].get(name, checksum) != checksum:
+            descriptions.setdefault(name, BY_CONTENT.get(name) or f"the content of {name}")
     return descriptions
 
 

@@ -1,6 +1,8 @@
 """One start of train.py, from its first line to its exit status: stop signals, status.json and an orderly exit."""
 
 import json
+import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -14,13 +16,14 @@ from zeroloop.checkpointing.output_folder import OutputFolder
 from zeroloop.config import Settings, UserError, exit_on_user_error, print_rank0
 from zeroloop.config.exit_states import FINISHED, REFUSED, RUNNING, STOPPED
 from zeroloop.config.messages import print_error
+from zeroloop.config.parse import split_arguments
 from zeroloop.config.verbosity import silence_libraries
 from zeroloop.distributed.context import DistContext
 from zeroloop.distributed.shutdown import Shutdown
 from zeroloop.distributed.signals import StopSignal
 from zeroloop.metrics.logger import MetricsLogger
 from zeroloop.run import errors
-from zeroloop.run.folder import RECORD, lock
+from zeroloop.run.folder import RECORD, lock, restore_recipe
 from zeroloop.run.record import Invocation
 from zeroloop.run.status import STATUS, STOP, Status
 from zeroloop.run.trial import Trial
@@ -42,6 +45,7 @@ class Lifecycle:
         self.output_dir_was_given = "output_dir" in settings.given
         self.trial = Trial(settings, dist) if settings.dry_run or settings.profile else None
         self.stop_signal = StopSignal()
+        self.folder.stop_requested = lambda: self.stop_requested
         self.shutdown = Shutdown(dist, self.record_end)
 
         # What the exit has to clean up or report. They are set as the run gets under way.
@@ -50,6 +54,7 @@ class Lifecycle:
         self.status_to_restore: dict[str, Any] | None = None  # written back if this start is refused
         self.metrics: MetricsLogger | None = None
         self.finished = False
+        self.closing_message = ""  # of a run that has finished
 
     def __enter__(self) -> "Lifecycle":
         self.status = Status(self.dist.local_rank == 0, str(self.folder.path.absolute()))
@@ -116,7 +121,7 @@ class Lifecycle:
         if self.trial:
             message = self.trial.verdict or "Stopped. Nothing was kept."
         elif self.finished:
-            message = ""
+            message = self.closing_message
         else:
             step = self.status.fields["step"] or 0
             message = f"Stopped at step {step}. To continue, start it again, or: bash launch.sh resume"
@@ -142,6 +147,13 @@ class Lifecycle:
         if state == REFUSED and self.status_to_restore and self.folder.is_writer:
             with suppress(OSError):
                 write_text(path / STATUS, json.dumps(self.status_to_restore, indent=1) + "\n")
+
+
+def restore_saved_recipe(arguments: Sequence[str] | None) -> None:
+    """If the command line names a run's own recipe.yaml, and that is damaged, write it again from run.json."""
+    recipe, _ = split_arguments(sys.argv[1:] if arguments is None else arguments)
+    if recipe:
+        restore_recipe(Path(recipe))
 
 
 def exit_ranks_on_user_error() -> AbstractContextManager[None]:

@@ -6,7 +6,17 @@ from zeroloop.config import Settings
 from zeroloop.run.schedule import Schedule
 
 
-def model_card(settings: Settings, schedule: Schedule) -> str:
+def model_card(
+    settings: Settings, schedule: Schedule, last_step: int | None = None, final_step: int | None = None
+) -> str:
+    """`last_step` is where training ended, and `final_step` the step that the weights are from."""
+    last_step = last_step or schedule.total_steps
+    steps = f"{last_step}, of {schedule.global_batch_size} rows"
+    if last_step < schedule.total_steps:
+        steps += f"; stopped early, of {schedule.total_steps} planned"
+    if final_step and final_step != last_step:
+        steps += f"; the weights are those of step {final_step}, which had the lowest eval loss"
+
     is_adapter = settings.finetuning_type == "lora"
     base_path = Path(settings.model_name_or_path)
     base = base_path.resolve().name if base_path.exists() else settings.model_name_or_path
@@ -19,7 +29,7 @@ def model_card(settings: Settings, schedule: Schedule) -> str:
     title = f"A LoRA adapter of rank {settings.lora_rank} for {base}." if is_adapter else f"A full fine-tune of {base}."
     facts = [
         f"- Data: {', '.join(Path(name).name for name in settings.dataset)}",
-        f"- Steps: {schedule.total_steps}, of {schedule.global_batch_size} rows",
+        f"- Steps: {steps}",
         f"- Learning rate: {settings.learning_rate:g}, {settings.lr_scheduler_type}",
         f"- Precision: {settings.precision}",
     ]

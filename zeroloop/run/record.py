@@ -11,10 +11,11 @@ from zeroloop.config import Settings, UserError
 from zeroloop.config.ds_config import read_ds_config
 from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.distributed.context import DistContext
-from zeroloop.run import identity
+from zeroloop.run import identity, inputs
 from zeroloop.run.folder import RunRecord
 
-NOT_SAVED = ("output_dir", "overwrite_output_dir")  # they say where a run goes, and are no part of it
+ONE_START_ONLY = ("start_over", "resume_on_cpu")  # they are saved nowhere, so that no resume repeats them
+NOT_SAVED = ("output_dir", "overwrite_output_dir", *ONE_START_ONLY)  # they are no part of the run's recipe
 MAY_DIFFER_BY_NODE = ("output_dir", "resume_from_checkpoint", "preprocessing_num_workers", "token_cache_dir")
 
 
@@ -23,11 +24,17 @@ class Invocation:
     """What train.py was started with. It is captured at once, before a value is resolved or a file is edited."""
 
     values: dict[str, Any]  # of all settings
+    root: Path  # the folder of train.py
     root_files: dict[str, bytes]
+    other_code: dict[str, str]  # a checksum by file name
 
     @classmethod
     def capture(cls, settings: Settings, root: Path) -> "Invocation":
-        return cls(identity.values_of(settings), identity.root_files(root))
+        return cls(values_to_save(settings), root, identity.root_files(root), inputs.code_checksums(root, settings))
+
+
+def values_to_save(settings: Settings) -> dict[str, Any]:
+    return {name: value for name, value in identity.values_of(settings).items() if name not in ONE_START_ONLY}
 
 
 def new_record(
@@ -41,10 +48,18 @@ def new_record(
     """A model on the Hub is downloaded here, since samples of its weights are part of the identity."""
     run_identity = dist.local_rank0_first(identity.identify, settings, train_dataset.fingerprint)
     run_identity["global_batch_size"] = global_batch_size
+    weights = dist.local_rank0_first(inputs.weight_checksums, settings)
+    data_files = {}
+    for name, dataset in {"dataset": train_dataset, "eval_dataset": eval_dataset}.items():
+        data_files[name] = dist.local_rank0_first(
+            inputs.data_checksums, dataset.source_labels if dataset else (), settings
+        )
     chat_template = dist.raise_on_all_ranks(identity.own_template, settings)
     return {
         "format": FORMAT,
         "identity": run_identity,
+        "weights": weights,
+        "data_files": data_files,
         "chat_template": dist.broadcast_object(chat_template),
         "held_out": eval_dataset.fingerprint if eval_dataset else None,
         "root_files": {name: digest(content) for name, content in invocation.root_files.items()},
@@ -52,6 +67,7 @@ def new_record(
         "given": {name: invocation.values[name] for name in sorted(settings.given) if name not in NOT_SAVED},
         "asked": invocation.values,
         "working_folder": os.getcwd(),
+        "other_code": invocation.other_code,
     }
 
 
@@ -60,6 +76,8 @@ def check_nodes_agree(record: RunRecord, settings: Settings, dist: DistContext) 
     paths = {field.name for field in fields(settings) if field.metadata.get("path")}  # compared by content below
     facts = {name: value for name, value in record["asked"].items() if name not in (*paths, *MAY_DIFFER_BY_NODE)}
     facts |= {identity.BY_CONTENT.get(name, name): value for name, value in record["identity"].items()}
+    facts |= {f"the content of {name}": checksum for name, checksum in record["weights"].items()}
+    facts |= {name: getattr(settings, name) for name in ONE_START_ONLY}
     facts["resume_from_checkpoint"] = bool(settings.resume_from_checkpoint)
     facts["the DeepSpeed config"] = without_paths(read_ds_config(settings.deepspeed)) if settings.deepspeed else None
     facts["the held-out rows' tokens"] = record["held_out"]

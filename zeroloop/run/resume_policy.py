@@ -7,14 +7,16 @@ from pathlib import Path
 from zeroloop.checkpointing import output_folder
 from zeroloop.checkpointing.manifest import MANIFEST, PARTIAL, Manifest, checkpoint_steps, read_manifest
 from zeroloop.checkpointing.output_folder import OutputFolder
-from zeroloop.config import Settings, UserError, notice
+from zeroloop.config import Settings, UserError
 from zeroloop.distributed.context import DistContext
 from zeroloop.run import identity
-from zeroloop.run.folder import FINAL, RECORD, RunRecord, read_record, results
+from zeroloop.run.final import FINAL, final_fault
+from zeroloop.run.folder import RECORD, RunRecord, read_record, results
 from zeroloop.run.record import NOT_SAVED
 from zeroloop.run.schedule import BATCH_SETTINGS
 
 SAME_MODEL = ("model_name_or_path", "finetuning_type", "lora_rank", "lora_target", "additional_target")
+MOST_FILES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,9 @@ class ExistingRun:
 
     record: RunRecord  # empty if there are no results, or if the record is lost
     has_results: bool  # a checkpoint, or final/
-    finished: bool
+    finished: bool  # final/ is whole
+    final_fault: str | None  # what is wrong with a final/ that is there
+    checkpoint_steps: list[int]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Decision:
     global_batch_size: int
     continues: bool  # the existing run
     replaces: bool  # its results are moved aside
+    refused_for: dict[str, str]  # what differs, if the existing run may neither be continued nor moved aside
 
 
 def inspect_folder(folder: OutputFolder) -> ExistingRun:
@@ -61,7 +66,10 @@ def inspect_folder(folder: OutputFolder) -> ExistingRun:
     folder.on_writers(clear_up)
     own_record = dist.raise_on_all_ranks(read_record, folder.path) if all_results else None
     record = dist.first_not_none(own_record if own_results else None)
-    return ExistingRun(record or {}, has_results=bool(all_results), finished=FINAL in all_results)
+    checks_final = folder.is_writer and (folder.path / FINAL).is_dir()
+    fault = dist.first_not_none(final_fault(folder.path) if checks_final else None)
+    steps = sorted(int(name.removeprefix("checkpoint-")) for name in all_results - {FINAL})
+    return ExistingRun(record or {}, bool(all_results), FINAL in all_results and not fault, fault, steps)
 
 
 def find_source(settings: Settings, record: RunRecord, existing: ExistingRun, folder: OutputFolder) -> Source | None:
@@ -74,7 +82,7 @@ def find_source(settings: Settings, record: RunRecord, existing: ExistingRun, fo
     manifest = dist.first_not_none(dist.raise_on_all_ranks(read_manifest, path))
 
     if started_from(existing, named, manifest, dist):
-        changes = identity.differences(existing.record["identity"], record["identity"], settings)
+        changes = identity.run_differences(existing.record, record, settings)
         if record["asked"]["global_batch_size"] is None:
             changes.pop("global_batch_size", None)  # the run keeps its own
         if not changes:
@@ -96,30 +104,35 @@ def started_from(existing: ExistingRun, named: str, manifest: Manifest | None, d
     return dist.broadcast_object(origin["path"] == named)  # nodes may name it differently
 
 
-def decide(settings: Settings, record: RunRecord, existing: ExistingRun, source: Source | None, path: Path) -> Decision:
-    """Raises UserError if output_dir holds another run that may not be moved aside."""
+def decide(settings: Settings, record: RunRecord, existing: ExistingRun, source: Source | None) -> Decision:
     requested_batch_size = record["identity"]["global_batch_size"]
     batch_size = inherited_batch_size(record, existing, source) or requested_batch_size
 
+    changes = {}
     if existing.record:
-        current_identity = record["identity"] | {"global_batch_size": batch_size}
-        changes = list(identity.differences(existing.record["identity"], current_identity, settings).values())
+        current = record | {"identity": record["identity"] | {"global_batch_size": batch_size}}
+        changes = identity.run_differences(existing.record, current, settings)
     else:
-        changes = []
+        changes[RECORD] = f"it has no readable {RECORD}"
+    if held_out_rows_differ(record, existing) and (settings.load_best_model_at_end or settings.early_stopping_steps):
+        changes["held_out"] = "the held-out rows, whose loss decides which step becomes final/"
     if existing.finished:  # an unfinished run may continue with edited code
-        changes += [f"{name} was edited" for name in edited_root_files(record, existing)]
+        changes |= {name: f"{name} was edited" for name in edited_root_files(record, existing)}
     if source:
-        changes.append("the checkpoint that it starts from")
-    if not existing.record:
-        changes.append(f"it has no readable {RECORD}")
+        changes["resume_from_checkpoint"] = "the checkpoint that it starts from"
 
     replaces = existing.has_results and bool(changes)
     if replaces and not (source and source.in_output_dir):
         if not (existing.finished and settings.overwrite_output_dir):
-            raise UserError(refusal(path, existing.finished, changes))
+            return Decision(batch_size, continues=False, replaces=False, refused_for=changes)
         if not source:
             batch_size = requested_batch_size
-    return Decision(batch_size, continues=bool(existing.record) and not replaces, replaces=replaces)
+    return Decision(batch_size, continues=bool(existing.record) and not replaces, replaces=replaces, refused_for={})
+
+
+def held_out_rows_differ(record: RunRecord, existing: ExistingRun) -> bool:
+    before = existing.record.get("held_out")
+    return bool(before and record["held_out"]) and before != record["held_out"]
 
 
 def inherited_batch_size(record: RunRecord, existing: ExistingRun, source: Source | None) -> int | None:
@@ -142,21 +155,31 @@ def edited_root_files(record: RunRecord, existing: ExistingRun) -> list[str]:
     return [name for name, checksum in record["root_files"].items() if before.get(name, checksum) != checksum]
 
 
-def refusal(path: Path, finished: bool, changes: list[str]) -> str:
-    if finished:
-        state = "finished"
-        fix = "add --overwrite_output_dir to move it aside"
-    else:
-        state = "unfinished"
-        fix = "give its settings again to continue it, or name one of its checkpoints as resume_from_checkpoint"
-    return (
-        f"{path} holds a different, {state} run. What differs: {'; '.join(changes)}. "
-        f"Choose another --output_dir, or {fix}."
-    )
+def step_to_go_on_from(existing: ExistingRun, changes: dict[str, str], total_steps: int) -> int | None:
+    """For a start that is refused: the step of the newest checkpoint, if that start could train on from it."""
+    if not existing.checkpoint_steps or changes.keys() & {*SAME_MODEL, RECORD, "resume_from_checkpoint"}:
+        return None
+    step = existing.checkpoint_steps[-1]
+    has_steps_left = step < total_steps or (step == total_steps and not existing.finished)
+    return step if has_steps_left else None
+
+
+def check_still_has_gpus(record: RunRecord, existing: ExistingRun, settings: Settings) -> None:
+    """After a driver has failed, the run would crawl on unnoticed, and in another precision."""
+
+    def gpus_in(hardware: list[str]) -> list[str]:
+        return [name for name in hardware if not name.startswith("CPU")]
+
+    gpus_before = gpus_in(existing.record.get("hardware", []))
+    if gpus_before and not gpus_in(record["hardware"]) and not settings.resume_on_cpu:
+        raise UserError(
+            f"This run trained on GPUs ({gpus_before[0]}), and this start has none. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, or start it with --resume_on_cpu to continue without them."
+        )
 
 
 def check_source(source: Source, record: RunRecord, settings: Settings, total_steps: int) -> None:
-    changes = identity.differences(source.manifest["identity"], record["identity"], settings)
+    changes = identity.run_differences(source.manifest, record, settings)
     model_changes = [changes[name] for name in SAME_MODEL if name in changes]
     if model_changes:
         raise UserError(
@@ -169,15 +192,22 @@ def check_source(source: Source, record: RunRecord, settings: Settings, total_st
         )
 
 
-def report_changes(record: RunRecord, existing: ExistingRun) -> None:
-    """Name what differs from the run's last start without making it another run."""
+def other_changes(record: RunRecord, existing: ExistingRun) -> list[str]:
+    """What differs from the run's last start without making it another run."""
     unreported = {*record["identity"], *identity.SEEN_IN_THE_TOKENS, *NOT_SAVED, "resume_from_checkpoint"}
     unreported.remove("deepspeed")  # only two of its sections are part of the identity
     changes = [f"an edited {name}" for name in edited_root_files(record, existing)]
+    code_before = existing.record.get("other_code", {})
+    edited = [name for name, checksum in record["other_code"].items() if code_before.get(name, checksum) != checksum]
+    changes += [f"an edited {name}" for name in edited[:MOST_FILES_NAMED]]
+    if len(edited) > MOST_FILES_NAMED:
+        changes.append(f"{len(edited) - MOST_FILES_NAMED} more edited files")
+    if held_out_rows_differ(record, existing):
+        files = ", ".join(record["data_files"]["eval_dataset"])
+        changes.append(f"other held-out rows{f' in {files}' if files else ''} (earlier eval losses do not compare)")
     for section in ("asked", "packages"):
         before = existing.record.get(section, {})
         for name, value in record[section].items():
             if name not in unreported and before.get(name, value) != value:
                 changes.append(f"{name} {value} (was {before[name]})")
-    if changes:
-        notice(f"The run continues with {', '.join(changes)}.")
+    return changes

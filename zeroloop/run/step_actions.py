@@ -3,10 +3,8 @@
 import time
 from typing import NamedTuple
 
-from zeroloop.config import Settings, UserError
+from zeroloop.config import Settings
 from zeroloop.distributed.context import DistContext
-from zeroloop.metrics.skipped_steps import SkippedSteps
-from zeroloop.run.errors import NON_FINITE_FIX
 from zeroloop.run.schedule import Schedule
 
 
@@ -59,12 +57,3 @@ class StepPolicy:
         if strategy == "epoch":
             interval = self.schedule.steps_per_epoch
         return strategy != "no" and step % interval == 0
-
-
-def check_skipped_steps(skipped: SkippedSteps, step: int, total_steps: int, limit: int) -> None:
-    """End a run that has skipped `limit` steps in a row, or all of its steps."""
-    if skipped.consecutive_at_least(limit) or (step == total_steps and skipped.total == step):
-        raise UserError(
-            f"The gradients of {skipped.consecutive} steps in a row, up to step {step}, were not finite, "
-            f"so nothing was learnt from them. {NON_FINITE_FIX}"
-        )

@@ -21,6 +21,7 @@ COMMANDS = {
     "doctor": Command("doctor:main", "Check this machine, or every node, and say how to fix what is wrong."),
     "plan": Command("plan:main", "Estimate memory, communication, time and cost under each ZeRO config."),
     "prefetch": Command("prefetch:main", "Download a job's model and datasets, so that it trains offline."),
+    "runs": Command("runs:main", "List the runs under a folder: their state, losses and differing settings."),
     "export": Command("export:main", "Write a run or a checkpoint as safetensors, optionally with LoRA merged."),
     "generate": Command("generate:main", "Answer one prompt, or chat."),
     "evaluate": Command("evaluate:main", "Measure loss and answers on an eval dataset, and compare with a baseline."),
