@@ -46,7 +46,7 @@ from zeroloop.model.device import choose_common_precision
 from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
 from zeroloop.model.row_losses import write_losses
 from zeroloop.model.sample_answers import show_answers
-from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error
+from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error, restore_saved_recipe
 from zeroloop.run.opening import check_before_loading, open_run
 from zeroloop.run.released_adapters import keeps_peft_lora_targets
 from zeroloop.run.summary import print_summary
@@ -65,6 +65,7 @@ class Settings(config.Settings):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with exit_ranks_on_user_error():
+        restore_saved_recipe(arguments)  # only if they name a run's own recipe.yaml, and that is damaged
         settings = config.read_settings(Settings, arguments, quick_start=ROOT / "recipes" / "quickstart.yaml")
         if settings.preview or settings.preview_file or settings.loss_of:
             run_without_training(settings)
@@ -143,12 +144,14 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
 
     resumed = checkpoint.load(engine, run)  # its manifest, or None for a new run
     start_step = run.start(model, ds_config, plan.max_tokens, resumed)  # writes run.json and opens the log
+    if run.evaluates_on_start and eval_dataset:
+        run.log_evaluation(start_step, **evaluate(engine, eval_dataset, run, plan))
     if settings.dry_run:
         steps = dry_run_steps(engine, train_dataset, run, plan)
     else:
         steps = data.steps(train_dataset, run, plan, start_step)
 
-    for step, micro_batches, global_target_tokens in run.timed(steps, engine):
+    for step, micro_batches, global_target_tokens in run.timed(steps, engine):  # an early stop ends them
         set_learning_rate(optimizer, step, run)
         loss = train_step(engine, step, micro_batches, global_target_tokens, run)
         # Add metrics as keywords. Like the loss they are summed over ranks, so pass this rank's share and not a mean.
@@ -156,7 +159,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
 
         actions = run.step_actions(step)  # the same on all ranks, whichever of them saw a signal or the clock
         if actions.evaluate and eval_dataset:
-            run.log_evaluation(step, evaluate(engine, eval_dataset, run, plan))
+            run.log_evaluation(step, **evaluate(engine, eval_dataset, run, plan))
         if actions.save:
             checkpoint.save(engine, run, step)
         if actions.stop:
@@ -233,16 +236,20 @@ def summed_loss(output: LogProbOutput, batch: Batch) -> Tensor:
 
 
 @torch.no_grad()
-def evaluate(engine: DeepSpeedEngine, dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan) -> float:
-    """The mean loss per target token, over the whole eval dataset."""
+def evaluate(
+    engine: DeepSpeedEngine, dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan
+) -> dict[str, Tensor]:
+    """This rank's share of each metric's mean per target token. `run.log_evaluation` sums the ranks' shares."""
     engine.eval()
     micro_batches, global_target_tokens = data.eval_batches(dataset, run.dist, plan)
-    loss = torch.zeros((), device=run.dist.device)
+    shares: dict[str, Tensor] = {}
     for batch in micro_batches:
-        loss += batch.weight * summed_loss(engine(batch), batch) / global_target_tokens
+        output = engine(batch)
+        sums = {"loss": summed_loss(output, batch)}  # add a metric, summed over the targets, to log it as eval_NAME
+        for name, value in sums.items():
+            shares[name] = shares.get(name, 0) + batch.weight * value / global_target_tokens
     engine.train()
-    torch.distributed.all_reduce(loss)
-    return loss.item()
+    return shares
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: TrainingRun) -> None:
@@ -252,8 +259,8 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: Training
     steps_done = step - 1
     warmup_steps = settings.warmup_steps or math.ceil(settings.warmup_ratio * total_steps)
     progress = (steps_done - warmup_steps) / max(1, total_steps - warmup_steps)
-    if run.ds_scheduler:  # the DeepSpeed config has a `scheduler` section
-        lr_multiplier = run.ds_scheduler.lr_multiplier(step)
+    if run.scheduler:  # DeepSpeed's own for a config's `scheduler` section, or Transformers' for lr_scheduler_kwargs
+        lr_multiplier = run.scheduler.lr_multiplier(step)
     elif steps_done < warmup_steps:
         lr_multiplier = steps_done / warmup_steps
     elif settings.lr_scheduler_type == "cosine":
