@@ -9,7 +9,7 @@
 #                setup [COMMAND]         only install what a command needs, and print the Python that has it
 #                test [--all] [pytest's arguments]
 #
-# DIR is a run's output_dir. The default is the latest run started from this folder.
+# DIR is a run's output_dir. The default is the latest run that began training from this folder.
 # start and resume also take --detach, --num_gpus N, --hostfile FILE, --master_addr A and --master_port P.
 # Without ssh, set MASTER_ADDR, MASTER_PORT, NNODES, NODE_RANK and NPROC_PER_NODE, and start on each node.
 #
@@ -48,6 +48,8 @@ case $command in
         ;;
     *)
         usage >&2
+        # Only a plain word is quoted, since a misplaced argument may hold a token.
+        [[ $command =~ ^[[:alnum:]./_-]{1,20}$ ]] || command="like that"
         fail "There is no command named $command. Give one of those above."
         ;;
 esac

@@ -5,6 +5,7 @@
     deepspeed --num_gpus 8 train.py recipe.yaml       one node
     deepspeed --hostfile hostfile train.py recipe.yaml
     bash launch.sh start recipe.yaml                  the same, restarted after a crash
+    srun python train.py recipe.yaml                  under Slurm, with one task for each GPU; mpirun works too
 
 The same command resumes a run that was stopped, on any number of GPUs.
 
@@ -23,7 +24,6 @@ from pathlib import Path
 import deepspeed
 import torch
 from deepspeed import DeepSpeedEngine
-from deepspeed.constants import default_pg_timeout
 from torch import Tensor
 
 import checkpoint
@@ -36,6 +36,7 @@ from zeroloop.dataset.collation import Batch
 from zeroloop.dataset.report import preview_rows
 from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.distributed.context import DistContext
+from zeroloop.distributed.schedulers import adopt_scheduler_variables
 from zeroloop.ds_internals import startup
 from zeroloop.ds_internals.freezing import hold_frozen_parameters
 from zeroloop.memory.device import configure_allocator
@@ -63,12 +64,13 @@ class Settings(config.Settings):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    adopt_scheduler_variables()  # under srun or mpirun, this sets RANK and its like
     with exit_ranks_on_user_error():
         settings = config.read_settings(Settings, arguments, quick_start=ROOT / "recipes" / "quickstart.yaml")
         if settings.preview or settings.preview_file or settings.loss_of:
             run_without_training(settings)
             return
-        dist = DistContext.from_environment()  # rank and world size, as the launcher set them
+        dist = DistContext.from_environment(settings.ddp_timeout)  # rank and world size, as the launcher set them
         # Lifecycle keeps status.json up to date, and makes all ranks exit together if one meets an error.
         with Lifecycle(settings, ROOT, dist) as lifecycle:
             init_distributed(dist)
@@ -87,7 +89,7 @@ def init_distributed(dist: DistContext) -> None:
         store=store,
         rank=dist.rank,
         world_size=dist.world_size,
-        timeout=default_pg_timeout,
+        timeout=dist.timeout,  # ddp_timeout
         # With a device bound, later groups are split off this one, which can fail when it has a single rank.
         device_id=dist.device if on_gpu and dist.world_size > 1 else None,
     )

@@ -134,7 +134,7 @@ def test_a_moved_run_resumes_with_no_arguments(runs, stopped, finished, monkeypa
     run_train(stopped.folder, arguments=resume_arguments(moved)).succeeded()
     assert_identical(moved, finished.out)
     monkeypatch.chdir(stopped.folder)
-    assert folder.latest() == moved
+    assert folder.latest().resolve() == moved
 
 
 def test_memory_is_reused_while_about_as_much_is_free(stopped):

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 300  # seconds; only a failing test ever waits this long
+PATIENCE = 60  # seconds; only a failing test ever waits this long
 POLL_SECONDS = 0.05
 MAX_OUTPUT_BYTES = 2**24
 LAYOUT_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NNODES", "NODE_RANK", "NPROC_PER_NODE")

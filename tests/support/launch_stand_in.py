@@ -59,6 +59,7 @@ def record_start(rank, arguments, settings):
 class StandIn:
     def __init__(self, settings, rank, earlier_starts):
         self.output_dir = Path(settings.pop("output_dir", "out")).absolute()
+        settings.pop("start_over", None)  # it is never saved with the run
         self.settings = settings
         self.total_steps = int(settings.get("steps", 5))
         self.rank = rank
@@ -72,6 +73,7 @@ class StandIn:
         self.status = Status(self.is_local_rank0, str(self.output_dir))
         self.stop_requested = False
         signal.signal(signal.SIGTERM, self.request_stop)
+        signal.signal(signal.SIGUSR1, self.request_stop)
 
     def request_stop(self, *_):
         self.stop_requested = True

@@ -136,7 +136,7 @@ def test_other_trainers_keys_are_translated_or_ignored(read, capsys):
     assert settings.precision == "bf16"
     assert settings.report_to == ()
     assert settings.eval_strategy == "epoch"
-    assert re.findall(r"note: .*ignored: ([^.]*)", capsys.readouterr().out) == ["template, ddp_timeout"]
+    assert re.findall(r"note: .*ignored: ([^.]*)", capsys.readouterr().out) == ["template"]
 
 
 @pytest.mark.parametrize(

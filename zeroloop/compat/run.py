@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import deepspeed
 import torch
-from deepspeed.constants import default_pg_timeout
 
 from zeroloop.checkpointing import shards as current_shards
 from zeroloop.checkpointing.replication import mirrored_files
@@ -59,7 +58,7 @@ class Run:
             raise UserError("reference_mode needs a later train.py than this one. `zeroloop init` copies it out.")
         self.settings = settings
         self.root = Path(root)
-        self.dist = DistContext.from_environment()
+        self.dist = DistContext.from_environment(settings.ddp_timeout)
         self.lifecycle = Lifecycle(settings, self.root, self.dist)
         self.ds_config: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
@@ -86,7 +85,7 @@ class Run:
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         device_id = self.device if backend == "nccl" and self.ranks > 1 else None
         torch.distributed.init_process_group(
-            backend, store=store, rank=self.rank, world_size=self.ranks, timeout=default_pg_timeout, device_id=device_id
+            backend, store=store, rank=self.rank, world_size=self.ranks, timeout=self.dist.timeout, device_id=device_id
         )
         self.dist.create_host_group()
         startup.skip_shared_memory_op()

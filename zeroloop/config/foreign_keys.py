@@ -24,7 +24,6 @@ IGNORED_KEYS = (
     "save_only_model",
     "save_safetensors",
     # Distributed training
-    "ddp_timeout",
     "ddp_find_unused_parameters",
     # Logging
     "logging_nan_inf_filter",

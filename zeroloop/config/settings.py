@@ -178,6 +178,9 @@ class Settings:
     gradient_checkpointing: bool | Literal["auto"] = setting(
         "auto", "Recompute activations in the backward pass. `auto` does so for only as many layers as memory requires."
     )
+    ddp_timeout: int | None = setting(
+        None, "The seconds that a rank waits for the others in a collective. Default: two hours.", least=1
+    )
     max_memory_gib: float | None = setting(None, "Use at most this many GiB of each GPU's memory.", least=0.1)
     optimizer_precision: Literal["fp32", "bf16"] = setting(
         "fp32", "The dtype of the master weights and Adam's state. bf16 halves their memory, but loses small updates."

@@ -14,6 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from zeroloop.config import UserError
+from zeroloop.distributed.cores import usable_cores as usable_cores
 
 Chunk = TypeVar("Chunk")
 Result = TypeVar("Result")
@@ -23,12 +24,6 @@ PENDING_CHUNKS_PER_WORKER = 3
 PARENT_CHECK_SECONDS = 0.5
 
 worker_function: Callable[[Any], Any]  # in a worker process, the function that is being mapped
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def parallel_map(

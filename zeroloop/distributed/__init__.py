@@ -1,1 +1,1 @@
-"""Rank and world size, launchers' environments, host-side collectives, and shutting all ranks down together."""
+"""Rank and world size, launchers' environments, devices and cores, host-side collectives, and shutdown."""

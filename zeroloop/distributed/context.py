@@ -13,17 +13,20 @@ from datetime import timedelta
 from typing import ParamSpec, TypedDict, TypeVar, cast
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from deepspeed.constants import default_pg_timeout
-from torch.distributed import DistNetworkError, HashStore, PrefixStore, ProcessGroup, ReduceOp, Store
+from torch.distributed import DistNetworkError, HashStore, PrefixStore, ProcessGroup, ReduceOp, Store, distributed_c10d
 
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import REFUSED
 from zeroloop.distributed import launcher, network
+from zeroloop.distributed.device import choose_device
+from zeroloop.distributed.elastic import agree_on_attempt
+from zeroloop.distributed.schedulers import adopt_scheduler_variables
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
+DEFAULT_TIMEOUT = timedelta(hours=2)  # under ZeRO-3, the ranks wait in a collective while one reads the weights
 HOST_GROUP_TIMEOUT = timedelta(days=1)  # one rank may download a model or tokenize a corpus while the others wait
 ABORT_AFTER_SECONDS = 30.0  # how long a rank with a user error waits for the others to reach the next collective
 ABORT_KEY = "abort"
@@ -48,20 +51,26 @@ class DistContext:
         self.local_rank = local_rank
         self.node = rank - local_rank  # a node is identified by its first rank
         self.device = torch.device("cpu")
+        # How long a rank waits for the others, at the rendezvous and in a collective.
+        self.timeout = default_pg_timeout if "DEEPSPEED_TIMEOUT" in os.environ else DEFAULT_TIMEOUT
         self.store: Store | None = None
         self.host_group: ProcessGroup | None = None
         self.rank_infos: list[RankInfo] = []
         self.heartbeat: Callable[[], None] = lambda: None  # called when the ranks have met, as a sign of progress
 
     @classmethod
-    def from_environment(cls) -> "DistContext":
-        """From the variables that `deepspeed` and `torchrun` set. Under plain `python`, the world has one rank."""
+    def from_environment(cls, timeout_seconds: float | None = None) -> "DistContext":
+        """From the variables that `deepspeed`, `torchrun`, `srun` or `mpirun` set. Plain `python` has one rank."""
+        adopt_scheduler_variables()
         launcher.fix_local_rank()
-        return cls(
+        dist = cls(
             rank=int(os.environ.get("RANK", 0)),
             world_size=int(os.environ.get("WORLD_SIZE", 1)),
             local_rank=int(os.environ.get("LOCAL_RANK", 0)),
         )
+        if timeout_seconds:
+            dist.timeout = timedelta(seconds=timeout_seconds)
+        return dist
 
     # Joining
 
@@ -70,14 +79,20 @@ class DistContext:
         error = None
         try:
             launcher.check_hostfile()
-            self.device = self.choose_device()
+            self.device = choose_device(self.local_rank)
         except UserError as caught:
             error = str(caught)
-        store = self.exchange_rank_infos(error)
+        # A short ddp_timeout is meant for collectives. Ranks may need longer than that just to start.
+        store = self.exchange_rank_infos(error, max(self.timeout, default_pg_timeout))
+        self.check_ranks_are_consecutive()
+        set_timeout_of_later_groups(self.timeout)
 
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        network.bind_gloo_to(self.reachable_address())
+        address = self.reachable_address()
+        network.bind_gloo_to(address)
+        if len(self.nodes) > 1:
+            network.bind_nccl_to(address)
         # DeepSpeed reads these, and under plain `python` nothing has set them.
         os.environ.update(RANK=str(self.rank), LOCAL_RANK=str(self.local_rank), WORLD_SIZE=str(self.world_size))
         return PrefixStore("groups", store)
@@ -85,32 +100,18 @@ class DistContext:
     def create_host_group(self) -> None:
         """Call it after `init_process_group`."""
         if self.world_size > 1:
-            self.host_group = cast(
-                ProcessGroup, torch.distributed.new_group(backend="gloo", timeout=HOST_GROUP_TIMEOUT)
-            )
-
-    def choose_device(self) -> torch.device:
-        accelerator = get_accelerator().device_name()
-        if accelerator == "cpu":
-            return torch.device("cpu")
-        if accelerator != "cuda":
-            raise UserError(
-                f"zeroloop runs on CUDA or the CPU, and DeepSpeed chose {accelerator}. Set DS_ACCELERATOR=cpu."
-            )
-        if self.local_rank >= torch.cuda.device_count():
-            raise UserError(
-                f"There are more ranks than GPUs on {socket.gethostname()}, which shows {torch.cuda.device_count()}. "
-                "Lower --num_gpus or the hostfile's slots, or check CUDA_VISIBLE_DEVICES."
-            )
-        return torch.device("cuda", self.local_rank)
+            timeout = max(self.timeout, HOST_GROUP_TIMEOUT)
+            self.host_group = cast(ProcessGroup, torch.distributed.new_group(backend="gloo", timeout=timeout))
 
     def exchange_rank_infos(
         self, error: str | None, timeout: timedelta = default_pg_timeout, error_printed: bool = False
     ) -> Store:
         """A rank that has already met a user `error` comes too, so that all ranks raise it and none waits in vain."""
-        # torchrun keeps its store over a restart, so each restart gets keys of its own.
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        store = PrefixStore(f"zeroloop/{restart}", self.connect_to_store(timeout))
+        store = self.connect_to_store(timeout)
+        attempt = "0"
+        if "TORCHELASTIC_RESTART_COUNT" in os.environ:
+            attempt = agree_on_attempt(store, self.rank, self.world_size, timeout)
+        store = PrefixStore(f"zeroloop/{attempt}", store)
         store.add(f"printed/{self.node}", int(error_printed))
 
         address = network.address_towards(os.environ["MASTER_ADDR"]) if self.world_size > 1 else None
@@ -127,13 +128,25 @@ class DistContext:
         try:
             store, _, _ = next(torch.distributed.rendezvous("env://", timeout=timeout))
         except ValueError as error:
-            raise UserError(f"WORLD_SIZE is {self.world_size}: {error}. Use a launcher, or unset WORLD_SIZE.") from None
+            raise UserError(
+                f"WORLD_SIZE is {self.world_size}: {error}. Use a launcher, or unset WORLD_SIZE. Under mpirun, pass "
+                "the first node's address to every rank: -x MASTER_ADDR=..."
+            ) from None
         except DistNetworkError as error:
             if "EADDRINUSE" not in str(error):
                 raise
             endpoint = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
             raise UserError(f"The port of {endpoint} is in use. Choose another with --master_port.") from None
         return store
+
+    def check_ranks_are_consecutive(self) -> None:
+        """A node is known by its first rank, so each rank must be on that one's host."""
+        for rank, info in enumerate(self.rank_infos):
+            if info["node"] < 0 or self.rank_infos[info["node"]]["host"] != info["host"]:
+                raise UserError(
+                    f"Rank {rank} is on {info['host']}, apart from the ranks before it on its node. Number the ranks "
+                    "node by node, as mpirun's --map-by slot does."
+                )
 
     def reachable_address(self) -> str | None:
         """The address at which the other ranks can reach this one."""
@@ -227,3 +240,8 @@ class DistContext:
         assert self.store is not None
         state, message = json.loads(self.store.compare_set(ABORT_KEY, "", json.dumps([state, message])))
         return state, message
+
+
+def set_timeout_of_later_groups(timeout: timedelta) -> None:
+    """DeepSpeed trains on a copy of the world's group, which it makes with torch's default timeout, not with ours."""
+    vars(distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)

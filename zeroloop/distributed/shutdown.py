@@ -6,8 +6,12 @@ before all have recorded it.
 """
 
 import os
+import re
+import socket
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,6 +22,11 @@ from zeroloop.config.messages import print_error, print_rank0
 from zeroloop.distributed.context import ABORT_KEY, DistContext
 
 WAIT_SECONDS = 10.0  # for the other ranks, which may be dead
+# What gloo, NCCL and the store raise on the ranks that are left when one is killed.
+LOST_RANK_ERROR = re.compile(
+    r"gloo.*(Connection (closed|reset) by peer|Broken pipe)|remote process exited|Connection was likely closed"
+)
+LOST_RANK = "Another rank has died, or its node cannot be reached. The cause is in its own output."
 
 
 class Shutdown:
@@ -46,8 +55,25 @@ class Shutdown:
                 if self.dist.store.check([ABORT_KEY]) and not self.watcher_stopped.wait(1):
                     os._exit(self.abort(RUNNING, ""))
 
-    def abort(self, state: str, message: str) -> int:
-        """Print the cause once on each node, record it, and wait for the other ranks. Returns the exit status."""
+    def crash(self, error: BaseException) -> int:
+        """End all ranks after an exception that is no user error. Only the first rank to meet one prints its traceback.
+
+        Returns the exit status.
+        """
+        if isinstance(error, RuntimeError) and LOST_RANK_ERROR.search(str(error)):
+            return self.abort(RUNNING, LOST_RANK, wait=False)
+        summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        message = f"{summary} (rank {self.dist.rank}, on {socket.gethostname()})"
+        is_first = True
+        if self.dist.store is not None:
+            with suppress(DistError):
+                is_first = self.dist.request_abort(RUNNING, message) == (RUNNING, message)
+        if is_first:
+            traceback.print_exception(error)
+        return self.abort(RUNNING, message)
+
+    def abort(self, state: str, message: str, wait: bool = True) -> int:
+        """Print the cause once on each node, record it, and `wait` for the other ranks. Returns the exit status."""
         self.aborting.acquire()
         store = self.dist.store
         first_on_node = True
@@ -67,11 +93,13 @@ class Shutdown:
             print_error(message)
         self.record_state(state, message)
 
-        if store is not None:
+        if self.dist.world_size > 1:
+            silence_cpp_output()
+        if store is not None and wait:
             with suppress(DistError):
                 if self.store_barrier(store, "recorded"):
                     self.store_barrier(store, "leaving", wait=self.dist.rank == 0)  # the store's host leaves last
-        return EXIT_STATUS[state]
+        return EXIT_STATUS.get(state, 1)
 
     def store_barrier(self, store: Store, key: str, wait: bool = True) -> bool:
         """Returns whether all ranks arrived in time."""
@@ -81,3 +109,13 @@ class Shutdown:
             time.sleep(0.01)
             arrived = store.add(key, 0)
         return arrived == self.dist.world_size
+
+
+def silence_cpp_output() -> None:
+    """As the ranks leave one by one, NCCL's and the store's threads would bury the message under their stack traces."""
+    if "NCCL_DEBUG" in os.environ:
+        return
+    sys.stderr.flush()
+    python_stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    sys.stderr = python_stderr  # Python's own errors stay visible

@@ -1,11 +1,11 @@
-"""SIGTERM and SIGINT as a request to stop."""
+"""SIGTERM, SIGINT and SIGUSR1 as a request to stop. The last is how Slurm usually warns of a time limit."""
 
 import os
 import signal
 import time
 from types import FrameType
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 REPEAT_SECONDS = 2  # the terminal and the launcher may both pass on one Ctrl-C, so only a later one is a second press
 
 

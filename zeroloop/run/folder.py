@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +13,7 @@ from zeroloop.checkpointing.atomic import atomic_file, fsync, read_json, unused_
 from zeroloop.checkpointing.manifest import check_format, checkpoint_steps, read_manifest
 from zeroloop.config import UserError, notice
 from zeroloop.metrics import LOG, PLOT, TENSORBOARD
+from zeroloop.run.latest import LATEST, latest, remember_as_latest, through_latest  # noqa: F401  (released names)
 from zeroloop.run.status import STATUS
 
 RunRecord = dict[str, Any]  # the content of run.json
@@ -23,9 +23,6 @@ RECIPE = "recipe.yaml"  # the settings that the user gave
 CODE = "code"  # a copy of the root files
 FINAL = "final"  # the trained model or adapter
 LOCK = ".lock"
-
-# A text file with the path of the run that was last started. It is no symlink, since some file systems have none.
-LATEST = Path("runs", "latest")
 
 HELD_BY_ANOTHER_PROCESS = (errno.EACCES, errno.EAGAIN)  # POSIX allows lockf to report either
 
@@ -61,35 +58,20 @@ def is_locked(folder: Path) -> bool:
     return False
 
 
-# runs/latest
-
-
-def latest() -> Path | None:
-    """The folder of the run that was last started from the working directory."""
-    if not LATEST.is_file():
-        return None
-    return Path(LATEST.read_text().removesuffix("\n"))
-
-
-def through_latest(path: Path) -> Path:
-    """Resolve a path such as runs/latest/final, as if runs/latest were a symlink."""
-    if not path.is_relative_to(LATEST):
-        return path
-    latest_folder = latest()
-    return latest_folder / path.relative_to(LATEST) if latest_folder else path
-
-
-def remember_as_latest(folder: Path) -> None:
-    with suppress(OSError):  # the working directory may be read-only
-        write_text(LATEST, f"{folder}\n")
-
-
 # The folder's content
 
 
 def check_holds_a_run(folder: Path) -> None:
     if not (folder / RECIPE).is_file():
         raise UserError(f"{folder} holds no run: it has no {RECIPE}. Name the output_dir of one.")
+
+
+def is_finished(folder: Path) -> bool:  # SHIM
+    return (folder / FINAL).is_dir()
+
+
+def saved_recipe(folder: Path) -> str | None:  # SHIM
+    return (folder / RECIPE).read_text() if (folder / RECIPE).is_file() else None
 
 
 def results(folder: Path) -> list[str]:

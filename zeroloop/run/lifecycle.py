@@ -105,6 +105,8 @@ class Lifecycle:
                 if self.dist.world_size == 1 and torch.distributed.is_initialized():
                     torch.distributed.destroy_process_group()
                 raise SystemExit(exit_status) from None
+            elif self.dist.world_size > 1 and isinstance(error, Exception):
+                raise SystemExit(self.shutdown.crash(error)) from None
             else:
                 self.record_end(RUNNING, f"{type(error).__name__}: {error}")
         finally:

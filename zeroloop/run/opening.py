@@ -9,7 +9,7 @@ from zeroloop.memory.device import measure_memory
 from zeroloop.metrics.monitors import check_monitor_packages
 from zeroloop.run import resume_policy
 from zeroloop.run.ds_config_check import check_ds_config
-from zeroloop.run.folder import FINAL, RECORD, move_aside, remember_as_latest
+from zeroloop.run.folder import FINAL, RECORD, move_aside
 from zeroloop.run.lifecycle import Lifecycle
 from zeroloop.run.record import check_nodes_agree, new_record
 from zeroloop.run.schedule import check_batch_settings, make_schedule, requested_batch_size
@@ -74,7 +74,9 @@ def open_run(
     lifecycle.finished = decision.continues and existing.finished
     run = TrainingRun(lifecycle, settings, record, schedule, source.path if source else None)
     if not decision.continues:
-        run.write_record()
+        # A run that was killed before its first checkpoint keeps its settings until this one begins to train.
+        if decision.replaces or not any(dist.all_gather_object(os.path.exists(folder.path / RECORD))):
+            run.write_record()
     elif existing.finished:
         print_rank0(f"This run is finished: its result is in {folder.path / FINAL}.")
     else:
@@ -97,7 +99,7 @@ def move_results_aside(lifecycle: Lifecycle, source: resume_policy.Source | None
 
 
 def publish_status(lifecycle: Lifecycle, total_steps: int) -> None:
-    """From here on, the run has a status.json in its folder, and is the latest run."""
+    """From here on, the run has a status.json in its folder."""
     folder = lifecycle.folder
     status = lifecycle.status
     lifecycle.owns_folder = True
@@ -112,5 +114,3 @@ def publish_status(lifecycle: Lifecycle, total_steps: int) -> None:
     if folder.is_writer:
         status.paths.append(folder.path / STATUS)
         status.write()
-    if lifecycle.dist.local_rank == 0:
-        remember_as_latest(folder.path)

@@ -25,6 +25,7 @@ from zeroloop.run import identity
 from zeroloop.run.damaged_images import stop_before_damaged_image
 from zeroloop.run.ds_scheduler import DsScheduler
 from zeroloop.run.folder import FINAL, RunRecord, keep_code, write_record
+from zeroloop.run.latest import remember_as_latest
 from zeroloop.run.lifecycle import Lifecycle
 from zeroloop.run.schedule import Schedule
 from zeroloop.run.step_actions import StepActions, StepPolicy, check_skipped_steps
@@ -92,6 +93,8 @@ class TrainingRun:
         if lifecycle.trial:  # it reports no step, which the supervisor would take for a run's progress
             lifecycle.trial.start(steps_left=self.schedule.total_steps - self.step)
         else:
+            if self.dist.local_rank == 0:
+                remember_as_latest(self.folder.path)
             lifecycle.status.update(step=self.step)
         return self.step
 

@@ -12,6 +12,7 @@ from importlib.metadata import PackageNotFoundError, requires, version
 
 from zeroloop.config import UserError
 from zeroloop.config.units import GIB
+from zeroloop.distributed import driver
 from zeroloop.tools.launch.layout import NETWORK_FIX
 
 Check = Callable[[], str]  # returns what it found, or raises
@@ -140,9 +141,15 @@ def check_gpus(num_gpus: int) -> bool:
 def report_no_cuda(num_gpus: int, cuda_version: str | None) -> bool:
     """Torch sees no GPU. That is a failure only if nvidia-smi does see one."""
     build = f"built for CUDA {cuda_version}" if cuda_version else "built without CUDA"
+    if not driver.cpu_was_asked_for() and (failure := driver.driver_failure()):
+        return report("GPU", "none, so train.py will refuse to start", f"{failure} {driver.CPU_FIX}")
     if not num_gpus:
         return report("GPU", f"none; torch is {build}, for {platform.machine()}", NO_GPU_FIX, fatal=False)
-    fix = "Update the driver, or install a torch for its CUDA." if cuda_version else TORCH_FIX
+    hardware = driver.Hardware.query()
+    if hardware.why_not(driver.DEFAULT_BUILD):
+        fix = hardware.advice()
+    else:
+        fix = "Update the driver, or install a torch for its CUDA." if cuda_version else TORCH_FIX
     return report("GPU", f"nvidia-smi shows {num_gpus}, but torch, {build}, sees none", fix)
 
 

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from zeroloop.config import UserError, exit_on_user_error
+from zeroloop.config.messages import print_error
 from zeroloop.tools.launch import commands
 from zeroloop.tools.launch.job_lookup import find_run
+from zeroloop.tools.launch.redaction import redact, secrets_in_flags
 
 
 class Parser(argparse.ArgumentParser):
@@ -63,11 +65,16 @@ def launch_options(options: argparse.Namespace) -> commands.LaunchOptions:
     )
 
 
+def print_error_without_secrets(message: str) -> None:
+    """An error may quote an argument."""
+    print_error(redact(message, secrets_in_flags(sys.argv)))
+
+
 if __name__ == "__main__":
     # Exit without a traceback on `logs | head`, and on Ctrl-C during `logs` or `stop`. Neither affects the run.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with exit_on_user_error():
+    with exit_on_user_error(report=print_error_without_secrets):
         try:
             sys.exit(main(root=Path(sys.argv[1]), command=sys.argv[2], arguments=sys.argv[3:]))
         except OSError as error:

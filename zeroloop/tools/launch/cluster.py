@@ -10,18 +10,19 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from zeroloop.config import UserError
+from zeroloop.config.exit_states import REFUSED
 from zeroloop.tools.launch import ssh, timeouts
 from zeroloop.tools.launch.connection import ConnectionToAgent
 from zeroloop.tools.launch.environment import forwarded_variables
 from zeroloop.tools.launch.job import Job
-from zeroloop.tools.launch.layout import LOOPBACK, NETWORK_FIX, Layout
+from zeroloop.tools.launch.layout import NETWORK_FIX, Layout
+from zeroloop.tools.launch.listener import Listener
 from zeroloop.tools.launch.outcome import NodeReport
+from zeroloop.tools.launch.processes import STOP_SIGNALS
 from zeroloop.tools.launch.protocol import AgentMessage, NodeFacts
-from zeroloop.tools.launch.rendezvous import port_in_use_error
 
 AGENT_COMMAND = [sys.executable, "-m", "zeroloop.tools.launch.node"]
 DUPLICATE_GRACE_SECONDS = 1  # two agents with one node rank that both send for this long are two machines
@@ -49,9 +50,9 @@ class Cluster:
         self.layout = layout
         self.names = list(layout.hosts) or [f"node {node_rank}" for node_rank in range(layout.num_nodes)]
         self.agents: dict[int, AgentHandle] = {}  # by node rank
-        self.pending_agents: list[AgentHandle] = []  # followers that have connected, but have no place in `agents` yet
+        self.pending_agents: list[AgentHandle] = []  # followers whose node rank is not free yet
         self.spawn_errors: dict[int, str] = {}  # by node rank
-        self.listener = listen_for_followers(layout) if layout.has_followers else None
+        self.listener = Listener(layout) if layout.has_followers else None
 
     def all_agents(self) -> list[AgentHandle]:
         """In the order of node ranks, and then the pending ones."""
@@ -60,11 +61,11 @@ class Cluster:
     def is_ready(self, node_rank: int) -> bool:
         return node_rank in self.agents and self.agents[node_rank].is_ready
 
-    def connect(self) -> list[int]:
+    def connect(self, is_first_start: bool) -> list[int]:
         """Take the next step in connecting to every node, without waiting. Returns the node ranks still missing."""
         if self.listener:
             self.keep_agent_spawned(0)
-            self.accept_followers(self.listener)
+            self.accept_followers(self.listener, is_first_start)
         else:
             for node_rank in range(self.layout.num_nodes):
                 self.keep_agent_spawned(node_rank)
@@ -109,21 +110,35 @@ class Cluster:
         connection.send({"work": work})
         return AgentHandle(connection, is_remote)
 
-    def accept_followers(self, listener: socket.socket) -> None:
-        with suppress(OSError):  # nobody is connecting
-            sock, _ = listener.accept()
-            connection = ConnectionToAgent.from_socket(sock)
-            self.pending_agents.append(AgentHandle(connection, is_remote=True))
-            connection.send({"work": {}})  # a follower has its own work, so this only asks for its facts
+    def accept_followers(self, listener: Listener, is_first_start: bool) -> None:
+        for connection, facts in listener.new_followers():
+            self.pending_agents.append(AgentHandle(connection, is_remote=True, latest={"facts": facts}))
 
         for agent in list(self.pending_agents):
-            facts = agent.latest.get("facts")
-            if agent.connection.lost:
-                agent.connection.close()
-                self.pending_agents.remove(agent)
-            elif facts and self.can_register(agent, facts):
+            facts = agent.latest["facts"]
+            try:
+                can_register = not agent.connection.lost and self.can_register(agent, facts)
+            except UserError as error:
+                if is_first_start:
+                    raise
+                # The job's own nodes agreed before, so this one belongs to another job. It must not end this one.
+                agent.connection.send({"end": [REFUSED, str(error)]})
+                agent.connection.lost = True
+                can_register = False
+            if can_register:
                 self.register(facts["node"], agent)
                 self.pending_agents.remove(agent)
+            elif agent.connection.lost:
+                agent.connection.close()
+                self.pending_agents.remove(agent)
+
+    def drop_other_clients(self) -> None:
+        """Call it while the ranks run."""
+        for agent in self.pending_agents:
+            agent.connection.close()
+        self.pending_agents = []
+        if self.listener:
+            self.listener.drop_all()
 
     def can_register(self, follower: AgentHandle, facts: NodeFacts) -> bool:
         """Whether the follower's node rank is free. Raises if its NNODES or NODE_RANK is wrong."""
@@ -196,7 +211,7 @@ def connect_to_subprocess(command: list[str]) -> ConnectionToAgent:
     leader_end, agent_end = socket.socketpair()
     with agent_end:
         fd = agent_end.fileno()
-        process = subprocess.Popen(command, stdin=fd, stdout=fd, stderr=fd, preexec_fn=ignore_sigterm)
+        process = subprocess.Popen(command, stdin=fd, stdout=fd, stderr=fd, preexec_fn=ignore_stop_signals)
 
     def close() -> None:
         leader_end.close()
@@ -206,16 +221,7 @@ def connect_to_subprocess(command: list[str]) -> ConnectionToAgent:
     return ConnectionToAgent(leader_end.fileno(), leader_end.fileno(), close)
 
 
-def ignore_sigterm() -> None:
-    """Slurm sends SIGTERM to every process, ssh included, but the connections must last until the run has saved."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-
-def listen_for_followers(layout: Layout) -> socket.socket:
-    bind_address = LOOPBACK if layout.master_addr == LOOPBACK else ""  # "" is every interface
-    try:
-        listener = socket.create_server((bind_address, layout.master_port))
-    except OSError:
-        raise port_in_use_error(layout.master_port, socket.gethostname()) from None
-    listener.setblocking(False)
-    return listener
+def ignore_stop_signals() -> None:
+    """Slurm signals every process, ssh included, but the connections must last until the run has saved."""
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.SIG_IGN)

@@ -9,24 +9,29 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import cast
 
-from zeroloop.checkpointing.atomic import read_json, write_text
+from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import EXIT_STATUS, FINISHED
 from zeroloop.run import folder as run_folders
 from zeroloop.run import status as run_status
+from zeroloop.run.latest import relative_to_project
 from zeroloop.tools.launch import environment, timeouts
-from zeroloop.tools.launch.display import current_state, format_status
+from zeroloop.tools.launch.display import current_state, describe_later_start, format_status
 from zeroloop.tools.launch.install import LAST_PYTHON_FILE
 from zeroloop.tools.launch.job import Job
 from zeroloop.tools.launch.job_lookup import FoundRun, list_jobs
 from zeroloop.tools.launch.layout import LAYOUT_VARIABLES, read_layout
 from zeroloop.tools.launch.log_tail import follow_log
-from zeroloop.tools.launch.processes import find_job_processes
-from zeroloop.tools.launch.redaction import redact
+from zeroloop.tools.launch.processes import STOP_SIGNALS, find_job_processes
+from zeroloop.tools.launch.redaction import redact, secrets_in_flags
+from zeroloop.tools.launch.relocation import project_of
+from zeroloop.tools.launch.supervisor import OUTRUN_EXIT_STATUS
 
 LOG_TAIL_BYTES = 2**16  # how much of the existing log `logs` shows
 STARTUP_POLL_SECONDS = 0.02
@@ -49,7 +54,7 @@ class LaunchOptions:
 
 
 def start(root: Path, train_arguments: list[str], options: LaunchOptions) -> int:
-    if any(redact(argument) != argument for argument in train_arguments):
+    if secrets_in_flags(train_arguments) or any(redact(argument) != argument for argument in train_arguments):
         raise UserError("An argument holds an access token, which `ps` and the log would show. Set HF_TOKEN instead.")
     for job in list_jobs(Path.cwd()):
         if job.is_running() and job.arguments == train_arguments:
@@ -74,17 +79,21 @@ def resume(root: Path, run: FoundRun, options: LaunchOptions) -> int:
         print("The run is running already.")
         return status(run)
 
+    if later_start := describe_later_start(run):
+        print(f"note: {later_start}", flush=True)
+
     if run.folder:
         if job is None or job.kept_here:
             # If the folder was moved, or its disk is not mounted, train.py would silently begin again at step 0.
             run_folders.check_holds_a_run(run.folder)
-        final_folder = run.folder / run_folders.FINAL
-        if final_folder.is_dir() or current_state(run)["state"] == FINISHED:
-            print(f"This run is finished: its result is in {final_folder}.")
+        if is_finished(run, run.folder):
+            print(f"This run is finished: its result is in {run.folder / run_folders.FINAL}.")
             return 0
 
+    if options.hostfile:
+        options.hostfile = os.path.abspath(options.hostfile)
     if job is None:
-        job = adopt_run(root, str(run.folder))
+        job = adopt_run(root, cast(Path, run.folder))
     if not Path(job.root, "train.py").is_file():  # the project was moved
         job.root = str(root)
     if options.num_gpus and not options.names_nodes():
@@ -97,15 +106,19 @@ def resume(root: Path, run: FoundRun, options: LaunchOptions) -> int:
     return launch(job, options)
 
 
-def adopt_run(root: Path, output_dir: str) -> Job:
-    """Make a job for a run that was started without launch.sh."""
+def is_finished(run: FoundRun, folder: Path) -> bool:
+    if run.job and not run.job.kept_here:  # the folder is on another machine
+        return current_state(run)["state"] == FINISHED
+    return run_folders.is_finished(folder)
+
+
+def adopt_run(root: Path, run_folder: Path) -> Job:
+    """Make a job for a run that was started without launch.sh. The job is kept in the run's own project."""
+    if project := project_of(run_folder):
+        os.chdir(project)
     job = Job.new(root, arguments=[])
-    job.output_dir = output_dir
+    job.output_dir = str(relative_to_project(run_folder, job.launch_dir))
     job.kept_here = True
-    record = read_json(Path(output_dir, run_folders.RECORD)) or {}
-    working_folder = record.get("working_folder", "")
-    if os.path.isdir(working_folder):
-        job.working_folder = working_folder
     return job
 
 
@@ -122,12 +135,14 @@ def launch(job: Job, options: LaunchOptions) -> int:
     job.variables = environment.variables_to_save()
     job.started = time.time()
     job.save()
-    write_text(job.launch_dir / LAST_PYTHON_FILE, sys.executable)
+    with suppress(OSError):
+        write_text(job.launch_dir / LAST_PYTHON_FILE, sys.executable)
     job.stop_file.unlink(missing_ok=True)
     job.stop_now_file.unlink(missing_ok=True)
 
+    supervisors: list[subprocess.Popen[bytes]] = []
     if not options.detach:
-        request_stop_on_signals(job)
+        request_stop_on_signals(job, supervisors)
     role = "leader" if layout.node_rank == 0 else "follower"
     with job.log_file.open("ab") as log:
         log_offset = log.tell()
@@ -138,6 +153,7 @@ def launch(job: Job, options: LaunchOptions) -> int:
             stderr=log,
             start_new_session=True,  # so that neither a closed terminal nor Ctrl-C reaches it or the ranks
         )
+    supervisors.append(supervisor)
 
     if options.detach:
         wait_until_started(job, supervisor)
@@ -145,11 +161,22 @@ def launch(job: Job, options: LaunchOptions) -> int:
         return 0
     # If two resumes race, our supervisor may exit at once while the other one runs the job.
     follow_log(job.log_file, log_offset, lambda: supervisor.poll() is None or job.is_running(), job)
+    return report_end(job, supervisor.wait())
+
+
+def report_end(job: Job, supervisor_status: int) -> int:
+    """Say what the log could not, and return the job's exit status."""
     state = job.read_state()
-    if "exit_status" not in state:
-        print("error: The supervisor was killed. To continue: bash launch.sh resume", file=sys.stderr)
-        return 1
-    return state["exit_status"]
+    if state.get("log_problem"):
+        print(f"note: {job.log_file} is incomplete: {state['log_problem']}.", file=sys.stderr)
+        print(format_status(state, job.run_folder))
+    if supervisor_status == OUTRUN_EXIT_STATUS and "exit_status" in state:
+        return state["exit_status"]
+    # The supervisor's own exit status holds even if it could not write state.json. Only 1 may also be its crash.
+    if supervisor_status in EXIT_STATUS.values() or (supervisor_status == 1 and "exit_status" in state):
+        return supervisor_status
+    print("error: The supervisor was killed. To continue: bash launch.sh resume", file=sys.stderr)
+    return 1
 
 
 def apply_options(job: Job, options: LaunchOptions) -> None:
@@ -175,19 +202,28 @@ def wait_until_started(job: Job, supervisor: subprocess.Popen[bytes]) -> None:
         time.sleep(STARTUP_POLL_SECONDS)
 
 
-def request_stop_on_signals(job: Job) -> None:
-    """Make Ctrl-C and SIGTERM act like `stop`, and a second Ctrl-C like `stop --now`."""
+def request_stop_on_signals(job: Job, supervisors: list[subprocess.Popen[bytes]]) -> None:
+    """Make Ctrl-C, SIGTERM and SIGUSR1 act like `stop`, and a second Ctrl-C like `stop --now`.
+
+    `supervisors` gets the supervisor's process once that is spawned.
+    """
+    is_stopping = False
 
     def request_stop(signum: int, _frame: FrameType | None) -> None:
-        if signum == signal.SIGINT and job.stop_file.exists():
-            job.stop_now_file.touch()
-            return
-        job.stop_file.touch()
-        # print() is not reentrant, so a signal handler writes straight to stderr's descriptor.
-        os.write(2, b"\nSaving at the end of this step. Ctrl-C again ends the run at once, without saving.\n")
+        nonlocal is_stopping
+        now = signum == signal.SIGINT and (is_stopping or os.path.exists(job.stop_file))
+        is_stopping = True
+        try:
+            (job.stop_now_file if now else job.stop_file).touch()
+        except OSError:  # the job's disk takes no more files
+            for supervisor in supervisors:
+                supervisor.send_signal(signal.SIGKILL if now else signal.SIGTERM)
+        if not now:
+            # print() is not reentrant, so a signal handler writes straight to stderr's descriptor.
+            os.write(2, b"\nSaving at the end of this step. Ctrl-C again ends the run at once, without saving.\n")
 
-    signal.signal(signal.SIGINT, request_stop)
-    signal.signal(signal.SIGTERM, request_stop)
+    for signum in (*STOP_SIGNALS, signal.SIGINT):
+        signal.signal(signum, request_stop)
 
 
 def stop(run: FoundRun, now: bool) -> int:
@@ -196,9 +232,7 @@ def stop(run: FoundRun, now: bool) -> int:
         return 0
 
     if run.job and run.job.is_running():
-        run.job.stop_file.touch()
-        if now:
-            run.job.stop_now_file.touch()
+        request_stop_from_supervisor(run.job, now)
     elif now:
         raise UserError("--now can end only a run that launch.sh started. Leave it out, or kill the ranks yourself.")
     elif run.folder:
@@ -215,8 +249,21 @@ def stop(run: FoundRun, now: bool) -> int:
     return EXIT_STATUS.get(state["state"], 1)
 
 
+def request_stop_from_supervisor(job: Job, now: bool) -> None:
+    try:
+        job.stop_file.touch()
+        if now:
+            job.stop_now_file.touch()
+    except OSError:
+        if now or job.run_folder is None:
+            raise
+        (job.run_folder / run_status.STOP).touch()  # the job's disk takes no more files, but the ranks watch this one
+
+
 def status(run: FoundRun) -> int:
     print(format_status(current_state(run), run.folder))
+    if later_start := describe_later_start(run):
+        print(f"\n{later_start}")
     return 0
 
 

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from zeroloop.tools.launch import timeouts
 from zeroloop.tools.launch.protocol import AgentMessage, LeaderMessage
@@ -14,6 +14,8 @@ from zeroloop.tools.launch.protocol import AgentMessage, LeaderMessage
 HEARTBEAT_SECONDS = 0.1  # both ends send this often, so silence means a broken network or a dead machine
 LINE_PREFIX = b"zeroloop:"  # tells our messages from ssh's errors and from what a login script prints
 READ_BYTES = 2**16
+MAX_RECEIVE_BYTES = 2**23  # in one call
+MAX_MESSAGE_BYTES = 2**26  # room for the most output that an agent sends at once, even if JSON escapes every byte
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
@@ -29,7 +31,10 @@ class Connection(Generic[Sent, Received]):
         self.read_buffer = b""
         self.write_buffer = b""
         self.last_heard = time.monotonic()
-        self.lost = False  # the other end has closed it, or has been silent for too long
+        self.lost = False  # the other end has closed it, has been silent for too long, or sends endless bytes
+        self.max_message_bytes = MAX_MESSAGE_BYTES
+        self.bytes_received = 0
+        self.has_sent_stray_line = False
         self.last_stray_line = ""  # the last line received, if it was not a message
 
     @classmethod
@@ -55,25 +60,44 @@ class Connection(Generic[Sent, Received]):
         *lines, self.read_buffer = self.read_buffer.split(b"\n")
         messages = []
         for line in lines:
-            _, _, payload = line.partition(LINE_PREFIX)
-            try:
-                messages.append(json.loads(payload))
-                self.last_stray_line = ""
-            except ValueError:
+            message = parse_message(line)
+            if message is None:
+                self.has_sent_stray_line = True
                 self.last_stray_line = line.decode(errors="replace").strip() or self.last_stray_line
+            else:
+                messages.append(cast(Received, message))
+                self.last_stray_line = ""
+                self.last_heard = time.monotonic()
+        is_silent = time.monotonic() > self.last_heard + timeouts.SILENCE.seconds()
+        if is_silent or len(self.read_buffer) >= self.max_message_bytes:
+            self.lost = True
+            self.read_buffer = b""
         return messages
 
     def read_available(self) -> None:
+        """It reads a bounded amount, so that endless bytes cannot hold up the heartbeat."""
+        received = bytearray()
         try:
-            while chunk := os.read(self.read_fd, READ_BYTES):
-                self.read_buffer += chunk
-                self.last_heard = time.monotonic()
-            self.lost = True  # end of file
+            while not self.lost and len(received) < min(self.max_message_bytes, MAX_RECEIVE_BYTES):
+                chunk = os.read(self.read_fd, READ_BYTES)
+                received += chunk
+                self.lost = not chunk  # end of file
         except BlockingIOError:  # nothing more to read
-            if not self.lost:
-                self.lost = time.monotonic() > self.last_heard + timeouts.SILENCE.seconds()
+            pass
         except OSError:
             self.lost = True
+        self.read_buffer += received
+        self.bytes_received += len(received)
+
+
+def parse_message(line: bytes) -> dict[str, object] | None:
+    """None if the line is not one of our messages."""
+    _, _, payload = line.partition(LINE_PREFIX)
+    try:
+        message = json.loads(payload)
+    except (ValueError, RecursionError):
+        return None
+    return message if isinstance(message, dict) else None
 
 
 ConnectionToAgent = Connection[LeaderMessage, AgentMessage]

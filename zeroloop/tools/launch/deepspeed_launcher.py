@@ -5,6 +5,7 @@ import json
 import signal
 
 from zeroloop.tools.launch.gpus import visible_gpus
+from zeroloop.tools.launch.processes import STOP_SIGNALS
 from zeroloop.tools.launch.protocol import LaunchPlan
 
 
@@ -36,7 +37,8 @@ def launch_without_killing_on_sigterm() -> None:
 
     Slurm and a system shutdown send SIGTERM to every process, so the launcher has to ignore it.
     """
-    signal.signal(signal.SIGTERM, lambda *_: None)  # not SIG_IGN, which the ranks would inherit
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, lambda *_: None)  # not SIG_IGN, which the ranks would inherit
     from deepspeed.launcher import launch
 
     signal.signal = lambda *_: None  # keeps launch.main from installing its own handlers

@@ -1,11 +1,12 @@
 """What `launch.sh status` prints."""
 
+import shlex
 from datetime import timedelta
 from pathlib import Path
 from typing import cast
 
 from zeroloop.checkpointing.atomic import read_json
-from zeroloop.config.exit_states import RUNNING
+from zeroloop.config.exit_states import FINISHED, RUNNING
 from zeroloop.run import folder as run_folders
 from zeroloop.run.status import STATUS
 from zeroloop.tools.launch.job_lookup import FoundRun
@@ -61,7 +62,22 @@ def format_status(state: JobState, run_folder: Path | None) -> str:
     rows.append(("restarts", state.get("restarts")))
     rows += state.get("nodes", {}).items()
     rows.append(("note", state.get("message")))
+    if state.get("log_problem"):
+        rows.append(("log", f"incomplete: {state['log_problem']}"))
     return "\n".join(f"{label:<15}  {value}" for label, value in rows if value)
+
+
+def describe_later_start(run: FoundRun) -> str:
+    """A line about a start that never became the latest run. Empty if there is none, or if it only previewed."""
+    if run.later_start is None:
+        return ""
+    state = run.later_start.read_state()
+    if state.get("state") == FINISHED:
+        return ""
+    command = shlex.join(["start", *run.later_start.arguments])
+    if "exit_status" not in state:
+        return f"A later `{command}` was interrupted before it trained. To try it again, give that command."
+    return f"A later `{command}` ended before it trained ({state['state']}): {state['message']}"
 
 
 def format_speed(state: JobState) -> str:

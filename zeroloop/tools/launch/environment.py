@@ -11,7 +11,7 @@ from zeroloop.tools.launch.redaction import is_secret
 
 FORWARDED_NAME = re.compile(
     r"(HF|HUGGING_?FACE|TRANSFORMERS|TOKENIZERS|NCCL|GLOO|UCX|(PY)?TORCH\w*?|CUDA|CUBLAS|TRITON|DS|OMP|MKL|WANDB)_\w+"
-    r"|ZEROLOOP_(?!STATUS)\w+"  # each node sets its own ZEROLOOP_STATUS
+    r"|ZEROLOOP_(?!STATUS|ATTEMPT)\w+"  # each node sets its own of those two
     r"|PYTHON\w+|PATH|LD_LIBRARY_PATH|XDG_CACHE_HOME"
     r"|(?i:(https?|all|no)_proxy)"
 )

@@ -43,12 +43,13 @@ class Follower(Supervisor):
             else:
                 agent = NodeAgent(ConnectionToLeader.from_socket(sock), self.job.work() | this_node)
                 outcome = agent.serve(self.on_heartbeat) or LEADER_LOST
+                self.end_attempt_in_log(outcome)
                 if not outcome.should_restart:
                     return outcome
                 if agent.processes:  # the ranks had been started
                     if self.should_stop():
                         return outcome.stopped_without_saving()
-                    self.log_event(f"{outcome.message} Restarting from the last checkpoint.")
+                    self.log.add_event(f"{outcome.message} Restarting from the last checkpoint.")
                     wait_forever = True
                     last_logged = ""
                     continue
@@ -58,7 +59,7 @@ class Follower(Supervisor):
             if not wait_forever and time.monotonic() > deadline:
                 raise UserError(f"Gave up waiting for {waiting_for}. {NETWORK_FIX}")
             if waiting_for != last_logged:
-                self.log_event(f"Waiting for {waiting_for}.")
+                self.log.add_event(f"Waiting for {waiting_for}.")
                 self.update_state({"phase": "starting", "nodes": {"node 0": "not reached"}})
                 last_logged = waiting_for
             time.sleep(RECONNECT_SECONDS)
@@ -66,9 +67,9 @@ class Follower(Supervisor):
 
     def on_heartbeat(self, report: AgentMessage, messages: list[LeaderMessage]) -> AgentMessage:
         """Log this node's output and copy the leader's state. Returns this node's stop requests, for the leader."""
-        self.log(report.get("output", ""))
+        self.log.add_output(report.get("output", ""))
         status = report.get("status", {})
-        self.job.record_output_dir(status)
+        self.record_status(status)
         for message in messages:
             changes = message.get("state", {}).copy()
             changes["output_dir"] = status.get("output_dir")  # this node's path may differ from node 0's

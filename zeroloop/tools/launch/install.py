@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from zeroloop.distributed import driver
 from zeroloop.tools.launch.gpus import visible_gpus
 
 Requirements = dict[str, str]  # a package's name, and its line in pyproject.toml
@@ -163,6 +164,9 @@ def install(root: Path, venv: Path, required: Requirements, optional: Requiremen
             "start."
         )
 
+    # Chosen before anything is written, since the machine may turn out to need another driver first.
+    torch_pins = choose_torch_build().pins if for_training and not torch_version else ()
+
     beside_torch = f", beside torch {torch_version}" if torch_version else ""
     print_to_stderr(f"Installing into {venv}{beside_torch}. This happens once.")
     if from_scratch:
@@ -175,6 +179,9 @@ def install(root: Path, venv: Path, required: Requirements, optional: Requiremen
         constraints = [line for line in constraints if package_name(line) not in TORCH_PACKAGES]
         constraints += [f"{name}=={version}" for name, version in existing.versions.items()]
         optional = {name: line for name, line in optional.items() if name not in TORCH_PACKAGES}
+    elif torch_pins:
+        constraints = [line for line in constraints if package_name(line) not in TORCH_PACKAGES]
+        constraints += torch_pins
     pip_arguments = list((required | optional).values())
     if for_training:
         pip_arguments += ["-e", str(root)]
@@ -183,6 +190,22 @@ def install(root: Path, venv: Path, required: Requirements, optional: Requiremen
     (venv / UNFINISHED_MARKER).unlink()
     if for_training:
         print_to_stderr(f"Installed. For `python train.py` and the `zeroloop` command: source {venv}/bin/activate")
+
+
+def choose_torch_build() -> driver.TorchBuild:
+    """The newest build that this machine's driver and GPUs can run. It exits if they can run none."""
+    if driver.cpu_was_asked_for():
+        return driver.DEFAULT_BUILD
+    if failure := driver.driver_failure():
+        fail(f"{failure} Nothing was installed. {driver.CPU_FIX}")
+    hardware = driver.Hardware.query()
+    build = hardware.best_build()
+    if build is None:
+        fail(f"{hardware.advice()} Nothing was installed. {driver.CPU_FIX}")
+    if build.pins:
+        reason = hardware.why_not(driver.DEFAULT_BUILD)
+        print_to_stderr(f"note: {reason} So this installs the CUDA {build.cuda} build, {build.pins[0]}.")
+    return build
 
 
 def must_create_venv(venv: Path) -> bool:
@@ -219,22 +242,25 @@ def create_venv(venv: Path, inherited_site_dirs: list[str]) -> None:
 
 
 def pip_install(venv: Path, arguments: list[str], constraints: list[str]) -> None:
+    if not any(venv.glob("lib/*/site-packages/pip")):
+        add_pip(venv)
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints_file:
         constraints_file.write("\n".join(constraints) + "\n")
         constraints_file.flush()
-        command = [*pip_command(venv), "install", "-c", constraints_file.name, *arguments]
-        if subprocess.run(command, stdout=sys.stderr).returncode != 0:
-            fail("pip failed, for the reason above. Check the network and the disk, and run the same command again.")
+        run_pip(str(venv / "bin/python"), "install", "-c", constraints_file.name, *arguments)
 
 
-def pip_command(venv: Path) -> list[str]:
-    """The environment's own pip, or else this Python's pip, pointed at it."""
-    venv_python = str(venv / "bin/python")
-    if any(venv.glob("lib/*/site-packages/pip")):
-        return [venv_python, "-m", "pip"]
+def add_pip(venv: Path) -> None:
+    """Have this Python's pip put one in the environment. Its --python would do, but Ubuntu 22.04's pip lacks that."""
     if not importlib.util.find_spec("pip"):
         fail(f"{sys.executable} has neither ensurepip nor pip. Install python3-venv, or name another as PYTHON.")
-    return [sys.executable, "-m", "pip", "--python", venv_python]
+    site_packages = next(venv.glob("lib/*/site-packages"))
+    run_pip(sys.executable, "install", "--target", str(site_packages), "pip")
+
+
+def run_pip(python: str, *arguments: str) -> None:
+    if subprocess.run([python, "-m", "pip", *arguments], stdout=sys.stderr).returncode != 0:
+        fail("pip failed, for the reason above. If that is the network or the disk, fix it and run this command again.")
 
 
 def print_to_stderr(text: str) -> None:

@@ -1,27 +1,29 @@
-"""Finds the run that resume, stop, status or logs means: the one in the folder named, or else the latest."""
+"""Finds the run that resume, stop, status or logs means: the one in the folder named, or else the latest.
+
+runs/latest alone says which run is the latest. The jobs only add how it was started, and what is starting right now.
+"""
 
 import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from zeroloop.checkpointing.atomic import read_json
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import FINISHED, REFUSED
 from zeroloop.run import folder as run_folders
+from zeroloop.run.latest import LATEST, latest, through_latest
+from zeroloop.tools.launch.arguments import starts_over, trains_no_run
 from zeroloop.tools.launch.job import JOBS_DIR, Job
-
-# Each command skips the jobs that ended in these states without opening a run folder. A typo (refused) or a preview
-# (finished) must not hide the real run before it. `status` does show why a start was refused.
-SKIPPED_STATES = {"resume": (REFUSED, FINISHED), "status": (FINISHED,)}
+from zeroloop.tools.launch.relocation import project_of
 
 
 @dataclass
 class FoundRun:
-    """At least one of the two fields is set."""
+    """At least one of the first two fields is set."""
 
     job: Job | None  # None if the run was started without launch.sh
     folder: Path | None  # its output_dir; None if train.py has not got that far
+    later_start: Job | None = None  # one that came after the latest run, and ended before it trained
 
     def is_running(self) -> bool:
         """Whether its supervisor or its ranks are alive."""
@@ -31,19 +33,19 @@ class FoundRun:
 
 
 def find_run(root: Path, named_folder: str | None, command: str) -> FoundRun:
-    if named_folder:
-        return find_run_in_folder(root, run_folders.through_latest(Path(named_folder)).resolve())
-    return find_latest_run(root, command)
+    if not named_folder:
+        return find_default_run(root, command)
+    run_folder = through_latest(Path(named_folder)).resolve()
+    job = job_of(run_folder, list_jobs(Path.cwd(), root, project_of(run_folder) or root))
+    if job is None:
+        run_folders.check_holds_a_run(run_folder)
+    return FoundRun(job, run_folder)
 
 
-def find_run_in_folder(root: Path, run_folder: Path) -> FoundRun:
-    record = read_json(run_folder / run_folders.RECORD) or {}
-    working_folder = Path(record.get("working_folder", "."))
-    for job in running_first(list_jobs(Path.cwd(), root, working_folder)):
-        if job.run_folder == run_folder or is_about_to_open(job, run_folder):
-            return FoundRun(job, run_folder)
-    run_folders.check_holds_a_run(run_folder)
-    return FoundRun(None, run_folder)
+def job_of(run_folder: Path, jobs: list[Job]) -> Job | None:
+    """The one that is running there, or else the newest that trained there, or else the newest that tried to."""
+    candidates = [job for job in jobs if job.run_folder == run_folder or is_about_to_open(job, run_folder)]
+    return max(candidates, key=lambda job: (job.is_running(), job.has_trained), default=None)
 
 
 def is_about_to_open(job: Job, run_folder: Path) -> bool:
@@ -56,41 +58,78 @@ def is_about_to_open(job: Job, run_folder: Path) -> bool:
     return Path(output_dir).resolve() == run_folder
 
 
-def find_latest_run(root: Path, command: str) -> FoundRun:
-    latest_folder = run_folders.latest()  # train.py records it, however it was started
-    has_runs_here = JOBS_DIR.is_dir() or latest_folder is not None
-    jobs = list_jobs(Path.cwd() if has_runs_here else root)
-    if command == "stop":
-        jobs = running_first(jobs)
-    skipped_states = SKIPPED_STATES.get(command, ())
-    jobs = [job for job in jobs if job.output_dir or job.read_state().get("state") not in skipped_states]
+def find_default_run(root: Path, command: str) -> FoundRun:
+    project = Path.cwd() if JOBS_DIR.is_dir() or LATEST.exists() else root
+    jobs = list_jobs(project)
+    # A preview or a dry run can be followed and stopped, but is never the run to show or to resume.
+    if command in ("status", "resume"):
+        jobs = [job for job in jobs if not trains_no_run(job.arguments)]
 
-    if latest_folder and is_newer_run_without_job(latest_folder.resolve(), jobs):
-        return FoundRun(None, latest_folder.resolve())
-    if not jobs:
-        raise UserError(f"No run was started from {Path.cwd()}. Name a run's folder, or: bash launch.sh start")
-    return FoundRun(jobs[0], jobs[0].run_folder)
+    # A start that is still loading is about to become the latest run.
+    if jobs and jobs[0].is_running() and not jobs[0].has_trained:
+        return FoundRun(jobs[0], jobs[0].run_folder)
+    run = find_latest_run(project, jobs)
+    if command == "stop" and not (run and run.is_running()):
+        for job in jobs:
+            if job.is_running():
+                return FoundRun(job, job.run_folder)
+
+    if run is None:  # nothing has trained yet
+        if command == "resume":
+            jobs = [job for job in jobs if can_be_started_again(job)]
+        if not jobs:
+            raise UserError(f"No run was started from {Path.cwd()}. Name a run's folder, or: bash launch.sh start")
+        return FoundRun(jobs[0], jobs[0].run_folder)
+
+    if jobs and is_later_start(jobs[0], run, project):
+        if command == "logs" and not run.is_running():
+            return FoundRun(jobs[0], jobs[0].run_folder)
+        run.later_start = jobs[0]
+    return run
 
 
-def is_newer_run_without_job(latest_folder: Path, jobs: list[Job]) -> bool:
-    """Whether runs/latest names a run that was started without launch.sh, and that comes before `jobs[0]`."""
-    if not jobs:
-        return True
-    if jobs[0].is_running() or any(job.run_folder == latest_folder for job in jobs):
+def find_latest_run(project: Path, jobs: list[Job]) -> FoundRun | None:
+    latest_folder = latest(project)
+    if latest_folder:
+        run_folder = latest_folder.resolve()
+        job = job_of(run_folder, jobs)
+        # Nodes that share the project may each have an output_dir of their own, and the file names only one.
+        is_another_nodes = job is None and job_of(run_folder, list_all_jobs(project)) is not None
+        if not is_another_nodes:
+            return FoundRun(job, run_folder)
+    # The file is lost, or release 0.1.0 started the run from a login node, where it wrote none.
+    return next((FoundRun(job, job.run_folder) for job in jobs if job.has_trained), None)
+
+
+def is_later_start(job: Job, run: FoundRun, project: Path) -> bool:
+    if job.has_trained or job == run.job:
         return False
-    return run_folders.LATEST.stat().st_mtime > jobs[0].started
+    if run.job:
+        return job.started > run.job.started
+    return job.started > (project / LATEST).stat().st_mtime
+
+
+def can_be_started_again(job: Job) -> bool:
+    """For a job that never trained, as when the power failed while it was loading."""
+    if job.read_state().get("state") in (REFUSED, FINISHED):
+        return False
+    # Without its flag it would continue the very run that it was to replace.
+    return bool(job.output_dir) or not starts_over(job.arguments)
 
 
 def list_jobs(*launch_dirs: Path) -> list[Job]:
     """This node's jobs that were started from any of the folders, newest first."""
+    return without_other_nodes_jobs(list_all_jobs(*launch_dirs))
+
+
+def list_all_jobs(*launch_dirs: Path) -> list[Job]:
     jobs_by_folder = {}
     for launch_dir in launch_dirs:
         for job_folder in (launch_dir.resolve() / JOBS_DIR).glob("*/"):
             job = Job.load(job_folder)
             if job:
                 jobs_by_folder[job_folder.resolve()] = job
-    jobs = sorted(jobs_by_folder.values(), key=lambda job: job.started, reverse=True)
-    return without_other_nodes_jobs(jobs)
+    return sorted(jobs_by_folder.values(), key=lambda job: job.started, reverse=True)
 
 
 def without_other_nodes_jobs(jobs: list[Job]) -> list[Job]:
@@ -102,7 +141,3 @@ def without_other_nodes_jobs(jobs: list[Job]) -> list[Job]:
         # If none has this host's name, as in a new container, any may be ours.
         own_jobs = [job for job in per_node_jobs if job.host == socket.gethostname()] or per_node_jobs
     return [job for job in jobs if job in own_jobs or job not in per_node_jobs]
-
-
-def running_first(jobs: list[Job]) -> list[Job]:
-    return sorted(jobs, key=lambda job: not job.is_running())

@@ -11,6 +11,7 @@ from zeroloop.config import UserError
 from zeroloop.config.exit_states import FINISHED, REFUSED, STOPPED
 from zeroloop.run.status import PROGRESS_FIELDS
 from zeroloop.tools.launch import timeouts
+from zeroloop.tools.launch.arguments import starts_over
 from zeroloop.tools.launch.cluster import Cluster
 from zeroloop.tools.launch.connection import HEARTBEAT_SECONDS
 from zeroloop.tools.launch.outcome import (
@@ -36,6 +37,7 @@ COPIED_STATUS_KEYS = (*PROGRESS_FIELDS, "phase", "output_dir")  # from node 0's 
 class Leader(Supervisor):
     def run(self) -> Outcome:
         self.cluster = Cluster(self.job, self.layout)
+        self.starts_over = starts_over(self.job.arguments)  # read now, since the recipe may be edited
         restarts = 0
         furthest_step = 0
         attempts_without_progress = 0
@@ -47,8 +49,7 @@ class Leader(Supervisor):
 
             outcome = self.run_attempt(
                 backoff_seconds=restart_backoff(attempts_without_progress) if restarts else 0,
-                # After a power cut, a node may take any time to come back.
-                wait_forever=self.job.resumed or restarts > 0,
+                is_first=not self.job.resumed and restarts == 0,
                 # Each hang doubles the timeout, so that a phase that is only slow gets through in the end.
                 hang_timeout_factor=2**hangs_without_progress,
             )
@@ -64,6 +65,12 @@ class Leader(Supervisor):
 
             if outcome.should_restart and self.should_stop():
                 outcome = outcome.stopped_without_saving()
+            elif outcome.should_restart and self.starts_over and not self.job.output_dir:
+                outcome = Outcome(
+                    FAILED,
+                    f"{outcome.message} That was before --start_over is known to have moved the old run aside, and a "
+                    "restart would continue that run. Give the same command again.",
+                )
             elif outcome.should_restart and attempts_without_progress >= MAX_ATTEMPTS_WITHOUT_PROGRESS:
                 outcome = Outcome(
                     FAILED,
@@ -74,15 +81,15 @@ class Leader(Supervisor):
             if not outcome.should_restart:
                 return outcome
 
-            self.log_event(f"{outcome.message} Restarting from the last checkpoint.")
+            self.log.add_event(f"{outcome.message} Restarting from the last checkpoint.")
             self.update_state({"message": f"Last restart: {outcome.message}"})
             restarts += 1
 
-    def run_attempt(self, backoff_seconds: float, wait_forever: bool, hang_timeout_factor: int) -> Outcome:
+    def run_attempt(self, backoff_seconds: float, is_first: bool, hang_timeout_factor: int) -> Outcome:
         try:
-            if not self.wait_for_nodes(backoff_seconds, wait_forever):
+            if not self.wait_for_nodes(backoff_seconds, is_first):
                 return STOPPED_BEFORE_TRAINING
-            self.start_ranks()
+            self.start_ranks(is_first)
             return self.monitor(hang_timeout_factor)
         except UserError as error:
             return Outcome(REFUSED, str(error))
@@ -91,9 +98,11 @@ class Leader(Supervisor):
         """Sleep for one interval, read every agent's messages, and send each the job's state."""
         time.sleep(HEARTBEAT_SECONDS)
         agents = self.cluster.all_agents()
-        for agent in agents:
+        for agent in self.cluster.pending_agents:
+            agent.connection.receive()  # only to see whether it is alive: it is no part of the job yet
+        for agent in self.cluster.agents.values():
             for message in agent.connection.receive():
-                self.log(message.pop("output", ""), agent.log_prefix)
+                self.log.add_output(message.pop("output", ""), agent.log_prefix)
                 agent.latest |= message
             if agent.latest.get("stop"):
                 self.stop_received = True
@@ -104,23 +113,23 @@ class Leader(Supervisor):
         for agent in agents:
             agent.connection.send({"state": self.state, "stop": stop})
 
-    def wait_for_nodes(self, backoff_seconds: float, wait_forever: bool) -> bool:
+    def wait_for_nodes(self, backoff_seconds: float, is_first: bool) -> bool:
         """Wait until every node is ready and the backoff is over. Returns False if the user stops the job first."""
         start_time = time.monotonic()
         last_logged = ""
         while True:
-            missing = self.cluster.connect()
+            missing = self.cluster.connect(is_first)
             seconds_waited = time.monotonic() - start_time
             if not missing and seconds_waited >= backoff_seconds:
                 return True
             if self.should_stop():
                 return False
-            if missing and not wait_forever:
+            if missing and is_first:  # later, as after a power cut, a node may take any time to come back
                 self.cluster.raise_if_unreachable(missing, seconds_waited)
 
             waiting_for = self.cluster.describe_missing(missing)
             if waiting_for and waiting_for != last_logged:
-                self.log_event(f"Waiting for {waiting_for}.")
+                self.log.add_event(f"Waiting for {waiting_for}.")
                 last_logged = waiting_for
             node_states = {}
             for node_rank, name in enumerate(self.cluster.names):
@@ -128,7 +137,7 @@ class Leader(Supervisor):
             self.update_state({"nodes": node_states})
             self.heartbeat()
 
-    def start_ranks(self) -> None:
+    def start_ranks(self, is_first: bool) -> None:
         """Check the nodes' facts, and send each agent its plan."""
         names = self.cluster.names
         agents = [self.cluster.agents[node_rank] for node_rank in range(len(names))]
@@ -139,12 +148,13 @@ class Leader(Supervisor):
             raise UserError("This run had GPUs, and nvidia-smi shows none now. Fix that, or `start` it on the CPU.")
         self.job.had_gpus = has_gpus
 
-        plans = plan_launch(self.layout, names, facts, is_remote=[agent.is_remote for agent in agents])
+        is_remote = [agent.is_remote for agent in agents]
+        plans = plan_launch(self.layout, names, facts, is_remote, first_attempt=is_first)
         for agent, plan in zip(agents, plans, strict=True):
             agent.connection.send({"plan": plan})
         if len(names) > 1:
             counts = [f"{num_ranks} on {name}" for num_ranks, name in zip(plans[0]["slots"], names, strict=True)]
-            self.log_event(f"Ranks: {', '.join(counts)}.")
+            self.log.add_event(f"Ranks: {', '.join(counts)}.")
 
     def monitor(self, hang_timeout_factor: int) -> Outcome:
         """Watch the ranks until the attempt has ended."""
@@ -154,6 +164,7 @@ class Leader(Supervisor):
         last_progress_at = time.monotonic()
         last_running_at = time.monotonic()
         while not self.should_stop_now():
+            self.cluster.drop_other_clients()
             self.heartbeat()
             now = time.monotonic()
             reports = self.cluster.reports()
@@ -187,7 +198,7 @@ class Leader(Supervisor):
     def record_progress(self, reports: list[NodeReport]) -> None:
         """Copy node 0's step, loss and speed, and each node's phase, to state.json."""
         status = reports[0].status
-        self.job.record_output_dir(status)
+        self.record_status(status)
         progress = {key: value for key, value in status.items() if key in COPIED_STATUS_KEYS and value is not None}
         changes = cast(JobState, progress)
         changes["nodes"] = {}
@@ -203,6 +214,7 @@ class Leader(Supervisor):
         # An agent closes its connection once its last process is gone.
         while any(agent.is_ready for agent in self.cluster.all_agents()):
             self.heartbeat()
+        self.end_attempt_in_log(outcome)
         self.cluster.disconnect()
         signal_all(find_job_processes(self.job.folder), signal.SIGKILL)  # in case this machine's agent was killed
 

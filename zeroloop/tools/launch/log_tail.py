@@ -1,6 +1,5 @@
 """Prints a log as it grows, like `tail -f`. On a terminal, a progress bar stays beneath it."""
 
-import codecs
 import sys
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from tqdm import tqdm
 
 from zeroloop.tools.launch.display import format_duration
 from zeroloop.tools.launch.job import Job
+from zeroloop.tools.launch.job_log import ERROR_START
 from zeroloop.tools.launch.protocol import JobState
 
 POLL_SECONDS = 0.1
@@ -18,7 +18,6 @@ BAR_FORMAT = "{l_bar}{bar}| {n}/{total}{postfix}"
 
 def follow_log(log_file: Path, offset: int, is_running: Callable[[], bool], job: Job | None) -> None:
     """Print from the first whole line at or after byte `offset`, until the run ends. `job` feeds the progress bar."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a read may end in the middle of a character
     bar = None
     with log_file.open("rb") as file:
         if offset > 0:
@@ -31,13 +30,26 @@ def follow_log(log_file: Path, offset: int, is_running: Callable[[], bool], job:
                 state = job.read_state()
             bar = update_progress_bar(bar, state)
 
-            for line in decoder.decode(file.read()).splitlines(keepends=True):
-                stream = sys.stderr if line.startswith("error: ") else sys.stdout
-                tqdm.write(line, file=stream, end="")
-                stream.flush()
+            if text := file.read():
+                show(text, job)
             if not was_running:
                 return
             time.sleep(POLL_SECONDS)
+
+
+def show(text: bytes, job: Job | None) -> None:
+    """Print the bytes as they are. Only the error that ended the job, with which its log ends, goes to stderr."""
+    error = b""
+    if job and ERROR_START.encode() in text:
+        state = job.read_state()
+        if state.get("exit_status"):
+            error = f"{ERROR_START}{state['message']}\n".encode(errors="surrogateescape")
+    if not text.endswith(error):
+        error = b""
+    with tqdm.external_write_mode():
+        for stream, part in ((sys.stdout, text.removesuffix(error)), (sys.stderr, error)):
+            stream.buffer.write(part)
+            stream.buffer.flush()
 
 
 def update_progress_bar(bar: tqdm | None, state: JobState) -> tqdm | None:

@@ -5,6 +5,7 @@ GPU. The leader runs this module as a child process, locally or over ssh. A foll
 """
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,14 +18,24 @@ from pathlib import Path
 from typing import cast
 
 from zeroloop.checkpointing.atomic import read_json, write_text
-from zeroloop.config.exit_states import RUNNING
+from zeroloop.config import UserError
+from zeroloop.config.exit_states import REFUSED, RUNNING
+from zeroloop.tools.launch.arguments import recipe_text, without_start_over
+from zeroloop.tools.launch.attempt_folder import is_full, make_attempt_folder
 from zeroloop.tools.launch.connection import HEARTBEAT_SECONDS, READ_BYTES, ConnectionToLeader
 from zeroloop.tools.launch.gpus import visible_gpus
 from zeroloop.tools.launch.outcome import Outcome
-from zeroloop.tools.launch.processes import find_job_processes, is_alive, signal_all
+from zeroloop.tools.launch.processes import (
+    ATTEMPT_VARIABLE,
+    STATUS_VARIABLE,
+    STOP_SIGNALS,
+    find_job_processes,
+    is_alive,
+    signal_all,
+)
 from zeroloop.tools.launch.protocol import AgentMessage, LaunchPlan, LeaderMessage, NodeFacts, RunStatus, Work
 from zeroloop.tools.launch.ranks import start_ranks
-from zeroloop.tools.launch.redaction import redact
+from zeroloop.tools.launch.redaction import redact, secrets_in_recipe
 
 KILL_TIMEOUT_SECONDS = 120  # a process that is stuck in the GPU driver may never die
 MAX_OUTPUT_BYTES = 2**22  # for one heartbeat, so that a flood of output cannot hold up the next
@@ -41,13 +52,21 @@ class NodeAgent:
         self.output = OutputPipe()
         self.processes: list[subprocess.Popen[bytes]] = []
         self.status_file: Path | None = None  # None until the ranks are started
+        self.status: RunStatus = {}
+        self.attempt_id = uuid.uuid4().hex
+        self.secrets: list[str] = []  # the recipe's
         self.stop_requested = False
         self.sigterm_sent = False
 
     @property
     def folder(self) -> Path:
-        """This node's part of the job's folder. Nodes may share a disk."""
+        """The scope of this node's processes. Nodes may share a disk, or even a machine."""
         return Path(self.work["folder"], f"node-{self.work['node']}")
+
+    @property
+    def attempt(self) -> Path:
+        """The scope of this attempt's processes."""
+        return self.folder / self.attempt_id
 
     def serve(self, on_heartbeat: HeartbeatHook) -> Outcome | None:
         """Run one attempt. Returns the outcome that the leader announced, or None if the connection was lost."""
@@ -75,7 +94,10 @@ class NodeAgent:
             self.kill_processes(self.folder)
             self.connection.send({"facts": self.gather_facts()})
         if "plan" in message:
-            self.start(message["plan"])
+            try:
+                self.start(message["plan"])
+            except (UserError, OSError) as error:
+                self.status = RunStatus(state=REFUSED, phase="ended", message=f"Cannot start the ranks: {error}")
         if message.get("stop"):
             self.stop_requested = True
 
@@ -97,34 +119,48 @@ class NodeAgent:
         )
 
     def start(self, plan: LaunchPlan) -> None:
-        self.status_file = self.folder / f"{uuid.uuid4().hex}.json"
-        script = [str(Path(self.work["root"], "train.py"))]
+        attempt_folder = make_attempt_folder(Path(self.work["folder"]))
+        self.status_file = attempt_folder / "status.json"
+        arguments = self.work["arguments"]
         if self.work["recipe"] is not None:
-            recipe_file = self.folder / "recipe.yaml"
+            recipe_file = attempt_folder / "recipe.yaml"
             write_text(recipe_file, self.work["recipe"], durable=False)
-            script.append(str(recipe_file))
-        script += self.work["arguments"]
-        self.processes = start_ranks(script, plan, self.status_file, self.output.write_fd)
+            arguments = [str(recipe_file), *arguments]
+        # The leader says which attempt this is. A follower that was started again would take it for the first.
+        if not plan.get("first_attempt"):
+            arguments = without_start_over(arguments)
+        self.secrets = secrets_in_recipe(recipe_text(arguments))
+
+        script = [str(Path(self.work["root"], "train.py")), *arguments]
+        variables = {ATTEMPT_VARIABLE: str(self.attempt), STATUS_VARIABLE: str(self.status_file)}
+        self.processes = start_ranks(script, plan, variables, self.output.write_fd)
+
+    def read_status(self, status_file: Path) -> RunStatus:
+        """The last one that could be read."""
+        if status := read_json(status_file):
+            status["message"] = redact(status["message"], self.secrets)
+            self.status = cast(RunStatus, status)
+        if self.status and is_full(status_file.parent):
+            self.status["progress_time"] = time.time()  # the ranks cannot report, so their silence is no hang
+        return self.status
 
     def poll_ranks(self) -> AgentMessage:
         """Report on the ranks, and pass a pending stop request on to them. Empty until they are started."""
         if not self.status_file:
-            return {}
+            return {"status": self.status} if self.status else {}
         # Exit statuses are read first, so that a process that has exited is reported with its last status and output.
         exits = [process.poll() for process in self.processes]
-        status = cast(RunStatus, read_json(self.status_file) or {})
-        if status:
-            status["message"] = redact(status["message"])
+        status = self.read_status(self.status_file)
 
         # In the starting phase, SIGTERM would kill a rank instead of making it save.
         can_save = status.get("phase") not in (None, "starting", "ended")
         if self.stop_requested and can_save and not self.sigterm_sent:
-            ranks = {process for process in find_job_processes(self.status_file) if process.pid in status["pids"]}
+            ranks = {process for process in find_job_processes(self.attempt) if process.pid in status["pids"]}
             signal_all(ranks, signal.SIGTERM)
             self.sigterm_sent = True
 
         vanished = status.get("state") == RUNNING and not all(is_alive(pid) for pid in status["pids"])
-        output = self.output.read(include_partial_line=None not in exits)
+        output = redact(self.output.read(include_partial_line=None not in exits), self.secrets)
         return {"exits": exits, "status": status, "vanished": vanished, "output": output}
 
     def kill_processes(self, scope: Path) -> None:
@@ -140,9 +176,9 @@ class NodeAgent:
 
     def shut_down(self) -> None:
         if self.status_file:
-            self.kill_processes(self.status_file)
+            self.kill_processes(self.attempt)
             self.connection.send(self.poll_ranks())  # the last of their output
-            self.status_file.unlink(missing_ok=True)
+            shutil.rmtree(self.status_file.parent, ignore_errors=True)
         for process in self.processes:
             process.poll()  # reaps it
         self.output.close()
@@ -158,7 +194,7 @@ class OutputPipe:
         self.partial_line = b""
 
     def read(self, include_partial_line: bool) -> str:
-        """The new output, with secrets masked. A partial line is held back, since half a secret would not be masked."""
+        """The new output. A partial line is held back, since half a secret would not be masked."""
         pending = self.partial_line
         max_length = len(pending) + MAX_OUTPUT_BYTES
         with suppress(BlockingIOError):  # the pipe is empty
@@ -166,12 +202,10 @@ class OutputPipe:
                 pending += os.read(self.read_fd, READ_BYTES)
 
         end = len(pending)
-        if not include_partial_line:
+        if not include_partial_line and len(self.partial_line) < MAX_OUTPUT_BYTES:
             end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1  # a progress bar ends its lines with \r
         self.partial_line = pending[end:]
-        if end == 0:
-            return ""
-        return redact(pending[:end].decode(errors="replace"))
+        return pending[:end].decode(errors="surrogateescape")  # bytes that are not UTF-8 reach the log as they are
 
     def close(self) -> None:
         os.close(self.read_fd)
@@ -184,11 +218,12 @@ def main() -> None:
     agent = NodeAgent(connection)
     shutdown_notice: AgentMessage = {}
 
-    def on_sigterm(*_: object) -> None:
+    def on_stop_signal(*_: object) -> None:
         # The node is shutting down. Stay alive and tell the leader, so that the run saves first.
         shutdown_notice["shutting_down"] = True
 
-    signal.signal(signal.SIGTERM, on_sigterm)
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, on_stop_signal)
     signal.signal(signal.SIGHUP, lambda *_: None)  # if ssh hangs up, the ranks still have to be killed
     agent.serve(on_heartbeat=lambda *_: shutdown_notice)
 

@@ -13,7 +13,8 @@ HUNG = "hung"  # will be restarted
 FAILED = "failed"  # will not
 
 HANG_STEPS = 10  # no progress for this many steps' time is a hang
-SLOW_PHASE_FACTOR = 12  # a download, a save, an evaluation or the first step gets this many times a step's timeout
+SLOW_PHASE_FACTOR = 12  # loading, a save, an evaluation or the first step gets this many times a step's timeout
+DOWNLOAD_FACTOR = 72  # the same for ranks that have met, and wait for the slowest node's model and data
 
 # What train.py's exit status means if it exits before writing any status: an exception such as a SyntaxError, or a
 # user's mistake.
@@ -76,6 +77,9 @@ def hang_timeout(status: RunStatus) -> float:
     in_ordinary_step = seconds_per_step and status["phase"] == "training" and status["step"] != status["total_steps"]
     if in_ordinary_step:
         return timeout
+    ranks_have_met = bool(status.get("nodes"))
+    if ranks_have_met and status["phase"] == "starting":
+        return DOWNLOAD_FACTOR * timeout
     return SLOW_PHASE_FACTOR * timeout
 
 

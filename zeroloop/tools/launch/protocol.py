@@ -14,6 +14,8 @@ compare code and packages and name what differs.
 
 from typing import TypedDict
 
+MAX_COUNT = 2**16  # of nodes, and of a node's GPUs or ranks
+
 
 class Progress(TypedDict, total=False):
     """What a run's status and a job's state have in common. zeroloop/run/status.py describes each key."""
@@ -36,6 +38,7 @@ class RunStatus(Progress, total=False):
 
     progress_time: float
     pids: list[int]
+    nodes: list[dict[str, object]]
 
 
 class JobState(Progress, total=False):
@@ -43,6 +46,7 @@ class JobState(Progress, total=False):
 
     nodes: dict[str, str]  # each node's name, and its phase in words
     restarts: int
+    log_problem: str  # why the log is incomplete, if it is
     exit_status: int  # present only once the supervisor has ended the job
 
 
@@ -72,6 +76,18 @@ class NodeFacts(TypedDict):
     route: list[str]  # [the ssh client's address, this node's address], or empty without ssh
 
 
+def are_valid_facts(facts: object) -> bool:
+    """Whether what came through the leader's port is a follower's NodeFacts."""
+    if not isinstance(facts, dict) or not facts.keys() >= NodeFacts.__required_keys__:
+        return False
+    counts = [facts["node"], facts["nodes"], facts["gpus"], facts["slots"] or 0]
+    if not all(isinstance(count, int) and 0 <= count < MAX_COUNT for count in counts):
+        return False
+    has_host = isinstance(facts["host"], str) and facts["host"].isprintable()
+    has_route = isinstance(facts["route"], list) and all(isinstance(address, str) for address in facts["route"])
+    return has_host and has_route and 0 < facts["node"] < facts["nodes"]
+
+
 class LaunchPlan(TypedDict):
     """What an agent needs to start its ranks."""
 
@@ -80,6 +96,7 @@ class LaunchPlan(TypedDict):
     address: str  # MASTER_ADDR
     port: str  # MASTER_PORT
     hostfile: bool  # whether the nodes come from a hostfile
+    first_attempt: bool  # of the job, so neither a restart nor a resume
 
 
 class LeaderMessage(TypedDict, total=False):

@@ -6,10 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
+from zeroloop.distributed.cores import compute_cores
 from zeroloop.tools.launch.deepspeed_launcher import launcher_arguments
-from zeroloop.tools.launch.processes import STATUS_VARIABLE
 from zeroloop.tools.launch.protocol import LaunchPlan
 
 
@@ -28,10 +26,12 @@ class LocalRanks:
         # Programs installed beside this Python, such as ninja, must be found even if its venv is not activated.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         variables = {"MASTER_ADDR": self.master_addr, "MASTER_PORT": self.master_port, "PATH": path}
-        if self.local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-            # By default each rank would start a thread for every core.
-            num_cores = psutil.cpu_count(logical=False) or 1
-            variables["OMP_NUM_THREADS"] = str(max(1, num_cores // self.local_world_size))
+        if "OMP_NUM_THREADS" not in os.environ:
+            # By default each rank would start a thread for every core of the machine.
+            variables["OMP_NUM_THREADS"] = str(max(1, compute_cores() // self.local_world_size))
+        if not os.environ.keys() & {"TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "NCCL_DEBUG"}:
+            # When a rank is killed, the others would warn with pages of C++ frames.
+            variables["TORCH_CPP_LOG_LEVEL"] = "ERROR"
         return variables
 
     def rank_variables(self) -> list[dict[str, str]]:
@@ -48,7 +48,7 @@ class LocalRanks:
 
 
 def start_ranks(
-    script: list[str], plan: LaunchPlan, status_file: Path, output_fd: int
+    script: list[str], plan: LaunchPlan, attempt_variables: dict[str, str], output_fd: int
 ) -> list[subprocess.Popen[bytes]]:
     """Start `python *script` once for each of this node's ranks, with stdout and stderr going to `output_fd`.
 
@@ -66,7 +66,7 @@ def start_ranks(
     def start_python(arguments: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [sys.executable, "-u", *arguments],
-            env=os.environ | variables | {STATUS_VARIABLE: str(status_file)},
+            env=os.environ | variables | attempt_variables,
             stdin=subprocess.DEVNULL,
             stdout=output_fd,
             stderr=output_fd,

@@ -1,26 +1,99 @@
-"""Recognises tokens, keys and passwords, to keep them out of logs, job files and command lines."""
+"""Recognises tokens, keys and passwords, to keep them out of logs, job files and command lines.
+
+Only real secrets are masked. In this field, a name such as EOS_TOKEN or TEXT_KEY often holds ordinary text.
+"""
 
 import os
 import re
+from collections.abc import Iterable
+from itertools import pairwise
 
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)", re.IGNORECASE)
-SECRET_VALUE = re.compile(
-    r"\bhf_[A-Za-z0-9]{30,}"  # a Hugging Face token
-    r"|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"  # user:password in a URL
-)
-MIN_SECRET_LENGTH = 8  # a shorter value is a switch such as "1" or "true"
 MASK = "***"
+MIN_SECRET_LENGTH = 8  # a shorter value is a switch such as "1" or "true"
+
+# Names of environment variables, recipe keys and flags, in upper case and with underscores.
+MAYBE_SECRET_NAME = re.compile(r"(^|_)(TOKEN|(API)?KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)")
+SURELY_SECRET_NAME = re.compile(
+    r"(^|_)((HF|HUB|API|AUTH|ACCESS|SESSION)_TOKEN|(API|ACCESS|SECRET|PRIVATE)_?KEY|SECRET|PASSWORD|PASSWD)$"
+)
+VOCABULARY_NAME = re.compile(r"(^|_)(BOS|EOS|EOT|PAD|UNK|SEP|CLS|MASK|START|END|STOP|IMAGE|SPECIAL)_TOKEN")
+# A stretch that nobody would type as a word: letters mixed with digits, or very many letters.
+RANDOM_STRETCH = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{8,}|[a-z]{20,}", re.IGNORECASE)
+
+SECRET_VALUE = re.compile(
+    r"(?<![A-Za-z0-9])hf_[A-Za-z0-9]{30,}"  # a Hugging Face token
+    r"""|(?<=://)(?:[^/\s:@"',]*:[^/\s"]+|[\w-]{20,})(?=@)"""  # user:password in a URL, or a token in their place
+)
+URL_PARAMETER = re.compile(
+    r"[?&](?P<name>[\w-]{0,30}?(?:token|key|secret|password|sig|signature|credential))=(?P<value>[\w%.~+/=:-]{8,})",
+    re.IGNORECASE,
+)
+RECIPE_ENTRY = re.compile(r"""(?<![\w-])(?P<name>[\w-]+)["']?[ \t]*[:=](?=[ \t]*["'\[]?(?P<value>[^\s"',\]}]+))""")
+# Where YAML's errors quote a long line, they cut it off with " ... ", also in the middle of a secret.
+CUT_OFF_WORD = re.compile(r"(?<![\w-])[\w-]{6,}(?= \.\.\. )|(?<= \.\.\. )[\w-]{6,}")
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether an environment variable holds a secret, by its name or by its value."""
-    return bool(SECRET_NAME.search(name) or SECRET_VALUE.search(value))
+    """Whether an environment variable may hold a secret, and so must not be saved."""
+    return bool(MAYBE_SECRET_NAME.search(name.upper())) or mask_by_shape(value) != value
 
 
-def redact(text: str) -> str:
-    """Mask the values of this process's secret variables, and whatever else looks like a secret."""
-    for name, value in os.environ.items():
-        # A path, such as HF_TOKEN_PATH's, only says where the secret is kept.
-        if SECRET_NAME.search(name) and len(value) >= MIN_SECRET_LENGTH and not os.path.exists(value):
-            text = text.replace(value, MASK)
-    return SECRET_VALUE.sub(MASK, text)
+def names_a_secret(name: str, value: str) -> bool:
+    """Whether the value of this variable, recipe key or flag is a real secret."""
+    name = name.upper().replace("-", "_")
+    if len(value) < MIN_SECRET_LENGTH or not MAYBE_SECRET_NAME.search(name):
+        return False
+    if os.path.exists(value):  # a path, such as HF_TOKEN_PATH's, only says where the secret is kept
+        return False
+    if SURELY_SECRET_NAME.search(name):
+        return True
+    return not VOCABULARY_NAME.search(name) and bool(RANDOM_STRETCH.search(value))
+
+
+def is_secret_parameter(match: re.Match[str]) -> bool:
+    """For a match of URL_PARAMETER."""
+    return names_a_secret(match["name"], match["value"]) or bool(RANDOM_STRETCH.search(match["value"]))
+
+
+def mask_by_shape(text: str) -> str:
+    def mask_parameter(match: re.Match[str]) -> str:
+        return match[0].removesuffix(match["value"]) + MASK if is_secret_parameter(match) else match[0]
+
+    return URL_PARAMETER.sub(mask_parameter, SECRET_VALUE.sub(MASK, text))
+
+
+def secrets_in_recipe(text: str) -> list[str]:
+    """The recipe need not be valid YAML: that is just when its lines are quoted."""
+    entries = RECIPE_ENTRY.finditer(text)
+    secrets = [entry["value"] for entry in entries if names_a_secret(entry["name"], entry["value"])]
+    secrets += [match["value"] for match in URL_PARAMETER.finditer(text) if is_secret_parameter(match)]
+    return secrets + [secret for secret in SECRET_VALUE.findall(text) if len(secret) >= MIN_SECRET_LENGTH]
+
+
+def secrets_in_flags(arguments: list[str]) -> list[str]:
+    """The values of flags such as --hub_token."""
+    secrets = []
+    for argument, next_argument in pairwise([*arguments, ""]):
+        name, equals, inline_value = argument.partition("=")
+        value = inline_value if equals else next_argument
+        takes_value = equals or (name.startswith("--") and not value.startswith("--"))
+        if takes_value and names_a_secret(name, value):
+            secrets.append(value)
+    return secrets
+
+
+def redact(text: str, known_secrets: Iterable[str] = ()) -> str:
+    """Mask the `known_secrets`, those in this process's environment, and whatever has a secret's shape."""
+    if not text:
+        return text
+    secrets = [value for name, value in os.environ.items() if names_a_secret(name, value)]
+    secrets += known_secrets
+    for secret in sorted(secrets, key=len, reverse=True):  # one may contain another
+        text = text.replace(secret, MASK)
+
+    def mask_part(word: re.Match[str]) -> str:
+        return MASK if any(word[0] in secret for secret in secrets) else word[0]
+
+    if secrets and " ... " in text:
+        text = CUT_OFF_WORD.sub(mask_part, text)
+    return mask_by_shape(text)

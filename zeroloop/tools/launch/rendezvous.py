@@ -8,7 +8,9 @@ from zeroloop.tools.launch.layout import LOOPBACK, Layout
 from zeroloop.tools.launch.protocol import LaunchPlan, NodeFacts
 
 
-def plan_launch(layout: Layout, names: list[str], facts: list[NodeFacts], is_remote: list[bool]) -> list[LaunchPlan]:
+def plan_launch(
+    layout: Layout, names: list[str], facts: list[NodeFacts], is_remote: list[bool], first_attempt: bool
+) -> list[LaunchPlan]:
     """Return each node's plan. All the lists are indexed by node rank."""
     job_has_gpus = any(node["gpus"] for node in facts)
     ranks_per_node = []
@@ -35,6 +37,7 @@ def plan_launch(layout: Layout, names: list[str], facts: list[NodeFacts], is_rem
             address=master_addr,
             port=str(master_port),
             hostfile=bool(layout.hosts),
+            first_attempt=first_attempt,
         )
         for node_rank in range(layout.num_nodes)
     ]

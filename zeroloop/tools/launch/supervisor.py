@@ -1,61 +1,70 @@
 """What the leader and the followers have in common: the job's lock, its log, its state.json and stop requests.
 
-A supervisor's standard output is the job's log.
+A supervisor's standard output is the job's log. No failure to write a file ends a supervisor, since its run would too.
 """
 
 import json
 import os
 import signal
 import sys
-import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config import UserError
-from zeroloop.config.exit_states import REFUSED, RUNNING
+from zeroloop.config.exit_states import OUT_OF_MEMORY, REFUSED, RUNNING
 from zeroloop.run import folder as run_folders
+from zeroloop.run.latest import remember_as_latest
 from zeroloop.run.status import PROGRESS_FIELDS
-from zeroloop.tools.launch.job import Job
+from zeroloop.tools.launch.job import Job, write_job_file
+from zeroloop.tools.launch.job_log import ERROR_START, JobLog
 from zeroloop.tools.launch.layout import read_layout
 from zeroloop.tools.launch.outcome import STOPPED_BEFORE_TRAINING, Outcome
-from zeroloop.tools.launch.protocol import JobState
+from zeroloop.tools.launch.processes import STOP_SIGNALS
+from zeroloop.tools.launch.protocol import JobState, RunStatus
+
+OUTRUN_EXIT_STATUS = 75  # two resumes came at once, and the other's supervisor has the job
 
 
 class Supervisor(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self.layout = read_layout(job.hostfile, job.num_gpus)
-        self.logged_errors: set[str] = set()
+        self.log = JobLog(sys.stdout.fileno())
+        self.has_seen_training = False
 
         # Stop requests that came as a signal or from another node. The others are files in the job's folder.
         self.stop_received = False
         self.stop_now_received = False
-        signal.signal(signal.SIGTERM, self.on_stop_signal)
-        signal.signal(signal.SIGINT, self.on_stop_signal)
+        for signum in (*STOP_SIGNALS, signal.SIGINT):
+            signal.signal(signum, self.on_stop_signal)
 
         # After a resume, `status` shows the last known step and loss until the ranks report new ones.
         previous_state = job.read_state()
         self.state = cast(JobState, {key: previous_state.get(key) for key in PROGRESS_FIELDS})
+        self.state_is_saved = False
         self.update_state({"state": RUNNING, "message": "", "phase": "starting", "nodes": {}, "restarts": 0})
 
     @classmethod
     def main(cls) -> None:
-        """Supervise the job whose folder is the first argument."""
+        """Supervise the job whose folder is the first argument, and exit with the job's exit status."""
         job_folder = Path(sys.argv[1])
-        # `lock` raises a UserError if two resumes came at once and the other was first. This one then just exits.
-        with suppress(UserError), run_folders.lock(job_folder):
+        try:
+            lock = run_folders.lock(job_folder)
+        except UserError:
+            raise SystemExit(OUTRUN_EXIT_STATUS) from None
+        with lock:
             job = Job.load(job_folder)
             if job is None:
-                return
+                raise SystemExit(1)
             supervisor = cls(job)
             try:
                 outcome = supervisor.run()
             except UserError as error:
                 outcome = Outcome(REFUSED, str(error))
             supervisor.finish(outcome)
+        raise SystemExit(outcome.exit_status)
 
     @abstractmethod
     def run(self) -> Outcome:
@@ -66,46 +75,38 @@ class Supervisor(ABC):
 
     def should_stop(self) -> bool:
         """Whether the run should save at the end of its step, and exit."""
-        return self.stop_received or self.job.stop_file.exists()
+        return self.stop_received or os.path.exists(self.job.stop_file)
 
     def should_stop_now(self) -> bool:
         """Whether the ranks should be killed without saving."""
-        return self.stop_now_received or self.job.stop_now_file.exists()
+        return self.stop_now_received or os.path.exists(self.job.stop_now_file)
 
-    def log(self, text: str, prefix: str = "") -> None:
-        """Append lines to the log. Every node reports a user's mistake, so an error line is logged once, unprefixed."""
-        for line in text.splitlines(keepends=True):
-            if line in self.logged_errors:
-                continue
-            if line.startswith("error: "):
-                self.logged_errors.add(line)
-            else:
-                line = prefix + line
-            with suppress(OSError):  # a full disk must not kill the supervisor
-                os.write(sys.stdout.fileno(), line.encode(errors="replace"))
-
-    def log_event(self, text: str) -> None:
-        """Log a message of the supervisor's own, with a timestamp."""
-        self.log(f"{text}\n", prefix=time.strftime("[%F %T] "))
+    def record_status(self, status: RunStatus) -> None:
+        self.job.record_status(status)
+        is_training = status.get("step") is not None and status.get("phase") in ("training", "evaluating", "saving")
+        if is_training and not self.has_seen_training and self.job.output_dir:
+            self.has_seen_training = True
+            remember_as_latest(Path(self.job.output_dir), self.job.launch_dir)  # no rank may be on this machine
 
     def update_state(self, changes: JobState) -> None:
         """Rewrite state.json if anything has changed. Only the final state is worth an fsync."""
         new_state = self.state | changes
-        if new_state == self.state:
+        new_state["log_problem"] = self.log.problem
+        if new_state == self.state and self.state_is_saved:
             return
         self.state = new_state
+        self.state_is_saved = False
         with suppress(OSError):
-            write_text(self.job.state_file, json.dumps(new_state) + "\n", durable=new_state["state"] != RUNNING)
+            write_job_file(self.job.state_file, json.dumps(new_state) + "\n", durable=new_state["state"] != RUNNING)
+            self.state_is_saved = True
+
+    def end_attempt_in_log(self, outcome: Outcome) -> None:
+        ranks_printed_it = outcome.state in (REFUSED, OUT_OF_MEMORY)
+        self.log.end_attempt(error=outcome.message if ranks_printed_it else "")
 
     def finish(self, outcome: Outcome) -> None:
-        """Log why the job ended, unless a rank already has, and write the final state."""
-        if outcome == STOPPED_BEFORE_TRAINING:
-            self.log_event(outcome.message)
-        elif outcome.exit_status != 0:
-            error = f"error: {outcome.message}\n"
-            first_line = error.partition("\n")[0] + "\n"
-            if first_line not in self.logged_errors:
-                self.log(error)
+        """Write the final state, and then log why the job ended. `follow_log` knows that error by the state."""
+        self.end_attempt_in_log(outcome)
         final_state = JobState(
             state=outcome.state,
             message=outcome.message,
@@ -115,3 +116,8 @@ class Supervisor(ABC):
             seconds_left=None,
         )
         self.update_state(final_state)
+        if outcome == STOPPED_BEFORE_TRAINING:
+            self.log.add_event(outcome.message)
+        elif outcome.exit_status != 0:
+            self.log.write(f"{ERROR_START}{outcome.message}\n")
+        self.update_state({})  # in case that line did not fit

@@ -28,7 +28,7 @@ class Timeout:
 HANG = Timeout("ZEROLOOP_HANG_SECONDS", 300.0)  # the shortest time without a step that counts as a hang
 SILENCE = Timeout("ZEROLOOP_SILENCE_SECONDS", 60.0)  # without a heartbeat, before a node counts as lost
 RETRY = Timeout("ZEROLOOP_RETRY_SECONDS", 5.0)  # before the first restart, and between tries to reach a node
-WAIT = Timeout("ZEROLOOP_WAIT_SECONDS", 600.0)  # for the other nodes' `start`
+WAIT = Timeout("ZEROLOOP_WAIT_SECONDS", 7200.0)  # for the other nodes' `start`, which a download may hold up
 
 
 def check_all() -> None:
