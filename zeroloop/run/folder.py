@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +15,7 @@ from zeroloop.config import UserError, notice
 from zeroloop.config.exit_states import FINISHED
 from zeroloop.metrics import LOG, PLOT, TENSORBOARD
 from zeroloop.run.final import FINAL, FINAL_LISTING, final_fault
+from zeroloop.run.latest import LATEST, latest, remember_as_latest, through_latest  # noqa: F401  (released names)
 from zeroloop.run.status import STATUS
 
 RunRecord = dict[str, Any]  # the content of run.json
@@ -25,9 +25,6 @@ RECIPE = "recipe.yaml"  # the settings that the user gave
 CODE = "code"  # a copy of the root files
 LOCK = ".lock"
 RUN_FILES = (RECORD, RECIPE, LOG, STATUS, CODE, PLOT, TENSORBOARD)  # what a run writes besides its results
-
-# A text file with the path of the run that was last started. It is no symlink, since some file systems have none.
-LATEST = Path("runs", "latest")
 
 HELD_BY_ANOTHER_PROCESS = (errno.EACCES, errno.EAGAIN)  # POSIX allows lockf to report either
 
@@ -61,29 +58,6 @@ def is_locked(folder: Path) -> bool:
     except OSError as error:
         return error.errno in HELD_BY_ANOTHER_PROCESS
     return False
-
-
-# runs/latest
-
-
-def latest() -> Path | None:
-    """The folder of the run that was last started from the working directory."""
-    if not LATEST.is_file():
-        return None
-    return Path(LATEST.read_text().removesuffix("\n"))
-
-
-def through_latest(path: Path) -> Path:
-    """Resolve a path such as runs/latest/final, as if runs/latest were a symlink."""
-    if not path.is_relative_to(LATEST):
-        return path
-    latest_folder = latest()
-    return latest_folder / path.relative_to(LATEST) if latest_folder else path
-
-
-def remember_as_latest(folder: Path) -> None:
-    with suppress(OSError):  # the working directory may be read-only
-        write_text(LATEST, f"{folder}\n")
 
 
 # The folder's content

@@ -10,7 +10,7 @@ from zeroloop.metrics.monitors import check_monitor_packages
 from zeroloop.run import final, resume_policy
 from zeroloop.run.ds_config_check import check_ds_config
 from zeroloop.run.ds_scheduler import DsScheduler
-from zeroloop.run.folder import RECORD, RunRecord, move_aside, remember_as_latest
+from zeroloop.run.folder import RECORD, RunRecord, move_aside
 from zeroloop.run.hf_scheduler import TRANSFORMERS_SCHEDULES, HfScheduler
 from zeroloop.run.lifecycle import Lifecycle
 from zeroloop.run.record import check_nodes_agree, new_record
@@ -90,7 +90,8 @@ def open_run(
         notice(f"The run is not finished, since {folder.path / final.FINAL} is not whole: {existing.final_fault}.")
     if decision.continues:
         report_existing_run(lifecycle, record, existing)
-    else:
+    elif decision.replaces or not any(dist.all_gather_object(os.path.exists(folder.path / RECORD))):
+        # A run that was killed before its first checkpoint keeps its settings until this one begins to train.
         run.write_record()
     publish_status(lifecycle, schedule.total_steps)
     return run
@@ -143,7 +144,7 @@ def move_results_aside(lifecycle: Lifecycle, source: resume_policy.Source | None
 
 
 def publish_status(lifecycle: Lifecycle, total_steps: int) -> None:
-    """From here on, the run has a status.json in its folder, and is the latest run."""
+    """From here on, the run has a status.json in its folder."""
     folder = lifecycle.folder
     status = lifecycle.status
     lifecycle.owns_folder = True
@@ -158,5 +159,3 @@ def publish_status(lifecycle: Lifecycle, total_steps: int) -> None:
     if folder.is_writer:
         status.paths.append(folder.path / STATUS)
         status.write()
-    if lifecycle.dist.local_rank == 0:
-        remember_as_latest(folder.path)

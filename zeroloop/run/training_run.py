@@ -33,6 +33,7 @@ from zeroloop.run.evaluations import EvalHistory
 from zeroloop.run.final import FINAL, write_listing
 from zeroloop.run.folder import RunRecord, keep_code, write_record
 from zeroloop.run.hf_scheduler import HfScheduler
+from zeroloop.run.latest import remember_as_latest
 from zeroloop.run.lifecycle import Lifecycle
 from zeroloop.run.record import values_to_save
 from zeroloop.run.schedule import Schedule
@@ -129,6 +130,8 @@ class TrainingRun:
         if lifecycle.trial:  # it reports no step, which the supervisor would take for a run's progress
             lifecycle.trial.start(steps_left=self.schedule.total_steps - self.step)
         else:
+            if self.dist.local_rank == 0:
+                remember_as_latest(self.folder.path)
             lifecycle.status.update(step=self.step)
         return self.step
 
