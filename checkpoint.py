@@ -29,6 +29,7 @@ from zeroloop.checkpointing.shards import Shards
 from zeroloop.checkpointing.verification import verify
 from zeroloop.config import UserError, notice, print_rank0
 from zeroloop.model.loading import Tokenizer
+from zeroloop.model.publishing import complete_final
 from zeroloop.model.saving import save_pretrained
 from zeroloop.run.model_card import model_card
 from zeroloop.run.training_run import TrainingRun
@@ -147,6 +148,8 @@ def save_final(engine: DeepSpeedEngine, run: TrainingRun, tokenizer: Tokenizer) 
             save_pretrained(engine.module.model, weights, folder)
             tokenizer.save_pretrained(folder)
             (folder / "README.md").write_text(model_card(run.settings, run.schedule), encoding="utf-8")
+            # Writes the end-of-turn token where other programs look for it, and adds what else they need.
+            complete_final(folder, engine.module.model, tokenizer, run.settings, run.record)
 
         with run.saving("final") as draft:
             # An adapter is small, so it is saved from the fp32 master weights. A whole model is saved as it ran.

@@ -1,4 +1,4 @@
-"""The DeepSpeed config, the model and the optimizer: choose a ZeRO stage, load, quantize, add LoRA, freeze.
+"""The DeepSpeed config, the model and the optimizer: choose a ZeRO stage, load, add tokens, quantize, add LoRA, freeze.
 
 What you freeze here with `requires_grad_(False)` stays frozen, and optimizer groups that you choose by parameter name
 are kept, whichever fast paths are on. Freezing later, in mid-run, needs --reference_mode.
@@ -19,7 +19,7 @@ from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.memory import stages
-from zeroloop.model import loading, lora_targets
+from zeroloop.model import loading, lora_targets, peft_setup, vocabulary
 from zeroloop.model.adapters import load_adapter_weights
 from zeroloop.model.checks import check_has_vocabulary
 from zeroloop.model.device import DTYPES
@@ -48,9 +48,8 @@ def choose_ds_config_file(
 
 def build_ds_config(file: Path, settings: Settings) -> DsConfig:
     """The config for `deepspeed.initialize`: the file's, plus the keys that the loop depends on."""
-    ds_config = read_ds_config(
-        str(file)
-    )  # without "auto" values, and without the sections that the loop handles itself
+    # This leaves out the "auto" values, and the sections that the loop handles itself.
+    ds_config = read_ds_config(str(file))
     check_settings_work_with(ds_config, settings)
 
     zero = ds_config.setdefault("zero_optimization", {})
@@ -130,7 +129,10 @@ def load_model(
                 options["device_map"] = {"": device}  # straight onto this rank's GPU
             if quantization:
                 options["quantization_config"] = quantization
+            options["revision"] = settings.model_revision
             model = loading.from_pretrained(settings.model_name_or_path, model_config, **options)
+    if settings.add_special_tokens:  # grows the embeddings and the LM head if they have no rows to spare
+        vocabulary.initialize_tokens(model, load_tokenizer(settings), settings)
     del sharding
 
     if sharded:
@@ -139,19 +141,27 @@ def load_model(
 
 
 def add_adapters(model: PreTrainedModel, settings: Settings) -> PeftModel:
+    token_rows = None
+    if settings.add_special_tokens:  # of the embeddings and the LM head, only these tokens' rows are trained
+        token_rows = peft_setup.trainable_token_indices(model, load_tokenizer(settings), settings)
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
         lora_alpha=settings.lora_alpha,
         lora_dropout=settings.lora_dropout,
+        use_rslora=settings.use_rslora,
+        use_dora=settings.use_dora,
         target_modules=lora_targets.target_modules(model, settings),
         exclude_modules=lora_targets.excluded_modules(model, settings),
         modules_to_save=list(settings.additional_target) or None,
+        trainable_token_indices=token_rows,
     )
     try:
-        model = get_peft_model(model, lora, autocast_adapter_dtype=False)
+        with peft_setup.gathering_for_peft(model, settings):
+            model = get_peft_model(model, lora, revision=settings.model_revision, autocast_adapter_dtype=False)
     except ValueError as error:
         raise UserError(f"PEFT cannot add these adapters: {error} Name linear layers in lora_target.") from None
+    peft_setup.expose_head_bias(model)
     # DeepSpeed keeps its own fp32 master weights, and wants every trained weight in the working precision.
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -191,7 +201,7 @@ def build_optimizer(model: HFModel, settings: Settings) -> torch.optim.Optimizer
 
 def load_config(settings: Settings) -> PreTrainedConfig:
     with loading.explain_failure(settings.model_name_or_path, "config"):
-        return AutoConfig.from_pretrained(settings.model_name_or_path, trust_remote_code=settings.trust_remote_code)
+        return AutoConfig.from_pretrained(settings.model_name_or_path, **loading.hub_options(settings))
 
 
 def load_tokenizer(settings: Settings) -> Tokenizer:
@@ -201,6 +211,7 @@ def load_tokenizer(settings: Settings) -> Tokenizer:
         tokenizer = loading.load_processor(settings, settings.image_min_pixels, settings.image_max_pixels)
     else:
         with loading.explain_failure(name, "tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(name, **loading.hub_options(settings))
     check_has_vocabulary(tokenizer, name)
+    vocabulary.add_special_tokens(tokenizer, settings.add_special_tokens)
     return tokenizer

@@ -43,6 +43,7 @@ from zeroloop.memory.optimizer_groups import split_large_groups
 from zeroloop.memory.planning import MicroBatchPlan, plan_micro_batches, try_heaviest_micro_batch
 from zeroloop.model import checks
 from zeroloop.model.device import choose_common_precision
+from zeroloop.model.hub_upload import upload_final
 from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
 from zeroloop.model.row_losses import write_losses
 from zeroloop.model.sample_answers import show_answers
@@ -74,6 +75,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             init_distributed(dist)
             lifecycle.watch_for_stops()
             train(settings, dist, lifecycle)
+    if settings.push_to_hub and lifecycle.finished and not lifecycle.trial and dist.rank == 0:
+        with config.exit_on_user_error():  # the other ranks have left, so none has to wait for a slow upload
+            upload_final(settings, lifecycle.folder.path / "final")
 
 
 def init_distributed(dist: DistContext) -> None:
@@ -112,7 +116,6 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
         fast_paths=settings.fast_paths and not settings.reference_mode and has_fast_package(),
     )
     train_dataset, eval_dataset = dist.local_rank0_first(data.load, settings, tokenizer)
-    checks.check_token_ids(model_config, train_dataset, eval_dataset)
 
     # This locks output_dir, and refuses it if it holds a different run. `run.schedule` has the batch size and steps.
     run = open_run(lifecycle, settings, train_dataset, eval_dataset)
@@ -124,6 +127,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
     ds_config = model_setup.build_ds_config(ds_config_file, settings)
     hf_model = dist.raise_on_all_ranks(model_setup.build_model, settings, model_config, ds_config, dist.device)
     optimizer = model_setup.build_optimizer(hf_model, settings)
+    checks.check_token_ids(hf_model.config, train_dataset, eval_dataset)
     checks.check_trainable(hf_model, train_dataset.stop_ids)
 
     # Called with a micro-batch, it returns the targets' log-probabilities. It adds sequence packing and a chunked head.

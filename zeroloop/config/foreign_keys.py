@@ -12,6 +12,7 @@ from zeroloop.config.values import BOOLEANS, RawValues, normalized
 IGNORED_KEYS = (
     # Data. The chat template is always the model's own, or the file that `chat_template` names.
     "template",
+    "resize_vocab",  # `add_special_tokens` resizes the embeddings whenever it must
     "overwrite_cache",
     "preprocessing_batch_size",
     "dataloader_num_workers",
@@ -58,8 +59,6 @@ ACCEPTED_VALUES = {
     "group_by_length": OFF,
     "dataloader_drop_last": OFF,
     # Variants of LoRA
-    "use_dora": OFF,
-    "use_rslora": OFF,
     "pissa_init": OFF,
     "loraplus_lr_ratio": OFF,
     "create_new_adapter": OFF,
@@ -67,7 +66,6 @@ ACCEPTED_VALUES = {
     "use_galore": OFF,
     "use_badam": OFF,
     "pure_bf16": OFF,
-    "resize_vocab": OFF,
     "rope_scaling": OFF,
     "freeze_language_model": OFF,
     "neftune_noise_alpha": OFF,
@@ -76,7 +74,6 @@ ACCEPTED_VALUES = {
     "greater_is_better": OFF,
     "do_predict": OFF,
     "predict_with_generate": OFF,
-    "push_to_hub": OFF,
 }
 
 

@@ -9,6 +9,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple, get_type_hints
 
+from zeroloop.config.adapter_tokens import trained_tokens
+from zeroloop.config.chatml import with_template_markers
 from zeroloop.config.ds_config import DsConfig, JsonValue, Section, ignored_keys, parse_ds_config, without_auto
 from zeroloop.config.messages import UserError, did_you_mean, notice
 from zeroloop.config.settings import MONITORS, Settings
@@ -41,7 +43,7 @@ DEEPSPEED_WARMUP_STEPS = 1000  # DeepSpeed's defaults for warmup_num_steps and w
 DEEPSPEED_MAX_LR = 0.001
 
 # An adapter whose config sets one of these is not plain LoRA.
-LORA_VARIANT_KEYS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "layers_to_transform")
+LORA_VARIANT_KEYS = ("rank_pattern", "alpha_pattern", "lora_bias", "layers_to_transform")
 
 
 def apply_overrides(settings: Settings, overrides: Overrides) -> None:
@@ -215,7 +217,12 @@ def adapter_overrides(settings: Settings) -> Overrides:
         "lora_rank": adapter_config["r"],
         "lora_alpha": adapter_config["lora_alpha"],
         "additional_target": sorted(adapter_config.get("modules_to_save") or ()),
+        "use_dora": bool(adapter_config.get("use_dora")),
+        "use_rslora": bool(adapter_config.get("use_rslora")),
     }
+    if adapter_config.get("trainable_token_indices"):
+        tokens = trained_tokens(path.parent, adapter_config["trainable_token_indices"])
+        values["add_special_tokens"] = list(with_template_markers(tokens, settings.chat_template))
     # A lora_target that the user gave, such as `all`, may name the same modules in other words. Whether it does shows
     # when the adapter's weights are loaded.
     target_modules = adapter_config["target_modules"]

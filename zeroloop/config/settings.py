@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
+from zeroloop.config.chatml import with_template_markers
 from zeroloop.config.messages import UserError
 
 S = TypeVar("S", bound="Settings")
@@ -48,12 +49,18 @@ class Settings:
 
     # Model
     model_name_or_path: str = defining("", "A model ID on the Hugging Face Hub, or a local folder.", path=True)
+    model_revision: str | None = setting(None, "The branch, tag or commit of a model on the Hub. Default: main.")
+    add_special_tokens: tuple[str, ...] = defining(
+        (), "Tokens to add to the vocabulary, or untrained ones to train. LoRA trains their rows of the embeddings too."
+    )
     finetuning_type: Literal["lora", "full"] = defining("lora", "Train LoRA adapters, or all of the weights.")
     lora_rank: int = defining(16, "The rank of the LoRA matrices.", least=1)
     lora_alpha: float | None = defining(
         None, "An adapter's output is scaled by `lora_alpha` / `lora_rank`. Default: twice the rank.", least=0
     )
     lora_dropout: float = defining(0.0, "The dropout probability on the adapters' input.", least=0, below=1)
+    use_rslora: bool = defining(False, "Rank-stabilized LoRA: scale by `lora_alpha` / sqrt(`lora_rank`).")
+    use_dora: bool = defining(False, "DoRA: also train the magnitude of each output. It runs without the fused layers.")
     lora_target: tuple[str, ...] = defining(
         ("all",), "The modules that get an adapter, such as q_proj,v_proj. `all` is every linear layer but the LM head."
     )
@@ -108,7 +115,7 @@ class Settings:
         None, "Truncate sequences to this many tokens. Default: the model's context length.", least=2
     )
     chat_template: str | None = defining(
-        None, "A Jinja file with the chat template. Default: the model's own template.", path=True
+        None, "A Jinja file, or `chatml` for the built-in ChatML. Default: the model's own template.", path=True
     )
     template_date: str = defining("2026-01-01", "The date that a chat template gets when it asks for today's date.")
     train_on_prompt: bool = defining(False, "Compute the loss on all tokens, and not only on the assistant's turns.")
@@ -232,6 +239,11 @@ class Settings:
         0, "At the end, print the base and the trained model's responses to this many eval prompts.", least=0
     )
 
+    # The Hugging Face Hub
+    push_to_hub: bool = setting(False, "Upload final/ to the Hub when the run is finished.")
+    hub_model_id: str | None = setting(None, "The repository to upload to. Default: the name of `output_dir`.")
+    hub_private_repo: bool = setting(True, "Make the repository private, and refuse to upload to a public one.")
+
     # Monitors
     report_to: tuple[str, ...] = setting((), "Also send the metrics to tensorboard, to wandb, or to both.")
     logging_dir: str | None = setting(None, "The folder for TensorBoard's logs. Default: tensorboard/ in `output_dir`.")
@@ -261,6 +273,7 @@ class Settings:
         # What a DeepSpeed config's optimizer, scheduler and monitor sections say that no setting can express.
         self.sections: dict[str, Any] = {}
 
+        self.add_special_tokens = with_template_markers(self.add_special_tokens, self.chat_template)
         if self.lora_alpha is None:
             self.lora_alpha = 2.0 * self.lora_rank
         if self.learning_rate is None:

@@ -18,10 +18,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from zeroloop.config import UserError
+from zeroloop.config.adapter_tokens import trained_token_ids
+from zeroloop.model.peft_setup import expose_head_bias
+from zeroloop.model.reshaping import reshape_to_fit
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_ADAPTER_WEIGHTS = "adapter_model.bin"  # PEFT's older format, which it still reads
+TOKEN_ROWS = "trainable_tokens_delta"  # how PEFT's name for the trained rows of added tokens ends
 MAX_REASON_CHARACTERS = 200  # PEFT's errors list every key
 
 
@@ -66,6 +70,8 @@ def load_adapter_weights(model: PeftModel, folder: str) -> None:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with deepspeed.zero.GatheredParameters(trained, modifier_rank=0):
         expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+        # An adapter may be given new tokens, whose rows then keep their initial values.
+        saved = {name: rows for name, rows in expected.items() if name.endswith(TOKEN_ROWS)} | saved
         saved_shapes = {name: tensor.shape for name, tensor in saved.items()}
         expected_shapes = {name: tensor.shape for name, tensor in expected.items()}
         differing = sorted(name for name in saved | expected if saved_shapes.get(name) != expected_shapes.get(name))
@@ -73,22 +79,26 @@ def load_adapter_weights(model: PeftModel, folder: str) -> None:
             raise UserError(
                 f"The adapter in {folder} does not fit this model: {len(differing)} weights differ, such as "
                 f"{differing[0]}. "
-                "Name the base model that it was trained on, and the same lora_target and freeze_ settings."
+                "Name the base model that it was trained on, and the same lora_target, freeze_ settings and tokens."
             )
         set_peft_model_state_dict(model, saved)
 
 
-def attach_adapter(base_model: PreTrainedModel, folder: str, device: str | None = None) -> PeftModel:
+def attach_adapter(
+    base_model: PreTrainedModel, folder: str, device: str | None = None, min_vocabulary_size: int = 0
+) -> PeftModel:
     """For inference and merging: wrap the base model as the adapter's own config says, and load the weights.
 
     An adapter from another trainer may hold old key names or a copy of the embeddings, which PEFT knows how to load.
     So here PEFT compares the keys, and its warning becomes an error.
     """
-    check_weights_file(folder)
+    shapes = {name: tensor.shape for name, tensor in read_adapter_weights(folder).items()}
+    token_ids = trained_token_ids(getattr(read_adapter_config(folder), "trainable_token_indices", None))
+    reshape_to_fit(base_model, shapes, max(min_vocabulary_size, max(token_ids, default=0) + 1))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
-            return PeftModel.from_pretrained(base_model, folder, torch_device=device)
+            model = PeftModel.from_pretrained(base_model, folder, torch_device=device)
     except torch.OutOfMemoryError:  # a RuntimeError, but no fault of the adapter
         raise
     except (UserWarning, RuntimeError, ValueError, OSError, SafetensorError) as error:
@@ -97,3 +107,5 @@ def attach_adapter(base_model: PreTrainedModel, folder: str, device: str | None 
             f"The adapter in {folder} is damaged, or does not fit its base model: {reason}. "
             "Copy it again, or name the model that it was trained from with --model_name_or_path."
         ) from None
+    expose_head_bias(model)
+    return model

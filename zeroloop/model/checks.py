@@ -3,15 +3,15 @@
 import deepspeed
 import torch
 from peft import PeftModel, get_peft_model_state_dict
+from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedConfig
 
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.model.loading import HFModel, Tokenizer, text_tokenizer
+from zeroloop.model.vocabulary import looks_untrained
 
 MAX_CONTEXT = 2**20  # for a tokenizer that states no limit, Transformers gives 1e30
-UNTRAINED_SIMILARITY = 0.999
-ROWS_PER_CHUNK = 4096
 
 
 def check_has_vocabulary(tokenizer: Tokenizer, model_name: str) -> None:
@@ -41,7 +41,7 @@ def check_token_ids(model_config: PreTrainedConfig, *datasets: TokenizedDataset 
     if largest_id >= vocab_size:
         raise UserError(
             f"The rows hold token {largest_id}, but the model has embeddings for only {vocab_size}. "
-            "Use the model's own tokenizer, or call resize_token_embeddings and save the model again."
+            "Use the model's own tokenizer, and name new tokens in add_special_tokens."
         )
 
 
@@ -68,20 +68,15 @@ def warn_if_it_cannot_learn_to_stop(model: PeftModel, stop_ids: set[int]) -> Non
     With a frozen head, adapters cannot tell these tokens apart, and the model never ends its turn.
     """
     head = model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
+        stop_ids = stop_ids - set(head.token_adapter.token_indices[model.active_adapter])
+        head = head.original_module
     if any(parameter.requires_grad for parameter in head.parameters()):
         return
     with deepspeed.zero.GatheredParameters([head.weight]):
         untrained = next((token for token in sorted(stop_ids) if looks_untrained(head.weight, token)), None)
     if untrained is not None:
-        head_name = next(name for name, module in model.named_modules() if module is head).rsplit(".", 1)[-1]
         notice(
             f"The end-of-turn token ({untrained}) looks untrained in this model, and LoRA leaves it frozen, so "
-            f"the result may never stop. Train it with --additional_target {head_name}, or use an instruct model."
+            "the result may never stop. Train it by naming it in --add_special_tokens, or use an instruct model."
         )
-
-
-def looks_untrained(head_weight: torch.Tensor, token: int) -> bool:
-    """Whether the token's row is zero, or points the same way as another token's."""
-    row = head_weight[token]
-    similarity = torch.cat([torch.cosine_similarity(chunk, row[None]) for chunk in head_weight.split(ROWS_PER_CHUNK)])
-    return bool((similarity > UNTRAINED_SIMILARITY).sum() > 1 or not row.any())

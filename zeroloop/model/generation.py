@@ -1,6 +1,6 @@
 """Generating answers to a batch of tokenized prompts, with Transformers' own `generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -9,21 +9,43 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from zeroloop.config import UserError
 from zeroloop.dataset.images import ImageRef
 from zeroloop.model.loading import HFModel
+from zeroloop.model.stop_tokens import as_list
 
 # Many models ship with a repetition penalty, which would punish the repeated quotes and keys of JSON.
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
 
 
+class AnswerDecoder:
+    """Decodes without special tokens, except those that the run added: they may be the very answer, such as <yes>."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, added_tokens: Collection[str], stop_ids: Collection[int]
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.hidden_ids = {
+            token_id
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special and (token.content not in added_tokens or token_id in stop_ids)
+        }
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode([token_id for token_id in token_ids if token_id not in self.hidden_ids])
+
+
+def eos_ids_of(model: HFModel) -> list[int]:
+    """Where Transformers stops, and so where whoever receives the model will see it stop."""
+    return as_list(model.generation_config.eos_token_id)
+
+
 def generate_answers(
     model: HFModel,
-    tokenizer: PreTrainedTokenizerBase,
+    decoder: AnswerDecoder,
     prompts: Sequence[list[int]],
-    stop_ids: set[int],
     max_new_tokens: int,
     images: Sequence[ImageRef] = (),
     **generate_options: object,
 ) -> list[str]:
-    """Each prompt's continuation, up to the end of its turn. It is greedy unless `generate_options` say otherwise.
+    """Each prompt's continuation, up to an EOS of the generation config. It is greedy unless the options say otherwise.
 
     `images` are those of all the prompts, in order.
     """
@@ -33,7 +55,7 @@ def generate_answers(
     if getattr(text_config, "output_router_logits", False):
         text_config.output_router_logits = False  # an MoE's load-balancing loss fails with a KV cache
 
-    eos_ids = all_eos_ids(model, tokenizer, stop_ids)
+    eos_ids = eos_ids_of(model)
     pad_id = eos_ids[0] if eos_ids else 0
     input_ids, attention_mask = pad_left(prompts, pad_id, model.device)  # both (batch, prompt_length)
     options = GREEDY | generate_options | image_inputs(model, images, input_ids)
@@ -41,11 +63,16 @@ def generate_answers(
         input_ids=input_ids,
         attention_mask=attention_mask,
         max_new_tokens=max_new_tokens,
-        eos_token_id=eos_ids or None,
         pad_token_id=pad_id,
         **options,
     )
-    return tokenizer.batch_decode(output_ids[:, prompt_length:], skip_special_tokens=True)
+    return [decoder.decode(without_padding(row, eos_ids)) for row in output_ids[:, prompt_length:].tolist()]
+
+
+def without_padding(answer_ids: list[int], eos_ids: list[int]) -> list[int]:
+    """An answer that ends before the others in its batch is padded after its EOS."""
+    end = next((position for position, token_id in enumerate(answer_ids) if token_id in eos_ids), len(answer_ids))
+    return answer_ids[: end + 1]
 
 
 def limit_to_context(text_config: PreTrainedConfig, prompt_length: int, max_new_tokens: int) -> int:
@@ -58,14 +85,6 @@ def limit_to_context(text_config: PreTrainedConfig, prompt_length: int, max_new_
             f"A prompt has {prompt_length} tokens, and the model has only {context_length} positions. Shorten it."
         )
     return min(max_new_tokens, context_length - prompt_length)
-
-
-def all_eos_ids(model: HFModel, tokenizer: PreTrainedTokenizerBase, stop_ids: set[int]) -> list[int]:
-    """The template's end-of-turn tokens, plus the EOS tokens of the tokenizer and of the generation config."""
-    configured = model.generation_config.eos_token_id
-    if not isinstance(configured, list):
-        configured = [configured]
-    return sorted({*stop_ids, tokenizer.eos_token_id, *configured} - {None})
 
 
 def pad_left(prompts: Sequence[list[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:

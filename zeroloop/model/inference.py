@@ -7,12 +7,23 @@ is `settings.model_name_or_path`.
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from zeroloop.config import Settings, require
+from zeroloop.model import vocabulary
 from zeroloop.model.adapters import attach_adapter, is_adapter_folder
 from zeroloop.model.device import DTYPES, choose_precision
-from zeroloop.model.loading import HFModel, Tokenizer, explain_failure, four_bits, from_pretrained, takes_images
+from zeroloop.model.loading import (
+    HFModel,
+    Tokenizer,
+    explain_failure,
+    four_bits,
+    from_pretrained,
+    hub_options,
+    takes_images,
+    text_tokenizer,
+)
+from zeroloop.model.stop_tokens import GENERATION_CONFIG
 
 
 def default_device() -> torch.device:
@@ -29,7 +40,7 @@ def whole_model_name(name: str, settings: Settings) -> str:
 def load_config(name: str, settings: Settings) -> PreTrainedConfig:
     name = whole_model_name(name, settings)
     with explain_failure(name, "config"):
-        return AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        return AutoConfig.from_pretrained(name, **hub_options(settings))
 
 
 def load_tokenizer(name: str, settings: Settings) -> Tokenizer:
@@ -42,13 +53,13 @@ def load_tokenizer(name: str, settings: Settings) -> Tokenizer:
     if not Path(name, "tokenizer_config.json").is_file():  # other trainers may save an adapter without its tokenizer
         name = whole_model_name(name, settings)
     with explain_failure(name, "tokenizer"):
-        return tokenizer_class.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        return tokenizer_class.from_pretrained(name, **hub_options(settings))
 
 
 def load_model(name: str, settings: Settings, device: torch.device | None = None) -> HFModel:
     """The model in `settings.precision`, quantized if the settings say so. Without a `device`, it spans all GPUs."""
     dtype = DTYPES[choose_precision(settings.precision, default_device())]
-    options: dict[str, object] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    options: dict[str, object] = {"dtype": dtype, **hub_options(settings)}
     if settings.quantization_bit:
         options["quantization_config"] = four_bits(dtype)
     if torch.cuda.is_available():
@@ -59,4 +70,37 @@ def load_model(name: str, settings: Settings, device: torch.device | None = None
     base_name = whole_model_name(name, settings)
     with explain_failure(base_name, "weights"):
         model = from_pretrained(base_name, load_config(base_name, settings), **options)
-    return attach_adapter(model, name) if is_adapter_folder(name) else model
+    if is_adapter_folder(name):
+        # PEFT does not read an adapter's generation config, so its model card says to do this.
+        model.generation_config = generation_config_in(name) or model.generation_config
+        return attach_adapter(
+            model, name, min_vocabulary_size=grown_vocabulary_size(load_tokenizer(name, settings), settings)
+        )
+    if settings.add_special_tokens:
+        add_missing_tokens(model, name, settings)
+    return model
+
+
+def generation_config_in(folder: str) -> GenerationConfig | None:
+    if not Path(folder, GENERATION_CONFIG).is_file():
+        return None
+    with explain_failure(folder, "generation config"):
+        return GenerationConfig.from_pretrained(folder)
+
+
+def grown_vocabulary_size(tokenizer: Tokenizer, settings: Settings) -> int:
+    """The size of a trained tokenizer if training made it outgrow the base model's embeddings, and otherwise 0."""
+    size = len(text_tokenizer(tokenizer))
+    if size <= load_config(settings.model_name_or_path, settings).get_text_config().vocab_size:
+        return 0
+    # Some models, such as Gemma 3 1B, are published with a token that has no embedding.
+    return size if size > len(vocabulary.original_tokenizer(settings.model_name_or_path, settings)) else 0
+
+
+def add_missing_tokens(model: HFModel, name: str, settings: Settings) -> None:
+    """Give a run's base model the run's tokens as they were before training, so that it can read the same rows."""
+    tokenizer = vocabulary.original_tokenizer(name, settings)
+    size = len(tokenizer)
+    vocabulary.add_special_tokens(tokenizer, settings.add_special_tokens)
+    if len(tokenizer) > size:
+        vocabulary.initialize_tokens(model, tokenizer, settings)

@@ -43,6 +43,8 @@ def explain_failure(name: str, part: str) -> Iterator[None]:
         reason = message.splitlines()[0].rstrip(".")
         if "trust_remote_code" in message:
             fix = "Its repository has its own Python code: read that code, then set trust_remote_code."
+        elif "revision" in message.lower():
+            fix = "Check model_revision against the branches, tags and commits of its repository."
         elif Path(name).is_dir():
             fix = "The folder must hold what save_pretrained writes for a causal language model and its tokenizer."
         else:
@@ -51,6 +53,11 @@ def explain_failure(name: str, part: str) -> Iterator[None]:
                 "and a machine without network needs the model in its cache."
             )
         raise UserError(f"Cannot load the {part} of the model {name}: {reason}. {fix}") from None
+
+
+def hub_options(settings: Settings) -> dict[str, Any]:
+    """The arguments that every `from_pretrained` gets. A folder has no revisions, and Transformers ignores one."""
+    return {"revision": settings.model_revision, "trust_remote_code": settings.trust_remote_code}
 
 
 # The model
@@ -77,6 +84,7 @@ def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreT
     if missing:
         raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Download it again.")
     keep_4bit_weights_trainable(model)
+    model.unexpected_keys = set(loading_info["unexpected_keys"])  # an export keeps these weights
     return model
 
 
@@ -153,7 +161,7 @@ def load_processor(settings: Settings, least: int, most: int) -> ProcessorMixin:
     for module in ("PIL", "torchvision"):
         require(module, "images", "An image-text model")
     with explain_failure(name, "processor"):
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        processor = AutoProcessor.from_pretrained(name, **hub_options(settings))
     if getattr(processor, "image_processor", None) is None or getattr(processor, "image_token", None) is None:
         raise UserError(
             f"The model {name} has no processor that inserts image tokens. Add its preprocessor_config.json, "

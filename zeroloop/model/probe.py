@@ -17,6 +17,7 @@ from zeroloop.dataset.collation import Batch, collate
 from zeroloop.dataset.store import IGNORE_INDEX
 from zeroloop.model.attention import Packing
 from zeroloop.model.head import Head
+from zeroloop.model.peft_setup import HeadWithTokenRows
 from zeroloop.model.vision import Vision
 
 PackedForward = Callable[[Batch, Packing], Tensor]  # returns the final hidden states at the target positions
@@ -68,6 +69,8 @@ def unpackable_structure(model: PreTrainedModel) -> str | None:
     lm_head = model.get_output_embeddings()
     if getattr(lm_head, "modules_to_save", None):  # PEFT's wrapper, which holds the trained copy
         (lm_head,) = lm_head.modules_to_save.values()
+    if isinstance(lm_head, HeadWithTokenRows):  # its `weight` has the trained rows of added tokens in place
+        lm_head = lm_head.original_module
     if type(lm_head) is not nn.Linear or hooked(lm_head):
         return "its head is not a plain linear layer"
     return None

@@ -11,9 +11,12 @@ from zeroloop.config import Settings, UserError, notice, print_rank0
 from zeroloop.dataset.collation import IGNORE_INDEX
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.store import TokenizedDataset
-from zeroloop.model.generation import generate_answers
+from zeroloop.model import vocabulary
+from zeroloop.model.generation import AnswerDecoder, generate_answers
 from zeroloop.model.inference import load_model
 from zeroloop.model.loading import Tokenizer, text_tokenizer
+from zeroloop.model.publishing import saved_end_of_turn_ids
+from zeroloop.model.stop_tokens import end_of_turn_ids, stop_also_at
 
 MAX_NEW_TOKENS = 64
 MAX_PROMPT_CHARACTERS = 120  # only the end of a longer prompt is printed
@@ -39,10 +42,15 @@ def show_answers(
     prompts = [first_prompt(eval_dataset, index) for index in range(count)]
     input_ids = [prompt.input_ids for prompt in prompts]
     images = [image for prompt in prompts for image in prompt.images]
+    decoder = AnswerDecoder(tokenizer, settings.add_special_tokens, eval_dataset.stop_ids)
 
     def answers_of(model_name: str) -> list[str]:
         model = load_model(model_name, settings)
-        return generate_answers(model, tokenizer, input_ids, eval_dataset.stop_ids, MAX_NEW_TOKENS, images)
+        if eval_dataset.largest_id >= vocabulary.vocabulary_size(model):  # model_setup.py has added tokens
+            vocabulary.resize_embeddings(model, eval_dataset.largest_id + 1)
+        if saved_end_of_turn_ids(final) is None:  # the first release's checkpoint.py saves no end-of-turn token
+            stop_also_at(model.generation_config, end_of_turn_ids(tokenizer, settings, eval_dataset.stop_ids))
+        return generate_answers(model, decoder, input_ids, MAX_NEW_TOKENS, images)
 
     try:
         answers_before = answers_of(settings.model_name_or_path)

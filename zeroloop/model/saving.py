@@ -1,11 +1,13 @@
 """`save_pretrained`, with workarounds for what it gets wrong in a distributed run."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from peft import PeftModel
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from zeroloop.model.loading import HFModel
 
@@ -19,9 +21,22 @@ def save_pretrained(model: HFModel, weights: dict[str, Tensor], folder: Path) ->
     else:
         forget_unused_renamings(model)
         save_on_any_rank(model)
-        model.save_pretrained(folder, state_dict=weights)
+        with unvalidated_generation_config(model, folder):
+            model.save_pretrained(folder, state_dict=weights)
         config_file = folder / "config.json"
     fix_safetensors_modes(folder, like=config_file)
+
+
+@contextmanager
+def unvalidated_generation_config(model: PreTrainedModel, folder: Path) -> Iterator[None]:
+    """Many published models set `temperature` without `do_sample`. Up to 5.20, Transformers refuses to save that."""
+    generation_config = model.generation_config
+    model.generation_config = GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = generation_config
+    generation_config.to_json_file(folder / "generation_config.json")
 
 
 def fix_safetensors_modes(folder: Path, like: Path) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from zeroloop.checkpointing.checksums import digest
 from zeroloop.config import Settings, UserError
+from zeroloop.config.chatml import CHATML, is_chatml
 from zeroloop.config.project import PACKAGE
 from zeroloop.config.text import read_text
 from zeroloop.config.values import SettingValues
@@ -80,6 +81,8 @@ def root_files(root: Path) -> dict[str, bytes]:
 
 def own_template(settings: Settings) -> str | None:
     """The text of the user's chat template. The run saves it, since its checkpoints may outlive the file."""
+    if is_chatml(settings.chat_template):
+        return CHATML
     return read_text(settings.chat_template, "chat template") if settings.chat_template else None
 
 
@@ -106,11 +109,11 @@ def model_fingerprint(settings: Settings) -> str:
     """A digest of the model's config and of samples of every tensor. A model on the Hub is downloaded here."""
     model = settings.model_name_or_path
     try:
-        config_file = find_model_file(model, "config.json")
+        config_file = find_model_file(model, "config.json", settings.model_revision)
         if config_file is None:
             raise UserError(f"{model} has no config.json, so it is not a model. Check model_name_or_path.")
         config = json.loads(config_file.read_bytes())
-        weights = {} if settings.random_weights else weight_fingerprints(model)
+        weights = {} if settings.random_weights else weight_fingerprints(model, settings.model_revision)
     except (OSError, ValueError, KeyError, struct.error) as error:
         reason = str(error).splitlines()[0]
         raise UserError(
@@ -120,10 +123,10 @@ def model_fingerprint(settings: Settings) -> str:
     return digest([stable_config, weights])
 
 
-def weight_fingerprints(model: str) -> dict[str, TensorFingerprint | str]:
+def weight_fingerprints(model: str, revision: str | None = None) -> dict[str, TensorFingerprint | str]:
     """By tensor for safetensors files. A pickled file has no such index, so it is sampled as a whole."""
     fingerprints: dict[str, TensorFingerprint | str] = {}
-    for path in weight_files(model):
+    for path in weight_files(model, revision):
         if path.suffix == ".safetensors":
             fingerprints.update(tensor_fingerprints(path))
         else:
@@ -131,16 +134,16 @@ def weight_fingerprints(model: str) -> dict[str, TensorFingerprint | str]:
     return fingerprints
 
 
-def weight_files(model: str) -> list[Path]:
+def weight_files(model: str, revision: str | None = None) -> list[Path]:
     from transformers.utils.hub import get_checkpoint_shard_files  # here, so that this module imports without it
 
     for name in WEIGHTS:
-        single_file = find_model_file(model, name)
+        single_file = find_model_file(model, name, revision)
         if single_file:
             return [single_file]
-        index_file = find_model_file(model, f"{name}.index.json")
+        index_file = find_model_file(model, f"{name}.index.json", revision)
         if index_file:
-            shards, _ = get_checkpoint_shard_files(model, str(index_file))
+            shards, _ = get_checkpoint_shard_files(model, str(index_file), revision=revision)
             return [Path(shard) for shard in shards]
     raise UserError(
         f"{model} has a config but no weights ({' or '.join(WEIGHTS)}). "
@@ -148,9 +151,9 @@ def weight_files(model: str) -> list[Path]:
     )
 
 
-def find_model_file(model: str, name: str) -> Path | None:
+def find_model_file(model: str, name: str, revision: str | None = None) -> Path | None:
     """The file in the model's folder or in the Hub's cache, or None if the model has no such file."""
     from transformers.utils import cached_file
 
-    path = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     return Path(path) if path else None

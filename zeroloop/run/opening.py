@@ -7,6 +7,7 @@ from zeroloop.config import Settings, notice, print_rank0
 from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.memory.device import measure_memory
 from zeroloop.metrics.monitors import check_monitor_packages
+from zeroloop.model.hub_upload import check_upload_settings
 from zeroloop.run import resume_policy
 from zeroloop.run.ds_config_check import check_ds_config
 from zeroloop.run.folder import FINAL, RECORD, move_aside, remember_as_latest
@@ -25,6 +26,7 @@ def check_before_loading(settings: Settings, rank: int) -> None:
         check_ds_config(settings.deepspeed)
     if rank == 0:
         check_monitor_packages(settings)
+        check_upload_settings(settings)
 
 
 def open_run(

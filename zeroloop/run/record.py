@@ -46,6 +46,7 @@ def new_record(
         "format": FORMAT,
         "identity": run_identity,
         "chat_template": dist.broadcast_object(chat_template),
+        "stop_ids": sorted(train_dataset.stop_ids),
         "held_out": eval_dataset.fingerprint if eval_dataset else None,
         "root_files": {name: digest(content) for name, content in invocation.root_files.items()},
         "packages": identity.package_versions(),

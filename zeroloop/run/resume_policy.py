@@ -14,7 +14,15 @@ from zeroloop.run.folder import FINAL, RECORD, RunRecord, read_record, results
 from zeroloop.run.record import NOT_SAVED
 from zeroloop.run.schedule import BATCH_SETTINGS
 
-SAME_MODEL = ("model_name_or_path", "finetuning_type", "lora_rank", "lora_target", "additional_target")
+SAME_MODEL = (
+    "model_name_or_path",
+    "finetuning_type",
+    "lora_rank",
+    "lora_target",
+    "additional_target",
+    "use_dora",
+    "add_special_tokens",
+)
 
 
 @dataclass(frozen=True)

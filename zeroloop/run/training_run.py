@@ -231,6 +231,7 @@ class TrainingRun:
             "saved_by": "step" if self.policy.is_scheduled_save(step) else "clock",
             "identity": self.record["identity"],
             "chat_template": self.record["chat_template"],
+            "stop_ids": self.record["stop_ids"],
             "progress": self.dist.broadcast_object(progress),
         }
 

@@ -11,9 +11,10 @@ from zeroloop.dataset.image_processor import Processor
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.report import collapse_image_tokens
 from zeroloop.dataset.store import IGNORE_INDEX
-from zeroloop.model.generation import generate_answers
+from zeroloop.model.generation import AnswerDecoder, generate_answers
 from zeroloop.model.inference import load_model
 from zeroloop.model.row_losses import RowLoss
+from zeroloop.model.stop_tokens import end_of_turn_ids, stop_also_at
 from zeroloop.tools.eval_results import Prediction
 
 
@@ -32,10 +33,12 @@ def predict(
     rows: list[RowLoss],
     max_new_tokens: int,
     batch_size: int,
+    unsaved_stop_ids: list[int],
 ) -> list[Prediction]:
     """A line of predictions.jsonl for each row. The model is loaded only if there is something to generate."""
     examples = [split_row(row, processor) for row in rows]
-    predictions = [unanswered(row, example, tokenizer) for row, example in zip(rows, examples, strict=True)]
+    decoder = AnswerDecoder(tokenizer, settings.add_special_tokens, end_of_turn_ids(tokenizer, settings, None))
+    predictions = [unanswered(row, example, decoder) for row, example in zip(rows, examples, strict=True)]
     if not max_new_tokens:
         return predictions
     with_prompt = [index for index, example in enumerate(examples) if example.prompt_ids]
@@ -45,14 +48,14 @@ def predict(
         return predictions
 
     model = load_model(model_name, settings)
-    stop_ids = end_of_turn_ids(examples, tokenizer)
+    stop_also_at(model.generation_config, unsaved_stop_ids)
     # Longest first: batches need little padding, and if memory is short, the first one fails.
     order = sorted(with_prompt, key=lambda index: -len(examples[index].prompt_ids))
     for start in tqdm(range(0, len(order), batch_size), "Generating", unit=" batches", delay=1, leave=False):
         indices = order[start : start + batch_size]
         prompts = [examples[index].prompt_ids for index in indices]
         images = [image for index in indices for image in examples[index].images or ()]
-        answers = generate_answers(model, tokenizer, prompts, stop_ids, max_new_tokens, images)
+        answers = generate_answers(model, decoder, prompts, max_new_tokens, images)
         for index, answer in zip(indices, answers, strict=True):
             predictions[index]["prediction"] = answer
     return predictions
@@ -77,10 +80,10 @@ def last_answer_span(labels: list[int]) -> tuple[int, int]:
     return start, end
 
 
-def unanswered(row: RowLoss, example: Example, tokenizer: PreTrainedTokenizerBase) -> Prediction:
+def unanswered(row: RowLoss, example: Example, decoder: AnswerDecoder) -> Prediction:
     line = Prediction(
-        prompt=tokenizer.decode(example.prompt_ids),
-        reference=tokenizer.decode(example.reference_ids, skip_special_tokens=True),
+        prompt=decoder.tokenizer.decode(example.prompt_ids),
+        reference=decoder.decode(example.reference_ids),
         prediction=None,
         loss=row["loss"] / row["trained"],
     )
@@ -88,9 +91,3 @@ def unanswered(row: RowLoss, example: Example, tokenizer: PreTrainedTokenizerBas
         line["prompt"] = collapse_image_tokens(line["prompt"])  # shortens each run of image tokens to its count
         line["images"] = [image.name for image in example.images]
     return line
-
-
-def end_of_turn_ids(examples: list[Example], tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """The special tokens with which the references end."""
-    special_ids = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
-    return {example.reference_ids[-1] for example in examples} & special_ids

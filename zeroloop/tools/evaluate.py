@@ -63,7 +63,14 @@ def main(arguments: Sequence[str]) -> None:
 
         settings = generation_settings(source.settings, train_flags)
         predictions = eval_predictions.predict(
-            model_name, settings, text_tokenizer(tokenizer), processor, rows, options.max_new_tokens, options.batch_size
+            model_name,
+            settings,
+            text_tokenizer(tokenizer),
+            processor,
+            rows,
+            options.max_new_tokens,
+            options.batch_size,
+            source.unsaved_stop_ids(tokenizer),
         )
 
     if output:  # before scoring too, so that a bug in the user's function loses no answer

@@ -12,23 +12,31 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from zeroloop.checkpointing.atomic import commit_folder, draft_folder
-from zeroloop.checkpointing.manifest import FORMAT
 from zeroloop.config import Settings, UserError, print_rank0
 from zeroloop.config.verbosity import silence_libraries
 from zeroloop.dataset.chat.template import install_template
 from zeroloop.model import adapters
 from zeroloop.model.device import DTYPES
-from zeroloop.model.inference import load_config, load_tokenizer
-from zeroloop.model.loading import auto_class, explain_failure, from_pretrained
-from zeroloop.model.saving import fix_safetensors_modes
+from zeroloop.model.inference import generation_config_in, grown_vocabulary_size, load_config, load_tokenizer
+from zeroloop.model.loading import Tokenizer, auto_class, explain_failure, from_pretrained, hub_options
+from zeroloop.model.model_files import (
+    SENTENCEPIECE_MODEL,
+    base_model_file,
+    copy_sentencepiece_model,
+    copy_unloaded_weights,
+)
+from zeroloop.model.publishing import complete_folder
+from zeroloop.model.reshaping import reshape_to_fit
+from zeroloop.model.stop_tokens import GENERATION_CONFIG
 from zeroloop.tools import export_weights
+from zeroloop.tools.export_card import write_card
 from zeroloop.tools.export_shards import SAFETENSORS_METADATA, write_shards
 from zeroloop.tools.flags import Parser
-from zeroloop.tools.saved_model import EXPORT_RECORD, SavedModel, add_model_arguments, open_saved_model
+from zeroloop.tools.saved_model import SavedModel, add_model_arguments, open_saved_model
 
 DESCRIPTION = "Write a run or a checkpoint as safetensors that from_pretrained opens. It needs no GPU."
 
@@ -88,20 +96,32 @@ def export(source: SavedModel, target: Path, merge: bool, dtype: torch.dtype | N
     draft = target.parent / f".{target.name}-{uuid.uuid4().hex[:8]}"  # unique, so that two exports cannot collide
     try:
         with draft_folder(draft):
-            write_tokenizer(source, draft)
+            tokenizer = write_tokenizer(source, draft)
             if source.is_adapter and not merge:
-                write_adapter(source, draft, dtype or torch.float32)
+                model = write_adapter(source, tokenizer, draft, dtype or torch.float32)
             else:
-                write_model(source, draft, dtype)
-            record = {"format": FORMAT, "identity": source.record["identity"]}
-            (draft / EXPORT_RECORD).write_text(json.dumps(record, indent=1) + "\n")
-            fix_safetensors_modes(draft, like=draft / EXPORT_RECORD)
+                model = write_model(source, tokenizer, draft, dtype)
+            write_card(source, draft, merged=source.is_adapter and merge)
+            stop_ids = source.end_of_turn_ids(tokenizer)
+            generation_config = generation_config_of(source, model)
+            complete_folder(draft, model, tokenizer, generation_config, stop_ids, source.record["identity"])
             commit_folder(draft, target)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {target}: {error}. Free some disk space, or choose another folder.") from None
 
 
-def write_tokenizer(source: SavedModel, folder: Path) -> None:
+def generation_config_of(source: SavedModel, model: PreTrainedModel) -> GenerationConfig:
+    """An adapter's own, or else that of the whole model or the base model."""
+    if not source.is_adapter:
+        return model.generation_config
+    base_file = base_model_file(source.settings, GENERATION_CONFIG)
+    for folder in (source.name, base_file and str(base_file.parent)):  # a model on the meta device has not read it
+        if folder and (generation_config := generation_config_in(folder)):
+            return generation_config
+    return model.generation_config
+
+
+def write_tokenizer(source: SavedModel, folder: Path) -> Tokenizer:
     if source.checkpoint:  # it holds no tokenizer, so load one as its training did
         tokenizer = source.import_model_setup().load_tokenizer(source.settings)
     else:
@@ -109,12 +129,19 @@ def write_tokenizer(source: SavedModel, folder: Path) -> None:
     tokenizer.chat_template = source.chat_template or tokenizer.chat_template
     install_template(tokenizer, source.settings)  # --chat_template, or the built-in one if there is none
     tokenizer.save_pretrained(folder)
+    sentencepiece_model = source.file(SENTENCEPIECE_MODEL)
+    if not sentencepiece_model and (source.checkpoint or source.is_adapter or source.lacks_end_of_turn):
+        sentencepiece_model = base_model_file(source.settings, SENTENCEPIECE_MODEL)
+    copy_sentencepiece_model(sentencepiece_model, tokenizer, folder)
+    return tokenizer
 
 
-def write_adapter(source: SavedModel, folder: Path, dtype: torch.dtype) -> None:
+def write_adapter(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    """Returns the base model, on the meta device."""
     base_name = source.settings.model_name_or_path
+    base_model = build_on_meta_device(base_name, source.settings)
     if source.checkpoint:
-        model = add_trained_adapter(build_on_meta_device(base_name, source.settings), source)
+        model = add_trained_adapter(base_model, tokenizer, source)
         adapter_config = model.active_peft_config
         tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
     else:
@@ -122,6 +149,7 @@ def write_adapter(source: SavedModel, folder: Path, dtype: torch.dtype) -> None:
         tensors = adapters.read_adapter_weights(source.name)
 
     adapter_config.base_model_name_or_path = os.path.abspath(base_name) if Path(base_name).is_dir() else base_name
+    adapter_config.revision = source.settings.model_revision
     adapter_config.inference_mode = True
     adapter_config.save_pretrained(folder)
     # Copied even if the dtype stays, since safetensors refuses tensors that share memory.
@@ -130,38 +158,43 @@ def write_adapter(source: SavedModel, folder: Path, dtype: torch.dtype) -> None:
         for name, tensor in tensors.items()
     }
     save_file(copies, folder / adapters.ADAPTER_WEIGHTS, SAFETENSORS_METADATA)
+    return base_model
 
 
 @torch.no_grad()
-def write_model(source: SavedModel, folder: Path, dtype: torch.dtype | None) -> None:
+def write_model(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype | None) -> PreTrainedModel:
     """A whole model: one that was trained in full, or the base model with the adapter merged."""
     settings = source.settings
     needs_base_model = source.checkpoint or source.is_adapter
-    model = load_memory_mapped(settings.model_name_or_path if needs_base_model else source.name, settings)
+    name = settings.model_name_or_path if needs_base_model else source.name
+    model = load_memory_mapped(name, settings)
     dtype = dtype or model.dtype
     if source.is_adapter:
         quantized_from = DTYPES.get(settings.precision, model.dtype) if settings.quantization_bit else None
-        tensors = export_weights.merged_tensors(add_trained_adapter(model, source), quantized_from)
+        tensors = export_weights.merged_tensors(add_trained_adapter(model, tokenizer, source), quantized_from)
     elif source.checkpoint:
+        reshape_to_fit(model, source.checkpoint.index.shapes, grown_vocabulary_size(tokenizer, settings))
         tensors = export_weights.checkpoint_tensors(model, source.checkpoint)
     else:
         tensors = export_weights.model_tensors(model)
     write_shards(model, tensors, dtype, folder)
+    extra_heads = () if needs_base_model else model.unexpected_keys
+    copy_unloaded_weights(model, name, settings.model_revision, folder, extra_heads)
 
     # The config comes after the weights, since merging may untie the embeddings.
     model.config.dtype = dtype
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json")
     if model._auto_class:  # a model with remote code, whose config names those files
         custom_object_save(model, folder)
+    return model
 
 
 def load_memory_mapped(name: str, settings: Settings) -> PreTrainedModel:
     """Load in the dtype of the files, so that Transformers maps them instead of reading them into memory."""
     model_config = load_config(name, settings)
     with explain_failure(name, "weights"):
-        return from_pretrained(name, model_config, dtype="auto", trust_remote_code=settings.trust_remote_code)
+        return from_pretrained(name, model_config, dtype="auto", **hub_options(settings))
 
 
 def build_on_meta_device(name: str, settings: Settings) -> PreTrainedModel:
@@ -170,10 +203,12 @@ def build_on_meta_device(name: str, settings: Settings) -> PreTrainedModel:
         return auto_class(model_config).from_config(model_config, trust_remote_code=settings.trust_remote_code)
 
 
-def add_trained_adapter(base_model: PreTrainedModel, source: SavedModel) -> PeftModel:
+def add_trained_adapter(base_model: PreTrainedModel, tokenizer: Tokenizer, source: SavedModel) -> PeftModel:
     """The base model in PEFT's wrapper, with the trained weights in fp32."""
+    min_vocabulary_size = grown_vocabulary_size(tokenizer, source.settings)
     if not source.checkpoint:
-        return adapters.attach_adapter(base_model, source.name, device="cpu")
+        return adapters.attach_adapter(base_model, source.name, "cpu", min_vocabulary_size)
+    reshape_to_fit(base_model, source.checkpoint.index.shapes, min_vocabulary_size)
     model = source.import_model_setup().add_adapters(base_model, source.settings.with_values(precision="fp32"))
     export_weights.load_checkpoint_weights(model, source.checkpoint)
     return model

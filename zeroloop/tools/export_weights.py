@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import torch
 from peft import PeftModel
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
@@ -18,8 +19,9 @@ from transformers.pytorch_utils import Conv1D
 
 from zeroloop.checkpointing.saved import SavedCheckpoint
 from zeroloop.checkpointing.shard_index import ShardIndex
-from zeroloop.config import UserError
+from zeroloop.config import UserError, notice
 from zeroloop.model.loading import HFModel, four_bits
+from zeroloop.model.reshaping import UnsavedLinear
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -61,7 +63,7 @@ def checked_index(checkpoint: SavedCheckpoint, model: HFModel) -> ShardIndex:
         raise UserError(
             f"{checkpoint.path} trains {len(mismatched)} parameters that the base model lacks, such as {example} of "
             f"shape {index.shapes[example]}. "
-            "Its model_setup.py changes the model, so let the run finish and use its final/."
+            "Its model_setup.py changes the model's layers, so let the run finish and use its final/."
         )
     return index
 
@@ -82,6 +84,9 @@ def merged_tensors(peft_model: PeftModel, quantized_from: torch.dtype | None) ->
 
     for module_name, tensors in itertools.groupby(model_tensors(model), key=lambda item: item[0].rpartition(".")[0]):
         module = model.get_submodule(module_name)
+        if isinstance(module, UnsavedLinear):
+            notice(f"{module_name} is left out, since only its adapter was saved. additional_target would save it all.")
+            continue
         is_quantizable = type(module) in (nn.Linear, Conv1D) and module is not head
         if module not in lora_layers and not (quantized_from and is_quantizable):
             yield from tensors
@@ -111,6 +116,8 @@ def untie_head_if_trained(model: PreTrainedModel, lora_layers: dict[nn.Module, l
     """If training changed the head or the embeddings, they differ. Tied, the head would be overwritten at loading."""
     head = model.get_output_embeddings()
     embeddings = model.get_input_embeddings()
+    if any(isinstance(layer, TrainableTokensLayer) and layer.tied_adapter for layer in lora_layers.get(head, ())):
+        return  # they share the trained rows of added tokens
     for module in (head, embeddings):
         if module in lora_layers:
             module.weight = nn.Parameter(module.weight.data)

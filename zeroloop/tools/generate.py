@@ -15,9 +15,10 @@ from zeroloop.dataset.formats import Conversation, Message
 from zeroloop.dataset.image_placeholders import IMAGE_PLACEHOLDER
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.record import BadRow
-from zeroloop.model.generation import generate_answers
+from zeroloop.model.generation import AnswerDecoder, eos_ids_of, generate_answers
 from zeroloop.model.inference import load_model, load_tokenizer
 from zeroloop.model.loading import HFModel
+from zeroloop.model.stop_tokens import stop_also_at
 from zeroloop.tools.export import as_pretrained
 from zeroloop.tools.flags import Parser
 from zeroloop.tools.saved_model import add_model_arguments, open_saved_model
@@ -33,8 +34,12 @@ def main(arguments: Sequence[str]) -> None:
     source = open_saved_model(options)
     with as_pretrained(source) as name:
         settings = source.settings.with_values(precision="auto")  # training's bf16 would be very slow on most CPUs
-        chat_tokenizer = ChatTokenizer(load_tokenizer(name, settings), settings)
-        chat(load_model(name, settings), chat_tokenizer, options)
+        tokenizer = load_tokenizer(name, settings)
+        chat_tokenizer = ChatTokenizer(tokenizer, settings)
+        model = load_model(name, settings)
+        stop_also_at(model.generation_config, source.unsaved_stop_ids(tokenizer))
+        decoder = AnswerDecoder(chat_tokenizer.tokenizer, settings.add_special_tokens, eos_ids_of(model))
+        chat(model, chat_tokenizer, decoder, options)
 
 
 def build_parser() -> Parser:
@@ -49,14 +54,13 @@ def build_parser() -> Parser:
     return parser
 
 
-def chat(model: HFModel, chat_tokenizer: ChatTokenizer, options: Namespace) -> None:
+def chat(model: HFModel, chat_tokenizer: ChatTokenizer, decoder: AnswerDecoder, options: Namespace) -> None:
     """Answer --prompt, or else each line of input. The streamer prints the answers."""
     if options.seed is None:
         torch.seed()
     else:
         torch.manual_seed(options.seed % 2**64)  # torch takes no larger seed
-    tokenizer = chat_tokenizer.tokenizer
-    generate_options = {"streamer": TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)}
+    generate_options = {"streamer": TextStreamer(decoder, skip_prompt=True)}
     if options.temperature:
         generate_options |= {"do_sample": True, "temperature": options.temperature}
 
@@ -66,9 +70,7 @@ def chat(model: HFModel, chat_tokenizer: ChatTokenizer, options: Namespace) -> N
         image_files = options.image if turn == 0 else []
         messages.append(user_message(question, image_files))
         prompt, images = tokenize_prompt(messages, chat_tokenizer)
-        (answer,) = generate_answers(
-            model, tokenizer, [prompt], chat_tokenizer.stop_ids, options.max_new_tokens, images, **generate_options
-        )
+        (answer,) = generate_answers(model, decoder, [prompt], options.max_new_tokens, images, **generate_options)
         messages.append(make_message("assistant", answer.strip()))
 
 
@@ -84,8 +86,7 @@ def user_message(question: str, image_files: list[str]) -> Message:
 def tokenize_prompt(messages: list[Message], chat_tokenizer: ChatTokenizer) -> tuple[list[int], list[ImageRef]]:
     """Exactly the tokens and images that would precede the next answer in training.
 
-    So it tokenizes the conversation with a dummy answer, and cuts that off. As a side effect, the token that ends the
-    answer enters `chat_tokenizer.stop_ids`.
+    So it tokenizes the conversation with a dummy answer, and cuts that off.
     """
     with_dummy_answer = [message | {"weight": 1} for message in (*messages, LAST_ANSWER)]
     try:

@@ -26,7 +26,9 @@ SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 def main(arguments: Sequence[str]) -> None:
     quick_start = project.root() / "recipes" / "quickstart.yaml"
     settings = read_settings(permissive_settings_class(arguments), arguments, quick_start)
-    model_folder = fetch_model(settings.model_name_or_path, with_weights=not settings.random_weights)
+    model_folder = fetch_model(
+        settings.model_name_or_path, settings.model_revision, with_weights=not settings.random_weights
+    )
     print_rank0(f"model  {model_folder}")
     for name in settings.dataset:
         fetch_dataset(name, settings, is_eval=False)
@@ -68,17 +70,17 @@ def fetch_dataset(name: str, settings: Settings, is_eval: bool) -> None:
     print_rank0(f"data   {', '.join(source.label for source in sources)}")
 
 
-def fetch_model(name: str, with_weights: bool) -> Path:
+def fetch_model(name: str, revision: str | None, with_weights: bool) -> Path:
     """Returns the model's folder."""
     if Path(name).is_dir():
         return Path(name)
     try:
-        folder = download(name, SMALL_FILES)
+        folder = download(name, revision, SMALL_FILES)
         if not with_weights:
             return folder
         for weights_name in WEIGHTS:
             files = weight_files(folder, weights_name)
-            folder = download(name, files)
+            folder = download(name, revision, files)
             if all((folder / file).exists() for file in files):
                 return folder
     except Exception as error:  # the Hub's client lets all kinds of network and disk errors through
@@ -100,10 +102,10 @@ def weight_files(folder: Path, weights_name: str) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def download(repository: str, patterns: list[str]) -> Path:
+def download(repository: str, revision: str | None, patterns: list[str]) -> Path:
     import huggingface_hub
 
-    return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
+    return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
 if __name__ == "__main__":  # launch.sh runs `python -m zeroloop.tools.prefetch`

@@ -14,15 +14,19 @@ from zeroloop.checkpointing.atomic import read_json
 from zeroloop.checkpointing.manifest import MANIFEST
 from zeroloop.checkpointing.saved import SavedCheckpoint
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.chatml import CHATML
 from zeroloop.config.text import read_text
-from zeroloop.model import adapters
+from zeroloop.model import adapters, stop_tokens
+from zeroloop.model.loading import Tokenizer
+from zeroloop.model.model_files import model_file
+from zeroloop.model.publishing import MODEL_CARD, MODEL_RECORD, saved_end_of_turn_ids
 from zeroloop.run import folder, identity
 from zeroloop.run.folder import RunRecord
 from zeroloop.tools import project, saved_settings
 from zeroloop.tools.flags import Parser
 
-EXPORT_RECORD = "zeroloop.json"  # in an export: the part of run.json that says how to use it
-OVERRIDABLE_SETTINGS = ("model_name_or_path", "chat_template", "trust_remote_code")
+CARD_TAG = b"tags: [zeroloop]"  # in the model card of a final/, whichever release wrote it
+OVERRIDABLE_SETTINGS = ("model_name_or_path", "model_revision", "chat_template", "trust_remote_code")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,31 @@ class SavedModel:
     record: RunRecord  # run.json, or as much of it as has travelled with the weights
     settings: Settings  # those of its training, so `model_name_or_path` is the base model, if that is known
     chat_template: str | None  # the text of a checkpoint's template, if that was not its base model's own
+
+    def file(self, file_name: str) -> Path | None:
+        return model_file(self.name, file_name, self.settings.model_revision)
+
+    @property
+    def lacks_end_of_turn(self) -> bool:
+        """Whether this is a final/ or an export of the first release, which saved no end-of-turn token."""
+        if self.checkpoint or saved_end_of_turn_ids(Path(self.name)) is not None:
+            return False
+        card = Path(self.name, MODEL_CARD)
+        return bool(self.record["identity"]) or (card.is_file() and CARD_TAG in card.read_bytes())
+
+    def end_of_turn_ids(self, tokenizer: Tokenizer) -> list[int]:
+        """The tokens at which it was trained to stop. Of a model that another program trained, none are known."""
+        if self.checkpoint:
+            return stop_tokens.end_of_turn_ids(tokenizer, self.settings, self.checkpoint.manifest.get("stop_ids"))
+        if self.lacks_end_of_turn:
+            return stop_tokens.end_of_turn_ids(tokenizer, self.settings, self.record.get("stop_ids"))
+        return saved_end_of_turn_ids(Path(self.name)) or []
+
+    def unsaved_stop_ids(self, tokenizer: Tokenizer) -> list[int]:
+        """What generation must stop at, besides what the model's files say."""
+        if not self.lacks_end_of_turn:
+            return []
+        return self.end_of_turn_ids(tokenizer)
 
     def import_model_setup(self) -> ModuleType:
         """The run's own copy of model_setup.py, since an edit to it may change what the saved weights mean."""
@@ -50,6 +79,7 @@ class SavedModel:
 def add_model_arguments(parser: Parser) -> None:
     parser.add_argument("model", help="A run's output_dir, a checkpoint, final/, an export, or any other model.")
     parser.add_argument("--model_name_or_path", metavar="BASE", help="The base model, if it has moved.")
+    parser.add_argument("--model_revision", metavar="REVISION", help="A branch, tag or commit of a model on the Hub.")
     parser.add_argument("--chat_template", metavar="FILE", help="A Jinja file to use instead of training's template.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Run the code in the model's repository.")
 
@@ -59,7 +89,7 @@ def open_saved_model(options: Namespace) -> SavedModel:
     path = find_weights(options.model)
     checkpoint = SavedCheckpoint(path) if is_checkpoint_folder(path) else None
     run_folder = enclosing_run(path)
-    record = (folder.read_record(run_folder) if run_folder else read_json(path / EXPORT_RECORD)) or {}
+    record = (folder.read_record(run_folder) if run_folder else read_json(path / MODEL_RECORD)) or {}
     if checkpoint:
         verify_checkpoint(checkpoint)
     run_identity = checkpoint.manifest["identity"] if checkpoint else record.get("identity", {})
@@ -69,6 +99,7 @@ def open_saved_model(options: Namespace) -> SavedModel:
         adapters.check_weights_file(str(path))
         adapter_config = adapters.read_adapter_config(str(path))
         values["model_name_or_path"] = values["model_name_or_path"] or adapter_config.base_model_name_or_path
+        values["model_revision"] = values["model_revision"] or adapter_config.revision
     values = saved_settings.resolve_paths(values, record.get("working_folder", ""))
 
     # Only a checkpoint needs its template recovered. Anything else has a tokenizer, which carries it.
@@ -76,6 +107,11 @@ def open_saved_model(options: Namespace) -> SavedModel:
     if checkpoint and not options.chat_template:
         chat_template = recover_chat_template(checkpoint, run_folder, record, values["chat_template"])
     values["chat_template"] = None  # the file may have changed since
+    if chat_template == CHATML:  # a manifest names the built-in template, and holds the text of any other
+        values["chat_template"] = CHATML
+        chat_template = None
+    if options.model_name_or_path:
+        values["model_revision"] = None  # it was one of another repository
     values |= {name: getattr(options, name) for name in OVERRIDABLE_SETTINGS if getattr(options, name)}
 
     name = str(path) if path.exists() else options.model  # a name on the Hub stays as it was typed

@@ -43,13 +43,14 @@ def escaped_spelling(marker: str) -> str:
 
 
 class MarkerEscaper:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, turn_markers: set[str]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, turn_markers: set[str], own_tokens: set[str]) -> None:
+        """`own_tokens` are the run's `add_special_tokens`, which are there to be typed, unless they delimit turns."""
         self.backend = tokenizer.backend_tokenizer
         self.unk_token_id = tokenizer.unk_token_id
         self.added_tokens = self.backend.get_added_tokens_decoder()  # by id
 
         special_tokens = {token.content for token in self.added_tokens.values() if token.special}
-        markers = {marker for marker in special_tokens | turn_markers if marker.strip()}
+        markers = {marker for marker in (special_tokens - own_tokens) | turn_markers if marker.strip()}
         # An answer may teach the model to write special tokens, as for boxes or reasoning, but none that delimit turns.
         delimiters = markers & {*turn_markers, tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
 

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.chatml import CHATML_TEMPLATE, is_chatml
 from zeroloop.config.text import read_text
 from zeroloop.dataset.messages import Message, Tool, ToolCall
 from zeroloop.dataset.record import BadRow, Json
@@ -65,13 +66,19 @@ def install_template(tokenizer: PreTrainedTokenizerBase | ProcessorMixin, settin
         processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
         install_template(processor.tokenizer, settings)
         processor.chat_template = processor.tokenizer.chat_template
+    elif is_chatml(settings.chat_template):
+        tokenizer.chat_template = bos_prefix(tokenizer) + CHATML_TEMPLATE
     elif settings.chat_template:
         tokenizer.chat_template = read_text(settings.chat_template, "chat template")
     elif not tokenizer.chat_template:
-        adds_bos = tokenizer.bos_token_id in tokenizer("a")["input_ids"][:1]
-        prefix = "{{ bos_token }}" if adds_bos else ""
-        tokenizer.chat_template = prefix + DEFAULT_TEMPLATE
+        tokenizer.chat_template = bos_prefix(tokenizer) + DEFAULT_TEMPLATE
         notice("The model has no chat template, so it gets a plain one (User: ... Assistant: ...), saved in final/.")
+
+
+def bos_prefix(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A built-in template starts with BOS if the model's plain text does."""
+    adds_bos = tokenizer.bos_token_id in tokenizer("a")["input_ids"][:1]
+    return "{{ bos_token }}" if adds_bos else ""
 
 
 class ChatTemplate:

@@ -72,6 +72,7 @@ class ChatTokenizer:
         added_tokens = self.backend.get_added_tokens_decoder()
         self.added_vocab: dict[str, int] = {token.content: token_id for token_id, token in added_tokens.items()}
         self.added_ids = set(self.added_vocab.values())
+        self.own_tokens = set(settings.add_special_tokens)
 
         # These two grow as rows are tokenized.
         self.image_ids: set[int] = set()  # the special tokens that stand for an image, or surround one
@@ -90,6 +91,8 @@ class ChatTokenizer:
         }
         if "strftime_now" in str(chat_template):
             identity["date"] = self.template.date_macro
+        if self.own_tokens:
+            identity["own_tokens"] = sorted(self.own_tokens)
         if self.processor:
             identity["processor"] = self.processor.hf_processor.to_dict()
             identity["image_processor"] = self.processor.hf_processor.image_processor.to_dict()
@@ -102,7 +105,7 @@ class ChatTokenizer:
 
     @cached_property
     def escaper(self) -> MarkerEscaper:
-        return MarkerEscaper(self.tokenizer, self.turn_format.turn_markers)
+        return MarkerEscaper(self.tokenizer, self.turn_format.turn_markers, self.own_tokens)
 
     def render(self, conversation: Conversation) -> Rendered:
         """Apply the chat template, and find the assistant's answers in the text."""

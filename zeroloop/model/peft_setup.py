@@ -1,0 +1,66 @@
+"""What PEFT needs in order to train the rows of new tokens, or DoRA, under ZeRO-3 and with the chunked head."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import deepspeed
+from peft import PeftModel
+from peft.tuners.lora import dora
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from zeroloop.config import Settings, UserError
+from zeroloop.model import vocabulary
+from zeroloop.model.loading import Tokenizer
+
+
+def trainable_token_indices(
+    model: PreTrainedModel, tokenizer: Tokenizer, settings: Settings
+) -> dict[str, list[int]] | None:
+    """LoraConfig's argument: the rows of `add_special_tokens` in both layers. PEFT keeps tied layers tied."""
+    layer_names = vocabulary.embedding_layer_names(model)
+
+    def layers_among(targets: tuple[str, ...]) -> list[str]:
+        return [name for name in layer_names if any(f".{name}".endswith(f".{target}") for target in targets)]
+
+    if len(layers_among(settings.additional_target)) == len(layer_names):
+        return None  # all of their rows are trained
+    if layers_among((*settings.lora_target, *settings.additional_target)):
+        embeddings, head = (name.rpartition(".")[2] for name in layer_names)
+        raise UserError(
+            f"The added tokens ({', '.join(settings.add_special_tokens)}) have their rows trained in {embeddings} and "
+            f"{head}. Name neither in lora_target and additional_target, or name both in additional_target."
+        )
+    token_ids = vocabulary.ids_of(tokenizer, settings.add_special_tokens)
+    return dict.fromkeys(layer_names, token_ids)
+
+
+@contextmanager
+def gathering_for_peft(model: PreTrainedModel, settings: Settings) -> Iterator[None]:
+    """Let `get_peft_model` read the base weights that ZeRO-3 has partitioned.
+
+    Token rows start as copies of the embeddings' rows, and DoRA's magnitudes as the norms of a layer's rows. PEFT
+    gathers these itself only while HfDeepSpeedConfig is alive, and then its code for token rows works on CUDA alone.
+    """
+    embeddings = vocabulary.embedding_weights(model) if settings.add_special_tokens else []
+    with (
+        deepspeed.zero.GatheredParameters(embeddings),
+        mock.patch.object(dora, "gather_params_ctx", deepspeed.zero.GatheredParameters),
+    ):
+        yield
+
+
+class HeadWithTokenRows(TrainableTokensWrapper):
+    """PEFT's wrapper has a `weight`, with the trained rows in place, but no `bias`. The chunked head reads both."""
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.original_module.bias
+
+
+def expose_head_bias(model: PeftModel) -> None:
+    head = model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
+        head.__class__ = HeadWithTokenRows
