@@ -31,6 +31,7 @@ from zeroloop.checkpointing.verification import verify
 from zeroloop.config import UserError, notice, print_rank0
 from zeroloop.ds_internals.checkpoint_writes import wrap_checkpoint_writes
 from zeroloop.model.loading import Tokenizer
+from zeroloop.model.publishing import complete_final
 from zeroloop.model.saving import save_pretrained
 from zeroloop.run.model_card import model_card
 from zeroloop.run.training_run import TrainingRun
@@ -157,6 +158,8 @@ def save_final(engine: DeepSpeedEngine, run: TrainingRun, tokenizer: Tokenizer) 
             tokenizer.save_pretrained(folder)
             card = model_card(run.settings, run.schedule, run.step, run.final_step)
             (folder / "README.md").write_text(card, encoding="utf-8")
+            # Writes the end-of-turn token where other programs look for it, and adds what else they need.
+            complete_final(folder, engine.module.model, tokenizer, run.settings, run.record)
 
         with run.saving("final") as draft:
             # An adapter is small, so it is saved from the fp32 master weights. A whole model is saved as it ran.

@@ -61,6 +61,7 @@ def new_record(
         "weights": weights,
         "data_files": data_files,
         "chat_template": dist.broadcast_object(chat_template),
+        "stop_ids": sorted(train_dataset.stop_ids),
         "held_out": eval_dataset.fingerprint if eval_dataset else None,
         "released_rules": any(dataset.released_rules for dataset in (train_dataset, eval_dataset) if dataset),
         "root_files": {name: digest(content) for name, content in invocation.root_files.items()},

@@ -363,6 +363,7 @@ class TrainingRun:
             "identity": self.record["identity"],
             "weights": self.record["weights"],
             "chat_template": self.record["chat_template"],
+            "stop_ids": self.record["stop_ids"],
             "progress": self.dist.broadcast_object(progress),
         }
 
