@@ -24,6 +24,7 @@ from zeroloop.model.adapters import load_adapter_weights
 from zeroloop.model.checks import check_has_vocabulary
 from zeroloop.model.device import DTYPES
 from zeroloop.model.loading import HFModel, Tokenizer
+from zeroloop.model.optimizers import build_muon
 from zeroloop.run.ds_config_check import check_chosen_ds_config
 
 DS_CONFIGS = Path(__file__).resolve().parent / "ds_configs"
@@ -164,7 +165,9 @@ def build_optimizer(model: HFModel, settings: Settings) -> torch.optim.Optimizer
 
     The loop sets the learning rate. A group may carry an `lr_scale` to multiply it by.
     """
-    # An optimizer in the DeepSpeed config is "Adam" or "AdamW". As in DeepSpeed, it decays every parameter.
+    if "muon" in settings.sections:  # the DeepSpeed config's optimizer is Muon, the one exception
+        return build_muon(model, settings)
+    # Any other optimizer there is "Adam" or "AdamW". As in DeepSpeed, it decays every parameter.
     ds_optimizer_name = settings.sections.get("optimizer")
     decay_biases_and_norms = bool(ds_optimizer_name and settings.weight_decay)
     decayed = []

@@ -38,12 +38,15 @@ from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals import startup
 from zeroloop.ds_internals.freezing import hold_frozen_parameters
+from zeroloop.ds_internals.muon import connect_muon
 from zeroloop.memory.device import configure_allocator
 from zeroloop.memory.optimizer_groups import split_large_groups
 from zeroloop.memory.planning import MicroBatchPlan, plan_micro_batches, try_heaviest_micro_batch
 from zeroloop.model import checks
 from zeroloop.model.device import choose_common_precision
+from zeroloop.model.head import is_top_prediction
 from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
+from zeroloop.model.optimizers import for_flat_shards
 from zeroloop.model.row_losses import write_losses
 from zeroloop.model.sample_answers import show_answers
 from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error
@@ -123,7 +126,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
     ds_config_file = model_setup.choose_ds_config_file(settings, model_config, train_dataset, dist, run.memory_budget)
     ds_config = model_setup.build_ds_config(ds_config_file, settings)
     hf_model = dist.raise_on_all_ranks(model_setup.build_model, settings, model_config, ds_config, dist.device)
-    optimizer = model_setup.build_optimizer(hf_model, settings)
+    optimizer = for_flat_shards(model_setup.build_optimizer(hf_model, settings))  # refuses one that ZeRO would break
     checks.check_trainable(hf_model, train_dataset.stop_ids)
 
     # Called with a micro-batch, it returns the targets' log-probabilities. It adds sequence packing and a chunked head.
@@ -190,6 +193,7 @@ def build_engine(
     # ZeRO takes over the optimizer: it makes fp32 master weights, and shards them and Adam's state over the ranks.
     # The engine gets no scheduler and no data loader, since the learning rate and the rows follow from the step.
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
+    connect_muon(engine, model.flat_views)  # if the optimizer is Muon, it learns where its matrices lie in the shards
     model.finish_setup(has_images)  # checks that packing is exact for this model, and pads the rows if it is not
 
     if settings.fast_paths:
@@ -239,8 +243,10 @@ def evaluate(
     micro_batches, global_target_tokens = data.eval_batches(dataset, run.dist, plan)
     shares: dict[str, Tensor] = {}
     for batch in micro_batches:
-        output = engine(batch)
+        output = engine(batch, map_logits=is_top_prediction(batch.targets) if run.settings.compute_accuracy else None)
         sums = {"loss": summed_loss(output, batch)}  # add a metric, summed over the targets, to log it as eval_NAME
+        if run.settings.compute_accuracy:
+            sums["accuracy"] = output.mapped.sum()
         for name, value in sums.items():
             shares[name] = shares.get(name, 0) + batch.weight * value / global_target_tokens
     engine.train()

@@ -131,11 +131,11 @@ def test_llama_ignores_a_window_in_its_config(tmp_path, models):
 
 def test_padding_counts_towards_the_token_budget(tmp_path, models):
     def watch(_):
-        def padded(self, batch, padded=LogProbModel.padded_log_probs):
+        def padded(self, batch, padded=LogProbModel.padded_logits):
             print("padded to", len(batch.lengths) * max(batch.lengths))
             return padded(self, batch)
 
-        LogProbModel.padded_log_probs = padded
+        LogProbModel.padded_logits = padded
 
     settings = {"micro_batch_tokens": 400, "eval_dataset": "rows.jsonl"}
     output = compare(tmp_path, models("bloom"), "full", before=watch, **settings)

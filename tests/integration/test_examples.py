@@ -17,10 +17,13 @@ from support import reference
 from support.cli import plain, zeroloop
 from support.dataset import write_jsonl
 from support.harness import ROOT, conversations, final_weights, flags, fork, logged, write_ds_config
-from support.runs import assert_identical, the_error
+from support.runs import Job, assert_identical, the_error
+from support.runs import patch as patch_in_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.neftune import activate_neftune
 from trl import DPOConfig, DPOTrainer
 
+import model_setup
 from data import rows_of_step
 from zeroloop.tools import project
 
@@ -150,6 +153,85 @@ def test_lora_plus_is_a_plain_loop_with_two_rates(tmp_path, tiny):
         assert logged(out, "eval_loss") == pytest.approx([held_out], **CLOSE)
         assert logged(out, "lr")[0] == RATE
         assert_same_adapter(out, get_peft_model_state_dict(model))
+
+
+def logits_at_targets(model, rows):
+    return torch.cat([model(input_ids=ids).logits[0, :-1][labels[0, 1:] != -100] for ids, labels in rows])
+
+
+def test_distillation_is_that_of_a_plain_loop(tmp_path, tiny, models, monkeypatch):
+    # The teacher is wider, caps its logits, and pads the vocabulary further.
+    teacher_folder = models("gemma3_text", hidden_size=48, vocab_size=272)
+    teacher = AutoModelForCausalLM.from_pretrained(teacher_folder).requires_grad_(False)
+    cross_entropy = reference.mean_loss
+
+    def distilled(model, rows):
+        student_log_probs = F.log_softmax(logits_at_targets(model, rows) / 2, -1)
+        teacher_probs = F.softmax(logits_at_targets(teacher, rows)[:, :264] / 2, -1)
+        kl = F.kl_div(student_log_probs, teacher_probs, reduction="batchmean")
+        return 0.3 * cross_entropy(model, rows) + 0.7 * 4 * kl
+
+    chats = conversations(ROWS + HELD_OUT)
+    monkeypatch.setattr(reference, "mean_loss", distilled)
+    losses, norms, model = reference.plain_loop(tiny, chats[:ROWS], STEPS, BATCH, RATE, lora={})
+
+    rows = [{"messages": chat} for chat in chats]
+    edited = Edited(tmp_path, "distillation", tiny, rows, teacher=teacher_folder, kl_weight=0.7, kl_temperature=2)
+    edited.start("padded", reference_mode=True).succeeded()
+    for out in (*edited.runs(), tmp_path / "padded"):
+        assert logged(out) == pytest.approx(losses, **CLOSE)
+        assert logged(out, "grad_norm") == pytest.approx(norms, **CLOSE)
+        assert_same_adapter(out, get_peft_model_state_dict(model))
+
+    assert "No teacher is named" in the_error(edited.start("none", teacher=None))
+    stranger = shutil.copytree(tiny, tmp_path / "stranger")
+    (stranger / "tokenizer.json").write_text((tiny / "tokenizer.json").read_text().replace("im_start", "start"))
+    assert "has other token IDs" in the_error(edited.start("none", teacher=stranger))
+
+
+def test_z_loss_and_neftune_are_those_of_a_plain_loop(tmp_path, tiny, monkeypatch):
+    chats = conversations(ROWS + HELD_OUT)
+    edited = Edited(tmp_path, "z_loss_neftune", tiny, [{"messages": chat} for chat in chats], z_loss=0.01)
+    noisy_runs = edited.runs()
+
+    # Random noise differs between layouts, as dropout does. A fixed pattern of the same size can be compared.
+    def fixed_noise(tensor, low, high, uniform_=torch.Tensor.uniform_, **options):
+        if tensor.dim() != 3:  # an adapter's initialization
+            return uniform_(tensor, low, high, **options)
+        return tensor.copy_(high * torch.arange(tensor.numel()).sin().view_as(tensor))
+
+    def with_z_loss(model, rows):
+        with activate_neftune(model, 5.0):
+            return cross_entropy(model, rows) + 0.01 * logits_at_targets(model, rows).logsumexp(-1).square().mean()
+
+    cross_entropy = reference.mean_loss
+    monkeypatch.setattr(torch.Tensor, "uniform_", fixed_noise)
+    monkeypatch.setattr(reference, "mean_loss", with_z_loss)
+    losses, _, model = reference.plain_loop(tiny, chats[:ROWS], STEPS, BATCH, RATE, lora={})
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    held_out = cross_entropy(model, [reference.encode(tokenizer, chat) for chat in chats[ROWS:]]).item()
+
+    for name, layout in {"a": {}, "b": {"ranks": 2, "stage": 3}, "c": {"reference_mode": True}}.items():
+        edited.start(name, micro_batch_tokens=400, **layout).succeeded()
+        assert logged(tmp_path / name) == pytest.approx(losses, **CLOSE)
+        assert logged(tmp_path / name, "eval_loss") == pytest.approx([held_out], **CLOSE)
+        assert_same_adapter(tmp_path / name, get_peft_model_state_dict(model))
+    for out in noisy_runs:
+        assert logged(out) != pytest.approx(losses, **CLOSE)
+        assert logged(out) == pytest.approx(losses, abs=0.2)
+
+
+def test_transformers_can_add_neftune_to_the_fused_layers_by_itself(tmp_path, tiny):
+    def build_optimizer(original, model, settings):
+        activate_neftune(model, 5.0)
+        return original(model, settings)
+
+    job = Job(tmp_path, tiny, max_steps=1)
+    assert re.search(
+        r"^fast .*fused layers", job.run(patch_in_ranks(model_setup, "build_optimizer", build_optimizer)), re.M
+    )
+    job.run(output_dir="quiet")
+    assert 0 < abs(logged(job.out)[0] - logged(tmp_path / "quiet")[0]) < 0.2
 
 
 PAIRS = [

@@ -90,7 +90,7 @@ def test_a_ds_config_overrides_the_defaults(read, flags, ds_config, expected):
         ("", {"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel.*not supported"),
         ("", {"gradient_allreduce_op": "sum"}, "gradient_allreduce_op.*not supported"),
         ("", scheduler("OneCycle"), "OneCycle. Choose WarmupLR"),
-        ("", {"optimizer": {"type": "Lamb"}}, "Lamb. Choose Adam or AdamW"),
+        ("", {"optimizer": {"type": "Lamb"}}, "Lamb. Choose Adam, AdamW or Muon"),
         ("", {"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad.*not supported"),
         # The file cannot be parsed.
         ("", '{"train_batch_size": 8, "train_batch_size": 4}', "set twice"),

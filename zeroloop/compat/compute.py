@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
@@ -34,8 +34,8 @@ from zeroloop.model.loading import (
     random_model,
     takes_images,
 )
-from zeroloop.model.log_prob_model import LogProbModel
-from zeroloop.model.log_prob_model import LogProbOutput as Output
+from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
+from zeroloop.model.optimizers import check_elementwise
 from zeroloop.model.saving import forget_unused_renamings
 from zeroloop.run.summary import print_summary
 
@@ -60,6 +60,11 @@ __all__ = [
 ]
 
 RENAMED_FIELDS = {"boundaries": "cu_seqlens", "trained": "target_positions", "sequence": "sequence_ids"}
+
+
+class Output(NamedTuple):
+    log_probs: Tensor
+    router_loss: Tensor
 
 
 @dataclass
@@ -115,6 +120,7 @@ class Model(LogProbModel):
             from zeroloop import fast
 
             fast.fuse_layers(self, optimizer, run.total_tokens)
+        check_elementwise(optimizer)
         if not self.sharded:
             split_large_groups(optimizer)
         run.model = self
@@ -126,8 +132,9 @@ class Model(LogProbModel):
 
             fast.speed_up_vision_tower(self)
 
-    def forward(self, batch: Batch | collation.Batch) -> Output:
-        return super().forward(current_batch(batch) if isinstance(batch, Batch) else batch)
+    def forward(self, batch: Batch | collation.Batch) -> Output:  # type: ignore[override]
+        output = super().forward(current_batch(batch) if isinstance(batch, Batch) else batch)
+        return Output(output.log_probs, output.router_loss)
 
     def members(self, parameter: nn.Parameter) -> list[tuple[str, int, tuple[int, ...]]]:
         names = {member: name for name, member in self.model.named_parameters()}
@@ -179,4 +186,7 @@ def show_answers(run: Run, tokenizer: Any, held_out: Any) -> None:
 
 
 def write_losses(settings: Any, rows: Any, summed_loss: Callable[[Output, Batch], Tensor]) -> None:
-    row_losses.write_losses(settings, rows, lambda output, batch: summed_loss(output, Batch(**released_fields(batch))))
+    def released_loss(output: LogProbOutput, batch: collation.Batch) -> Tensor:
+        return summed_loss(Output(output.log_probs, output.router_loss), Batch(**released_fields(batch)))
+
+    row_losses.write_losses(settings, rows, released_loss)

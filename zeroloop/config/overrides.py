@@ -11,6 +11,7 @@ from typing import NamedTuple, get_type_hints
 
 from zeroloop.config.ds_config import DsConfig, JsonValue, Section, ignored_keys, parse_ds_config, without_auto
 from zeroloop.config.messages import UserError, did_you_mean, notice
+from zeroloop.config.muon_section import split_muon_params
 from zeroloop.config.settings import MONITORS, Settings
 from zeroloop.config.text import read_text
 from zeroloop.config.values import convert
@@ -119,9 +120,11 @@ def optimizer_overrides(section: Section, settings: Settings) -> Overrides:
     path = settings.deepspeed
     optimizer_type = str(section.get("type"))
     params = section.get("params", {})
-    if optimizer_type.lower() not in ("adam", "adamw"):
+    if optimizer_type.lower() == "muon":
+        settings.sections["muon"], params = split_muon_params(params, str(path))
+    elif optimizer_type.lower() not in ("adam", "adamw"):
         raise UserError(
-            f"optimizer.type in {path} is {optimizer_type}. Choose Adam or AdamW, "
+            f"optimizer.type in {path} is {optimizer_type}. Choose Adam, AdamW or Muon, "
             "or remove the section and build another optimizer in model_setup.py."
         )
     for key, value in params.items():

@@ -204,6 +204,9 @@ class Settings:
     eval_steps: int = setting(
         500, "The number of steps between evaluations. The last step is always evaluated.", least=1
     )
+    compute_accuracy: bool = setting(
+        False, "Also log `eval_accuracy`: the share of the eval targets that are the model's likeliest token."
+    )
     save_strategy: Literal["steps", "epoch", "no"] = setting(
         "steps", "Save a checkpoint every `save_steps` steps, after each epoch, or never. `no` still writes final/."
     )
@@ -274,8 +277,8 @@ class Settings:
 
     def defining_sections(self) -> str | None:
         """The sections of a DeepSpeed config that are part of the run's identity, as JSON. None if there are none."""
-        # A config's optimizer differs from the default one only in how it applies weight decay.
-        names = ("optimizer", "scheduler") if self.weight_decay else ("scheduler",)
+        # A config's Adam differs from the default one only in how it applies weight decay.
+        names = ("optimizer", "muon", "scheduler") if self.weight_decay else ("muon", "scheduler")
         sections = {name: self.sections[name] for name in names if name in self.sections}
         return json.dumps(sections, sort_keys=True) if sections else None
 

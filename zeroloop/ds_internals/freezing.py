@@ -10,7 +10,7 @@ import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-from zeroloop.ds_internals.parameters import full_shape
+from zeroloop.ds_internals.pieces import pieces_of
 from zeroloop.ds_internals.zero_state import Partition, ZeroState
 
 
@@ -39,10 +39,5 @@ def hold_frozen_parameters(engine: DeepSpeedEngine) -> None:
 
 
 def frozen_slices(partition: Partition) -> list[slice]:
-    slices = []
-    for span in partition.spans:
-        start = max(span.start, 0)
-        end = min(span.start + span.length, full_shape(span.parameter).numel())
-        if start < end and not span.parameter.requires_grad:
-            slices.append(slice(span.offset + start - span.start, span.offset + end - span.start))
-    return slices
+    pieces = [piece for span in partition.spans for piece in pieces_of(span, flat_views={})]
+    return [piece.in_partition for piece in pieces if piece.length and not piece.parameter.requires_grad]

@@ -3,21 +3,37 @@
 In the shapes, N is the number of targets in the micro-batch, and C the number in one chunk.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
+
+from zeroloop.config import UserError
 
 CHUNK_LOGITS = 2**29  # the most logits that the head holds at a time
 # `score_in_torch` makes several fp32 copies of a chunk's logits, while a kernel works in place. So without a kernel,
 # chunks are this many times smaller.
 TORCH_CHUNK_DIVISOR = 8
+# A function of the logits runs under autograd, which keeps still more copies, and it may bring a teacher's logits.
+MAP_CHUNK_DIVISOR = 16
 
 ScoreKernel = Callable[[Tensor, Tensor, float, float | None, bool], Tensor]  # a replacement for `score_in_torch`
+# From a chunk's logits, [C, vocab] in fp32, and its slice of the N targets, to a tensor of shape [C] or [C, ...].
+LogitsFn = Callable[[Tensor, slice], Tensor]
 AutogradContext: TypeAlias = Any  # torch's FunctionCtx, which declares neither `saved_tensors` nor our attributes
+
+
+def scale_and_cap(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """From the output layer's result to the model's logits, in fp32."""
+    final_logits = logits.float() * scale
+    if softcap:
+        final_logits = softcap * torch.tanh(final_logits / softcap)
+    return final_logits
 
 
 def score_in_torch(logits: Tensor, targets: Tensor, scale: float, softcap: float | None, write_grad: bool) -> Tensor:
@@ -25,9 +41,7 @@ def score_in_torch(logits: Tensor, targets: Tensor, scale: float, softcap: float
 
     With `write_grad`, each row of `logits` is overwritten by the gradient of that row's log-probability.
     """
-    final_logits = logits.float() * scale
-    if softcap:
-        final_logits = softcap * torch.tanh(final_logits / softcap)
+    final_logits = scale_and_cap(logits, scale, softcap)
     log_probs = final_logits.log_softmax(-1)  # [C, vocab]
     target_log_probs = log_probs.gather(1, targets[:, None]).squeeze(1)
 
@@ -41,6 +55,25 @@ def score_in_torch(logits: Tensor, targets: Tensor, scale: float, softcap: float
             grad_logits.mul_(scale)
         logits.copy_(grad_logits)
     return target_log_probs
+
+
+def is_top_prediction(targets: Tensor) -> LogitsFn:
+    """For `map_logits`: whether each of the targets, [N], is the likeliest token."""
+    return lambda logits, chunk: logits.argmax(-1) == targets[chunk]
+
+
+@contextmanager
+def recording_inputs(lm_head: nn.Module, batch_shape: torch.Size) -> Iterator[list[Tensor]]:
+    """A list that receives the hidden states, [*batch_shape, hidden], on which the model calls its output layer."""
+    inputs: list[Tensor] = []
+
+    def record(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if args and args[0].shape[:-1] == batch_shape:
+            inputs.append(args[0])
+
+    # It comes before ZeRO-3's hook, whose wrapper would release the layer's weight in any backward pass through it.
+    with lm_head.register_forward_pre_hook(record, prepend=True):
+        yield inputs
 
 
 class Head(nn.Module):
@@ -62,11 +95,53 @@ class Head(nn.Module):
         divisor = getattr(text_config, "logits_scaling", 1.0)
         self.logit_scale: float = multiplier / divisor
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """From hidden states [N, hidden] and targets [N] to log-probabilities, [N] in fp32."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor, map_logits: LogitsFn | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """From hidden states [N, hidden] and targets [N] to log-probabilities, [N] in fp32, and `map_logits`' results.
+
+        Both come from one call, so ZeRO-3 gathers the weight once, however many chunks a rank has.
+        """
         (lm_head,) = self.unregistered_lm_head
+        weight = lm_head.weight
+        bias = lm_head.bias
         # Grad mode is read here, because it is always off inside an autograd function's forward.
-        return ChunkedHead.apply(hidden, lm_head.weight, lm_head.bias, targets, self, torch.is_grad_enabled())
+        log_probs = ChunkedHead.apply(hidden, weight, bias, targets, self, torch.is_grad_enabled())
+        if map_logits is None:
+            return log_probs, None
+
+        def map_hidden(hidden_chunk: Tensor, chunk: slice) -> Tensor:
+            logits = scale_and_cap(F.linear(hidden_chunk, weight, bias), self.logit_scale, self.softcap)
+            return map_logits(logits, chunk)
+
+        return log_probs, self.map_in_chunks(map_hidden, hidden, vocab_size=len(weight))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From [C, hidden] to [C, vocab] in fp32. It is for a model that is not sharded, such as a teacher."""
+        (lm_head,) = self.unregistered_lm_head
+        return scale_and_cap(lm_head(hidden), self.logit_scale, self.softcap)
+
+    def map_whole_logits(self, logits: Tensor, map_logits: LogitsFn | None) -> Tensor | None:
+        """`map_logits`' results on the padded path, where the model itself has computed the logits, [N, vocab]."""
+        if map_logits is None:
+            return None
+        return self.map_in_chunks(lambda rows, chunk: map_logits(rows.float(), chunk), logits, logits.shape[1])
+
+    def map_in_chunks(self, function: Callable[[Tensor, slice], Tensor], rows: Tensor, vocab_size: int) -> Tensor:
+        """The function's results for all N rows. The backward pass calls it again, so no chunk's logits are saved."""
+        chunk_size = max(1, self.chunk_logits // vocab_size // MAP_CHUNK_DIVISOR)
+        results = []
+        # Without targets, `split` still gives one chunk, so the head's weight has a gradient on every rank.
+        for index, chunk_rows in enumerate(rows.split(chunk_size)):
+            chunk = slice(index * chunk_size, index * chunk_size + len(chunk_rows))
+            result = checkpoint(function, chunk_rows, chunk, use_reentrant=False)
+            if result.shape[:1] != chunk_rows.shape[:1]:
+                raise UserError(
+                    f"map_logits returned the shape {list(result.shape)} for {len(chunk_rows)} targets. "
+                    "Return a value for each target, and sum `output.mapped` in the loss."
+                )
+            results.append(result)
+        return torch.cat(results)
 
     def chunks(self, num_targets: int, vocab_size: int) -> list[slice]:
         chunk_size = self.chunk_logits // vocab_size

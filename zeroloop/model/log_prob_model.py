@@ -25,9 +25,10 @@ from zeroloop.dataset.collation import Batch
 from zeroloop.distributed.context import DistContext
 from zeroloop.model import probe
 from zeroloop.model.attention import Packing, has_varlen, packed, use_packed_attention
-from zeroloop.model.head import Head
+from zeroloop.model.head import Head, LogitsFn, recording_inputs
 from zeroloop.model.inspection import shape_of
 from zeroloop.model.loading import HFModel, takes_images
+from zeroloop.model.mid_run_changes import ChangeGuard
 from zeroloop.model.recomputation import MemoryPlan, enable_gradient_checkpointing
 from zeroloop.model.router_loss import summed_router_loss
 from zeroloop.model.vision import Vision
@@ -38,6 +39,8 @@ RouterLogits = Sequence[Tensor] | None  # for each layer of a mixture of experts
 class LogProbOutput(NamedTuple):
     log_probs: Tensor  # [N] in fp32, one for each of the batch's targets
     router_loss: Tensor  # a mixture of experts' balancing loss, summed over the targets; otherwise 0
+    hidden: Tensor | None = None  # [N, hidden], the output layer's input; None if the model never calls that layer
+    mapped: Tensor | None = None  # [N, ...], the results of `map_logits`, if one was given
 
 
 @dataclass
@@ -87,6 +90,8 @@ class LogProbModel(nn.Module):
         self.flat_parameters = nn.ParameterList()  # registered here, so that the engine finds them
         self.flat_views: dict[nn.Parameter, list[tuple[nn.Parameter, int]]] = {}  # the parameters in each, by offset
 
+        self.change_guard = ChangeGuard(model, honours_freezing=settings.reference_mode)
+
         no_packing: str | None
         if settings.reference_mode:
             off = no_packing = "reference_mode is on"
@@ -131,6 +136,7 @@ class LogProbModel(nn.Module):
             self.why_not.packing = self.probe_current_path()
         if self.vision and self.sees_images:
             self.vision.check_inputs()
+        self.change_guard.start(fused_modules=self.decoder.layers if self.fused else None)
 
     def probe_current_path(self) -> str | None:
         """How the packed or fused path differs from the model's own forward pass on any rank, if it does."""
@@ -169,31 +175,39 @@ class LogProbModel(nn.Module):
 
     # The forward pass
 
-    def forward(self, batch: Batch) -> LogProbOutput:
+    def forward(self, batch: Batch, map_logits: LogitsFn | None = None) -> LogProbOutput:
+        """`map_logits(logits, chunk)` is called on the targets' logits, a chunk at a time, with gradients."""
+        self.change_guard.check()
         # Gathering the tower's weights and reducing its gradients are collectives, so every rank must run it.
         if self.vision and self.sees_images and not batch.images and (self.sharded or self.trains_vision):
             batch = self.vision.with_an_image(batch)
 
         max_seqlen = max(batch.lengths)
+        hidden: Tensor | None
         if self.packs_sequences:
             hidden, router_logits = self.packed_hidden_states(
                 batch, Packing(batch.cu_seqlens, max_seqlen, batch.lengths)
             )
-            log_probs = self.head(hidden, batch.targets)
+            log_probs, mapped = self.head(hidden, batch.targets, map_logits)
             starts = list(accumulate(batch.lengths[:-1], initial=0))
         else:
-            log_probs, router_logits = self.padded_log_probs(batch)
+            logits, hidden, router_logits = self.padded_logits(batch)
+            log_probs = -F.cross_entropy(logits.float(), batch.targets, reduction="none")
+            mapped = self.head.map_whole_logits(logits, map_logits)
             starts = [index * max_seqlen for index in range(len(batch.lengths))]
 
         if self.has_router_loss:
-            return LogProbOutput(log_probs, summed_router_loss(self.base, router_logits or (), starts, batch))
-        return LogProbOutput(log_probs, log_probs.new_zeros(()))
+            router_loss = summed_router_loss(self.base, router_logits or (), starts, batch)
+        else:
+            router_loss = log_probs.new_zeros(())
+        return LogProbOutput(log_probs, router_loss, hidden, mapped)
 
     def packed_hidden_states(self, batch: Batch, packing: Packing) -> tuple[Tensor, RouterLogits]:
         """The final hidden states at the target positions: [N, hidden]."""
         position_ids = self.vision.positions(batch) if self.vision else batch.position_ids[None]
         if self.fused:
-            embeddings = self.decoder.embed_tokens(batch.input_ids)  # [T, hidden]
+            # Hooks on the embeddings, such as NEFTune's, expect a batch axis.
+            embeddings = self.decoder.embed_tokens(batch.input_ids[None]).squeeze(0)  # [T, hidden]
             if self.vision and batch.images:
                 embeddings = self.vision.merge_image_features(embeddings, batch)
             return self.fused(embeddings, position_ids, packing, batch.target_positions), None
@@ -210,18 +224,20 @@ class LogProbModel(nn.Module):
         hidden = output[0].squeeze(0)  # [T, hidden]
         return hidden.index_select(0, batch.target_positions), getattr(output, "router_logits", None)
 
-    def padded_log_probs(self, batch: Batch) -> tuple[Tensor, RouterLogits]:
+    def padded_logits(self, batch: Batch) -> tuple[Tensor, Tensor | None, RouterLogits]:
+        """The logits and the final hidden states at the target positions: [N, vocabulary] and [N, hidden]."""
+
         def pad(values: Tensor) -> Tensor:
             return pad_sequence(list(values.split(batch.lengths)), batch_first=True)  # [S, longest]
 
         input_ids = pad(batch.input_ids)
         attention_mask = pad(torch.ones_like(batch.input_ids))
-        output = self.base(
-            input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **self.extra_inputs(batch, input_ids)
-        )
-        logits = output.logits[batch.sequence_ids, batch.position_ids[batch.target_positions]]  # [N, vocabulary]
-        log_probs = -F.cross_entropy(logits.float(), batch.targets, reduction="none")
-        return log_probs, getattr(output, "router_logits", None)
+        extra_inputs = self.extra_inputs(batch, input_ids)
+        with recording_inputs(self.base.get_output_embeddings(), input_ids.shape) as head_inputs:
+            output = self.base(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **extra_inputs)
+        at_targets = (batch.sequence_ids, batch.position_ids[batch.target_positions])
+        hidden = head_inputs[-1][at_targets] if head_inputs else None
+        return output.logits[at_targets], hidden, getattr(output, "router_logits", None)
 
     def extra_inputs(self, batch: Batch, input_ids: Tensor) -> dict[str, Any]:
         inputs: dict[str, Any] = {}
