@@ -99,7 +99,7 @@ def test_a_ds_config_overrides_the_defaults(read, flags, ds_config, expected):
         ("", {"checkpoint": {"writer": {"type": "python", "decoupled": True}}}, "checkpoint.writer.*whole"),
         ("", {"datastates_ckpt": {"host_cache_size": 8}}, "DataStates"),
         ("", scheduler("OneCycle"), "OneCycle. Choose WarmupLR"),
-        ("", {"optimizer": {"type": "Lamb"}}, "Lamb. Choose Adam or AdamW"),
+        ("", {"optimizer": {"type": "Lamb"}}, "Lamb. Choose Adam, AdamW or Muon"),
         ("", {"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad.*not supported"),
         # The file cannot be parsed.
         ("", '{"train_batch_size": 8, "train_batch_size": 4}', "set twice"),

@@ -259,6 +259,9 @@ class Settings:
     early_stopping_steps: int | None = setting(
         None, "Finish after this many evaluations in a row without a new lowest eval_loss.", least=1
     )
+    compute_accuracy: bool = setting(
+        False, "Also log `eval_accuracy`: the share of the eval targets that are the model's likeliest token."
+    )
     save_strategy: Literal["steps", "epoch", "no"] = setting(
         "steps",
         "Save a checkpoint every `save_steps` steps or after each epoch, and at the last step. `no` keeps final/.",
@@ -340,8 +343,8 @@ class Settings:
 
     def defining_sections(self) -> str | None:
         """The sections of a DeepSpeed config that are part of the run's identity, as JSON. None if there are none."""
-        # A config's optimizer differs from the default one only in how it applies weight decay.
-        names = ("optimizer", "scheduler") if self.weight_decay else ("scheduler",)
+        # A config's Adam differs from the default one only in how it applies weight decay.
+        names = ("optimizer", "muon", "scheduler") if self.weight_decay else ("muon", "scheduler")
         sections = {name: self.sections[name] for name in names if name in self.sections}
         return json.dumps(sections, sort_keys=True) if sections else None
 
