@@ -6,6 +6,7 @@ decoder.py, layer.py   the fused decoder and its layers
 attention.py, mlp.py   the two halves of a layer
 linear.py, norm.py     what those are built from, with lora.py and dropout.py
 operations.py          the elementwise work in plain PyTorch; kernels/ has the same in Triton
+by_block.py            the same blocks inside any other architecture's own layers
 module_checks.py       whether a model's modules can be fused
 flat_parameters.py     many parameters as views of a few flat ones
 cuda_graphs.py         replaying the layers' passes

@@ -6,6 +6,7 @@ from deepspeed import DeepSpeedEngine
 from zeroloop.config import Settings
 from zeroloop.ds_internals import optimizer_step
 from zeroloop.fast import vision_tower
+from zeroloop.fast.by_block import fuse_blocks
 from zeroloop.fast.decoder import FusedDecoder
 from zeroloop.fast.module_checks import why_modules_cannot_be_fused
 from zeroloop.fast.operations import TorchOps
@@ -41,6 +42,8 @@ def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tok
         else:
             model.flat_views = decoder.flatten(optimizer)
             model.flat_parameters.extend(model.flat_views)
+    if not model.fused:
+        fuse_blocks(model, optimizer, ops)
     why_not.cuda_graphs = why_not.fused_layers or no_warm_up
 
 

@@ -7,6 +7,7 @@ activations are approximate: docs/memory.md compares the estimate with measured 
 """
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_stage
 from zeroloop.config.settings import Settings
@@ -19,6 +20,10 @@ GATE_RANK = 32  # up to this rank, the MLP's LoRA matmuls are fused into its act
 SEGMENT_ELEMENTS = 2**29  # with more trained weights than this, DeepSpeed gets the gradients one layer at a time
 
 NF4_BYTES = 0.52  # for each weight: half a byte, and its share of the quantization scales
+
+# What a recurrent block saves for each token, in multiples of `LayerWidths.recurrent`.
+SAVED_BY_DELTA_NET_KERNELS = 3
+SAVED_BY_TORCH_SCAN = 20  # it keeps every intermediate result, in fp32
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class TrainingLayout:
     cuda_graphs: bool = False
     whole_logits: bool = False  # the padded path has no chunked head, and computes the logits of all tokens
     fuses_mlp_adapters: bool = False  # see GATE_RANK; the activation's output is then not saved
+    fused_blocks: bool = False  # Transformers' own layers run, with fused norms, MLPs and linear layers in them
+    delta_net_kernels: bool = False  # gated delta nets use fla-core, and not a scan in plain torch
 
     @classmethod
     def of(cls, ds_config: DsConfig, settings: Settings, world_size: int, fused: bool) -> "TrainingLayout":
@@ -56,6 +63,8 @@ class TrainingLayout:
             quantized=bool(settings.quantization_bit),
             lora_dropout=is_lora and settings.lora_dropout > 0,
             fused=fused and stage < 3,
+            fused_blocks=settings.fast_paths and not fused and stage < 3,
+            delta_net_kernels=settings.fast_paths and settings.precision != "fp32" and find_spec("fla") is not None,
             fuses_mlp_adapters=is_lora and adapts_whole_mlp and settings.lora_rank <= GATE_RANK,
         )
 
@@ -83,7 +92,7 @@ def model_state_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
 def weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     all_weights: float = layout.element_bytes * shape.parameters
     if layout.quantized:
-        all_weights -= (layout.element_bytes - NF4_BYTES) * shape.linear
+        all_weights -= (layout.element_bytes - NF4_BYTES) * (shape.linear - shape.expert_parameters)
     if layout.stage < 3:
         return all_weights
 
@@ -143,28 +152,42 @@ def micro_batch_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPla
 
 def saved_per_token(shape: ModelShape, layout: TrainingLayout, selective_recompute: bool) -> float:
     """What one layer without gradient checkpointing saves for the backward pass, for each token."""
+    if not layout.fused:
+        return saved_by_own_layer(shape, layout)
+
     hidden = shape.hidden
-    intermediate = shape.intermediate
     attention = 2 * (shape.q_dim + shape.kv_dim)  # the query, the key, the value and attention's output
     # The inputs of Gemma's extra norms: after attention and after the MLP, and on the query and the key.
     extra_norms = 2 * hidden + shape.q_dim + shape.kv_dim if shape.sandwich_norms else 0
+    norm_inputs = 2 * hidden
+    gate_and_up = 2 * shape.intermediate
+    always_saved = norm_inputs + attention + gate_and_up + extra_norms
+    if selective_recompute:
+        return always_saved
+    norm_outputs = 2 * hidden
+    activation_output = 0 if layout.fuses_mlp_adapters else shape.intermediate
+    return always_saved + norm_outputs + activation_output
 
-    if layout.fused:
-        norm_inputs = 2 * hidden
-        gate_and_up = 2 * intermediate
-        always_saved = norm_inputs + attention + gate_and_up + extra_norms
-        if selective_recompute:
-            return always_saved
-        norm_outputs = 2 * hidden
-        activation_output = 0 if layout.fuses_mlp_adapters else intermediate
-        return always_saved + norm_outputs + activation_output
 
-    # In Transformers' own layers, autograd saves about four times a norm's input, because the norm works in fp32.
-    norms = 4 * (2 * hidden + extra_norms)
-    mlp = 4 * intermediate  # gate, up, the activated gate, and its product with up
+def saved_by_own_layer(shape: ModelShape, layout: TrainingLayout) -> float:
+    """The same for one of Transformers' own layers, with or without fused blocks in it."""
+    widths = shape.widths
+    # The query, the key, the value and the output. An output gate adds its sigmoid, and the gated output.
+    attention = 2 * (widths.q_dim + widths.kv_dim + widths.attention_gate) + widths.wide_heads
+    # Each routed token's input and output, and what an MLP saves.
+    experts = 2 * widths.routed_tokens * shape.hidden + 4 * widths.routed_mlp
+    recurrent = widths.recurrent * (SAVED_BY_DELTA_NET_KERNELS if layout.delta_net_kernels else SAVED_BY_TORCH_SCAN)
+
+    if layout.fused_blocks:
+        norms = widths.norms + 2 * shape.hidden  # their inputs, and the outputs that linear layers read
+        mlp = (2 if layout.fuses_mlp_adapters else 3) * widths.mlp
+        return norms + attention + mlp + experts + recurrent
+
+    norms = 4 * widths.norms  # they work in fp32, so autograd saves about four times their input
+    mlp = 4 * widths.mlp  # gate, up, the activated gate, and its product with up
     # With dropout, each of the seven adapters saves its own copy of its input, and a mask of half that size.
-    dropout = 1.5 * (6 * hidden + intermediate) if layout.lora_dropout else 0
-    return norms + attention + mlp + dropout
+    dropout = 1.5 * (6 * shape.hidden + widths.mlp) if layout.lora_dropout else 0
+    return norms + attention + mlp + experts + recurrent + dropout
 
 
 def saved_activations(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
@@ -199,7 +222,7 @@ def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan)
         mlp_backward = tokens * (3 * hidden + 2 * intermediate)
     workspace = recomputed + max(attention_backward, mlp_backward)
 
-    if layout.fused and not layout.kernels:
+    if (layout.fused or layout.fused_blocks) and not layout.kernels:
         workspace += 4 * intermediate * mlp_tokens  # plain torch materializes what a kernel keeps in registers
     if layout.quantized:
         workspace += 4 * hidden * intermediate  # gate_proj and up_proj, dequantized and then joined
@@ -210,7 +233,7 @@ def unaccumulated_gradients(shape: ModelShape, layout: TrainingLayout) -> int:
     """Weight gradients that the backward pass has computed, and DeepSpeed has not yet added to its own buffers."""
     head = shape.trained_head_parameters
     all_layers = max(0, shape.trained - head)
-    handed_over_at_once = layout.fused and all_layers <= SEGMENT_ELEMENTS
+    handed_over_at_once = (layout.fused or layout.fused_blocks) and all_layers <= SEGMENT_ELEMENTS
     layers = all_layers if handed_over_at_once else all_layers // shape.layers
     copies = 2 if layout.cuda_graphs else 1  # a graph writes to a static buffer, from which the gradient is copied
     return layers * copies + head

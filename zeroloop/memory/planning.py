@@ -43,7 +43,9 @@ def plan_micro_batches(
         TrainingLayout.of(ds_config, settings, model.dist.world_size, fused=model.fused is not None),
         whole_logits=not model.packs_sequences,
         kernels=not model.why_not.kernels,
-        fuses_mlp_adapters=model.fused is not None and model.fused.fuses_mlp_adapters,
+        fuses_mlp_adapters=any(path and path.fuses_mlp_adapters for path in (model.fused, model.blocks)),
+        fused_blocks=model.blocks is not None and model.blocks.has_weights,
+        delta_net_kernels=model.blocks is not None and model.blocks.has_delta_net_kernels,
     )
     lengths = row_lengths(model, settings, train_dataset, global_batch_size)
     fit = partial(search.fit, model.shape, settings=settings, budget=budget, lengths=lengths)

@@ -4,10 +4,12 @@ The fused layers call `attend` directly. Transformers' own layers reach it throu
 In the shapes, T is the number of tokens in the micro-batch, and S the number of sequences.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from zeroloop.model.attention_sinks import FlashAttentionWithSinks, attend_one_sequence_with_sinks
 
 ATTN_IMPLEMENTATION = "zeroloop"  # the name under which Transformers knows this attention
 
@@ -28,8 +32,8 @@ CUDNN_LENGTH_MULTIPLE = 256  # cuDNN builds a plan for each new length, so seque
 # FlashAttention needs more shared memory for a head dimension above 192 than other GPUs have.
 LARGE_SHARED_MEMORY_GPUS = ((8, 0), (9, 0), (10, 0))  # compute capabilities: A100, H100, B200
 
-# Arguments of Transformers' attention functions that `attend` does not implement. `s_aux` holds attention sinks.
-UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias")
+# Arguments of Transformers' attention functions that `attend` does not implement.
+UNSUPPORTED_ARGUMENTS = ("softcap", "position_bias")
 
 # (query, key, value, cu_seqlens, window, scale) -> attn_out
 VarlenKernel = Callable[[Tensor, Tensor, Tensor, Tensor, int | None, float], Tensor]
@@ -43,6 +47,17 @@ class Packing:
     max_seqlen: int
     lengths: list[int] | None  # [S], on the host. None inside a CUDA graph, which is replayed for other lengths.
     unsupported: set[str] = field(default_factory=set)  # which UNSUPPORTED_ARGUMENTS the model passed, for the probe
+    # The probe's sequences are short, so it shortens every sliding window by this many tokens.
+    window_reduction: int = 0
+    # Given the query, returns a kernel for Transformers' own layers to use, if there is one. The fast paths set it.
+    choose_kernel: Callable[[Tensor], VarlenKernel | None] | None = None
+
+    def effective_window(self, window: int | None) -> int | None:
+        """None if the window masks nothing."""
+        if not window:
+            return None
+        window = max(1, window - self.window_reduction)
+        return window if window < self.max_seqlen else None
 
 
 def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -73,8 +88,7 @@ def attend(
     """
     head_dim = query.shape[-1]
     lengths = packing.lengths
-    if not window or window >= packing.max_seqlen:  # such a window masks nothing
-        window = None
+    window = packing.effective_window(window)
 
     can_use_flash = has_varlen(query.device, query.dtype, head_dim) and value.shape[-1] == head_dim
     sequences_are_long = lengths is not None and len(query) >= LONG_SEQUENCE_TOKENS * len(lengths)
@@ -87,6 +101,27 @@ def attend(
     sequences = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
     attn_outs = [attend_one_sequence(q, k, v, window, scale, dropout, can_use_flash) for q, k, v in sequences]
     return attn_outs[0] if len(attn_outs) == 1 else torch.cat(attn_outs)
+
+
+def attend_with_sinks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor,  # [heads]
+    packing: Packing,
+    window: int | None,
+    scale: float,
+    dropout: float = 0.0,
+) -> Tensor:
+    """As `attend`, with one more logit in each head's softmax."""
+    window = packing.effective_window(window)
+    if has_varlen(query.device, query.dtype, query.shape[-1]) and not dropout:
+        return FlashAttentionWithSinks.apply(
+            query, key, value, sinks, packing.cu_seqlens, packing.max_seqlen, window, scale
+        )
+    lengths = packing.lengths
+    sequences = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
+    return torch.cat([attend_one_sequence_with_sinks(q, k, v, sinks, window, scale, dropout) for q, k, v in sequences])
 
 
 def flash_varlen_attention(
@@ -155,7 +190,8 @@ def attend_one_sequence(
 # Transformers' layers reach `attend` through the two functions that `use_packed_attention` registers. A model calls
 # `make_mask` once for each kind of layer (full or sliding), and passes each layer's mask on to `attention_forward`.
 # Our mask is not a tensor but a `PackedMask`, which carries the window. So exactly those layers get a sliding window
-# that have one in the model's own forward pass. Outside a `packed` block, as in `generate`, both are plain SDPA.
+# that have one in the model's own forward pass. Outside a `packed` block, as in `generate`, both are plain SDPA,
+# or the model's eager attention if it has sinks, which SDPA lacks.
 
 _current_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
@@ -165,12 +201,31 @@ class PackedMask:
     packing: Packing
     window: int | None
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
+        """Gemma 4 slices its masks down to the positions whose logits are wanted, which in training are all."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise TypeError("it takes a part of the attention mask")
+        return self
+
 
 def use_packed_attention(text_config: PreTrainedConfig) -> None:
     """Switch the language model that has this config to the attention in this file."""
-    AttentionInterface.register(ATTN_IMPLEMENTATION, attention_forward)
-    AttentionMaskInterface.register(ATTN_IMPLEMENTATION, make_mask)
-    text_config._attn_implementation = ATTN_IMPLEMENTATION
+    if text_config._attn_implementation == "eager":
+        name, own_attention, own_mask = f"{ATTN_IMPLEMENTATION}_eager", own_eager_attention, eager_mask
+    else:
+        name, own_attention, own_mask = ATTN_IMPLEMENTATION, sdpa_attention_forward, sdpa_mask
+    AttentionInterface.register(name, partial(attention_forward, own_attention))
+    AttentionMaskInterface.register(name, partial(make_mask, own_mask))
+    text_config._attn_implementation = name
+
+
+def own_eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)
+
+
+def current_packing() -> Packing | None:
+    """None outside a `packed` block."""
+    return _current_packing.get()
 
 
 @contextmanager
@@ -183,14 +238,15 @@ def packed(packing: Packing) -> Iterator[None]:
         _current_packing.reset(reset_token)
 
 
-def make_mask(*args: Any, **kwargs: Any) -> PackedMask | Tensor | None:
+def make_mask(own_mask: Callable[..., Tensor | None], *args: Any, **kwargs: Any) -> PackedMask | Tensor | None:
     packing = _current_packing.get()
     if packing is None:
-        return sdpa_mask(*args, **kwargs)
+        return own_mask(*args, **kwargs)
     return PackedMask(packing, window=kwargs.get("local_size"))
 
 
 def attention_forward(
+    own_attention: Callable[..., tuple[Tensor, None]],
     module: nn.Module,
     query: Tensor,  # [1, heads, T, head_dim] when packed
     key: Tensor,  # [1, kv_heads, T, head_dim]
@@ -200,7 +256,7 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """Returns the output, [1, T, heads, head_dim], and None in place of the attention weights."""
     if not isinstance(attention_mask, PackedMask):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+        return own_attention(module, query, key, value, attention_mask, **kwargs)
 
     packing = attention_mask.packing
     # This records and does not raise: an exception in the middle of a forward pass would leave ZeRO-3's hooks in an
@@ -213,5 +269,14 @@ def attention_forward(
     key = key.squeeze(0).transpose(0, 1)
     value = value.squeeze(0).transpose(0, 1)
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    attn_out = attend(query, key, value, packing, attention_mask.window, scale, kwargs.get("dropout", 0.0))
+    window = attention_mask.window
+    dropout = kwargs.get("dropout", 0.0)
+    sinks = kwargs.get("s_aux")
+    if sinks is not None:
+        return attend_with_sinks(query, key, value, sinks, packing, window, scale, dropout).unsqueeze(0), None
+
+    kernel = packing.choose_kernel(query) if packing.choose_kernel and not dropout else None
+    if kernel:
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    attn_out = attend(query, key, value, packing, window, scale, dropout, kernel)
     return attn_out.unsqueeze(0), None

@@ -1,15 +1,21 @@
 """Facts about a model's architecture: its sizes, and the FLOPs of training it."""
 
+import copy
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.parameters import full_shape
-from zeroloop.model.loading import auto_class, frozen_parts, is_inside, vision_parts
+from zeroloop.model import lora_targets
+from zeroloop.model.layer_widths import LayerWidths, config_size, mean_layer_widths
+from zeroloop.model.loading import auto_class, frozen_parts, is_inside, takes_images, vision_parts
 
 
 @dataclass(frozen=True)
@@ -21,13 +27,14 @@ class ModelShape:
     trained: int
     linear: int  # in the language model's linear layers, without the LM head and adapters: what 4 bits quantize
 
-    # The language model's dimensions
+    # The language model's dimensions. Where its layers differ, the widths are means over all of them.
     layers: int
     hidden: int
     intermediate: int  # the MLP's width; in a mixture of experts, summed over the experts that one token is routed to
     q_dim: int  # heads x head_size
     kv_dim: int  # key-value heads x head_size
     vocab_size: int
+    widths: LayerWidths  # in more detail, for the model's own layers
 
     head_trained: bool  # whether the LM head is trained
     sandwich_norms: bool = False  # as in Gemma, a norm follows attention and the MLP, besides the one before each
@@ -35,6 +42,7 @@ class ModelShape:
     head_size: int = 128  # the dimension of one attention head
     sliding_window: int = 0  # 0 if there is none
     sliding_layers: int = 0  # how many layers use that window
+    expert_parameters: int = 0  # the part of `linear` that is in stacked experts, which bitsandbytes does not quantize
 
     # A vision tower's activations, for each image token
     tower_peak: int = 0  # the most that exist at one time
@@ -55,18 +63,16 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
     config = model.config.get_text_config()
     layers = config.num_hidden_layers
     hidden = config.hidden_size
-    heads = config_size(config, "num_attention_heads", default=1)
-    kv_heads = config_size(config, "num_key_value_heads", default=heads)
-    head_size = config_size(config, "head_dim", default=hidden // heads)
-    mlp_width = config_size(
-        config, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden
-    )
+    widths = mean_layer_widths(model.get_decoder() if takes_images(model.config) else model, config)
     # A config without layer_types applies its sliding window, if it has one, to every layer.
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
 
-    active_experts = config_size(config, "num_experts_per_tok", default=1)
+    active_experts = config_size(config, "num_experts_per_tok", "top_k_experts", default=1)
     experts = config_size(config, "num_local_experts", "num_experts", "n_routed_experts", default=active_experts)
-    expert_parameters = sum(full_numel(weight) for name, weight in model.named_parameters() if ".experts." in name)
+    expert_weights = [
+        weight for name, weight in model.named_parameters() if ".experts." in name and "lora_" not in name
+    ]
+    expert_parameters = sum(full_numel(weight) for weight in expert_weights)
 
     tower_peak, tower_saved = tower_activations(model)
     return ModelShape(
@@ -75,49 +81,46 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
         linear=count_linear_parameters(model),
         layers=layers,
         hidden=hidden,
-        intermediate=mlp_width * active_experts,
-        q_dim=heads * head_size,
-        kv_dim=kv_heads * head_size,
+        intermediate=widths.mlp + widths.routed_mlp,
+        q_dim=widths.q_dim,
+        kv_dim=widths.kv_dim,
         vocab_size=config.vocab_size,
         head_trained=any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters()),
         sandwich_norms=any(name.endswith("post_feedforward_layernorm") for name, _ in model.named_modules()),
         inactive_expert_parameters=round(expert_parameters * (1 - active_experts / experts)),
-        head_size=head_size,
+        head_size=widths.head_size,
         sliding_window=config_size(config, "sliding_window", default=0),
         sliding_layers=layer_types.count("sliding_attention"),
+        expert_parameters=sum(full_numel(weight) for weight in expert_weights if len(full_shape(weight)) == 3),
+        widths=widths,
         tower_peak=tower_peak,
         tower_saved=tower_saved,
     )
 
 
 def planned_shape(config: PreTrainedConfig, settings: Settings) -> ModelShape:
-    """The shape before any weights are loaded. For LoRA, it assumes an adapter on every linear layer not frozen."""
+    """The shape before any weights are loaded, from the model and its adapters on the meta device."""
     with torch.device("meta"):
-        model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
-    frozen = frozen_parts(model, settings)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(not is_inside(name, frozen))
-    shape = shape_of(model)
-    if settings.finetuning_type == "full":
-        return shape
-
-    lm_head = model.get_output_embeddings()
-    lora_parameters = 0
-    for name, module in model.named_modules():
-        is_linear = type(module).__name__ in ("Linear", "Conv1D")  # GPT-2 calls its linear layers Conv1D
-        if is_linear and module is not lm_head and not is_inside(name, frozen):
-            # lora_A is [rank, in_features], and lora_B is [out_features, rank].
-            lora_parameters += settings.lora_rank * sum(module.weight.shape)
-    return replace(shape, parameters=shape.parameters + lora_parameters, trained=lora_parameters, head_trained=False)
+        model = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+        frozen = frozen_parts(model, settings)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(settings.finetuning_type == "full" and not is_inside(name, frozen))
+        if settings.finetuning_type == "lora":
+            add_planned_adapters(model, settings)
+    return shape_of(model)
 
 
-def config_size(config: PreTrainedConfig, *names: str, default: int) -> int:
-    """The first of `names` that the config sets, since architectures name the same size differently."""
-    for name in names:
-        value = getattr(config, name, None)
-        if value:
-            return max(value) if isinstance(value, list) else value  # a few give one size for each layer
-    return default
+def add_planned_adapters(model: PreTrainedModel, settings: Settings) -> None:
+    lora = LoraConfig(
+        r=settings.lora_rank,
+        target_modules=lora_targets.target_modules(model, settings),
+        exclude_modules=lora_targets.excluded_modules(model, settings),
+        modules_to_save=list(settings.additional_target) or None,
+    )
+    # Training meets the same errors and warnings when it adds the real adapters, and explains them.
+    with suppress(ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        get_peft_model(model, lora)
 
 
 def full_numel(parameter: nn.Parameter) -> int:

@@ -165,6 +165,8 @@ def load_processor(settings: Settings, least: int, most: int) -> ProcessorMixin:
 
 def set_pixel_limits(image_processor: BaseImageProcessor, min_pixels: int, max_pixels: int) -> None:
     """Write the limits into the processor's own `size`, so that they are saved with it in final/."""
+    if getattr(image_processor, "size", None) is None:  # Gemma 4's has a fixed number of tokens for an image instead
+        return
     size_class = type(image_processor.size)
     shortest_edge = image_processor.size.get("shortest_edge")
     longest_edge = image_processor.size.get("longest_edge")

@@ -5,10 +5,13 @@ It has three paths, which all give what the model's own forward pass gives on ea
     padded   the model's whole forward pass, on a padded batch
     packed   the model's own layers on packed sequences, then the chunked head; taken if a probe agrees with `padded`
     fused    as `packed`, with the layers that `fast.fuse_layers` installs
+
+Where there are no fused layers, `fast.fuse_layers` may instead put fused blocks inside the model's own layers.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -28,7 +31,8 @@ from zeroloop.model.attention import Packing, has_varlen, packed, use_packed_att
 from zeroloop.model.head import Head
 from zeroloop.model.inspection import shape_of
 from zeroloop.model.loading import HFModel, takes_images
-from zeroloop.model.recomputation import MemoryPlan, enable_gradient_checkpointing
+from zeroloop.model.recomputation import MemoryPlan, enable_gradient_checkpointing, recompute_in_forward_context
+from zeroloop.model.recurrent import keep_transformers_off_fla, run_each_sequence_alone
 from zeroloop.model.router_loss import summed_router_loss
 from zeroloop.model.vision import Vision
 
@@ -49,6 +53,25 @@ class WhyNot:
     kernels: str | None
     cuda_graphs: str | None
     async_step: str | None  # the optimizer step without a host sync
+    fused_blocks: str | None = None  # these two stay None where they do not apply
+    delta_net_kernels: str | None = None
+
+
+class BlockReplacement(ABC):
+    """What `fast.fuse_layers` puts in place of some modules inside the model's own layers."""
+
+    kinds: list[str]  # of the blocks, for the summary
+    has_weights: bool  # norms, MLPs or linear layers are among them, and not only attention and delta nets
+    has_delta_net_kernels: bool
+    fuses_mlp_adapters: bool
+
+    @abstractmethod
+    def active(self, packing: Packing | None) -> AbstractContextManager[None]:
+        """The blocks run in this context, for one forward pass. Outside it, the model's own modules do."""
+
+    @abstractmethod
+    def refresh_views(self) -> None:
+        """Make the model's parameters views of the flat ones again, after DeepSpeed has moved those."""
 
 
 class DecoderReplacement(ABC):
@@ -82,8 +105,9 @@ class LogProbModel(nn.Module):
         self.vision = Vision(self.base, settings, dist.device) if takes_images(self.base.config) else None
         self.sees_images = self.vision is not None
 
-        # `fast.fuse_layers` fills these three.
+        # `fast.fuse_layers` fills these.
         self.fused: DecoderReplacement | None = None
+        self.blocks: BlockReplacement | None = None
         self.flat_parameters = nn.ParameterList()  # registered here, so that the engine finds them
         self.flat_views: dict[nn.Parameter, list[tuple[nn.Parameter, int]]] = {}  # the parameters in each, by offset
 
@@ -96,6 +120,8 @@ class LogProbModel(nn.Module):
         self.why_not = WhyNot(no_packing, fused_layers=off, kernels=off, cuda_graphs=off, async_step=off)
         if self.packs_sequences:
             use_packed_attention(text_config)
+            run_each_sequence_alone(self.decoder, sharded)
+        keep_transformers_off_fla(self.decoder)
         self.train()
 
     @property
@@ -125,6 +151,8 @@ class LogProbModel(nn.Module):
         and the vision tower is frozen, an image-text model runs as a text model.
         """
         self.sees_images = self.vision is not None and (has_images or self.trains_vision)
+        if self.blocks:
+            self.blocks.refresh_views()
         if self.fused:  # it has been probed already
             self.fused.refresh_views()
         elif self.packs_sequences:
@@ -132,18 +160,28 @@ class LogProbModel(nn.Module):
         if self.vision and self.sees_images:
             self.vision.check_inputs()
 
-    def probe_current_path(self) -> str | None:
-        """How the packed or fused path differs from the model's own forward pass on any rank, if it does."""
+    def probe_current_path(self, with_images: bool = True, backward: bool | None = None) -> str | None:
+        """How the packed or fused path differs from the model's own forward pass on any rank, if it does.
+
+        With `backward`, it compares gradients too. That is the default for fused layers, unless ZeRO-3's hooks would
+        take it for a training step's backward pass.
+        """
 
         def hidden_states(batch: Batch, packing: Packing) -> Tensor:
             return self.packed_hidden_states(batch, packing)[0]
 
-        vision = self.vision if self.sees_images else None
+        vision = self.vision if self.sees_images and with_images else None
+        if backward is None:
+            backward = self.fused is not None and not self.sharded
         self.eval()
         try:
-            mismatch = probe.mismatch(self.base, self.head, hidden_states, self.dist.device, vision)
+            mismatch = probe.mismatch(self.base, self.head, hidden_states, self.dist.device, vision, backward)
         except (TypeError, AttributeError, IndexError) as error:  # such as arithmetic on our stand-in for the mask
             mismatch = f"its forward pass fails on packed sequences ({error})"
+        except Exception as error:
+            if not (self.fused or self.blocks):
+                raise
+            mismatch = f"they fail to run here ({probe.describe(error)})"  # such as a kernel that does not compile
         finally:
             self.train()
         # Ranks on different paths would plan different micro-batches, and hang.
@@ -166,6 +204,7 @@ class LogProbModel(nn.Module):
         own_layers_recomputed = 0 if self.fused else plan.recomputed_layers
         if own_layers_recomputed or plan.recompute_vision_tower:
             enable_gradient_checkpointing(self.base, self.vision is not None, self.shape.layers, own_layers_recomputed)
+        recompute_in_forward_context(self.base)
 
     # The forward pass
 
@@ -199,7 +238,7 @@ class LogProbModel(nn.Module):
             return self.fused(embeddings, position_ids, packing, batch.target_positions), None
 
         input_ids = batch.input_ids[None]  # [1, T]
-        with packed(packing):
+        with packed(packing), self.blocks_active(packing):
             output = self.base.base_model(
                 input_ids=input_ids,
                 position_ids=position_ids,
@@ -216,12 +255,15 @@ class LogProbModel(nn.Module):
 
         input_ids = pad(batch.input_ids)
         attention_mask = pad(torch.ones_like(batch.input_ids))
-        output = self.base(
-            input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **self.extra_inputs(batch, input_ids)
-        )
+        extra_inputs = self.extra_inputs(batch, input_ids)
+        with self.blocks_active(None):
+            output = self.base(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **extra_inputs)
         logits = output.logits[batch.sequence_ids, batch.position_ids[batch.target_positions]]  # [N, vocabulary]
         log_probs = -F.cross_entropy(logits.float(), batch.targets, reduction="none")
         return log_probs, getattr(output, "router_logits", None)
+
+    def blocks_active(self, packing: Packing | None) -> AbstractContextManager[None]:
+        return self.blocks.active(packing) if self.blocks else nullcontext()
 
     def extra_inputs(self, batch: Batch, input_ids: Tensor) -> dict[str, Any]:
         inputs: dict[str, Any] = {}

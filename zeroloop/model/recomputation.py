@@ -1,6 +1,10 @@
 """Trading time for memory: the plan that says how, and gradient checkpointing of Transformers' own layers."""
 
+from collections.abc import Callable
+from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -36,3 +40,20 @@ def enable_gradient_checkpointing(model: PreTrainedModel, has_vision: bool, laye
     checkpointable = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in checkpointable[len(checkpointable) - layers + recomputed :]:
         layer.gradient_checkpointing = False
+
+
+def recompute_in_forward_context(model: PreTrainedModel) -> None:
+    """Let a checkpointed layer see the packing and the fused blocks again when the backward pass recomputes it.
+
+    Both are context variables, which by then have been reset.
+    """
+
+    def checkpoint_in_context(
+        checkpoint: Callable[..., Any], layer_fn: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        return checkpoint(partial(copy_context().run, layer_fn), *args, **kwargs)
+
+    for module in model.modules():
+        checkpoint = vars(module).get("_gradient_checkpointing_func")
+        if checkpoint:
+            vars(module)["_gradient_checkpointing_func"] = partial(checkpoint_in_context, checkpoint)

@@ -81,6 +81,12 @@ def describe_fast_paths(model: LogProbModel, plan: MicroBatchPlan) -> tuple[str,
         "kernels": why_not.kernels,
         "CUDA graphs": plan.why_no_cuda_graphs,
     }
+    if model.blocks and model.blocks.kinds:
+        reasons[f"fused blocks ({', '.join(model.blocks.kinds)})"] = None
+        reasons["fused layers"] = reasons.pop("fused layers, flat parameters")
+    for name, reason in (("fused blocks", why_not.fused_blocks), ("delta net kernels", why_not.delta_net_kernels)):
+        if reason:
+            reasons[name] = reason
     if model.dist.device.type == "cuda":
         reasons["step without host sync"] = why_not.async_step
 
