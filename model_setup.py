@@ -8,6 +8,7 @@ are kept, whichever fast paths are on. Freezing later, in mid-run, needs --refer
 import re
 from pathlib import Path
 
+import deepspeed
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
@@ -19,6 +20,7 @@ from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.memory import stages
+from zeroloop.memory.optimizer_groups import SUB_GROUP_ELEMENTS
 from zeroloop.model import loading, lora_targets
 from zeroloop.model.adapters import load_adapter_weights
 from zeroloop.model.checks import check_has_vocabulary
@@ -59,6 +61,8 @@ def build_ds_config(file: Path, settings: Settings) -> DsConfig:
         zero["stage"] = 1
     if zero["stage"] == 1:
         zero["overlap_comm"] = False  # stage 1 reduces once, in `engine.step`, where nothing is left to overlap with
+    if zero["stage"] == 3:
+        zero.setdefault("sub_group_size", SUB_GROUP_ELEMENTS)  # the default of 1e9 makes each step copy 4 GB at once
     # DeepSpeed's default of 500M elements would hold a gigabyte or two through every backward pass.
     zero.setdefault("reduce_bucket_size", BUCKET_ELEMENTS)
 
@@ -121,17 +125,20 @@ def load_model(
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
 
     # Under ZeRO-3, Transformers shards each weight as it loads it, but only while this object is alive.
-    sharding = HfDeepSpeedConfig(ds_config) if sharded else None
+    shards_on_load = sharded and not quantization
+    sharding = HfDeepSpeedConfig(ds_config) if shards_on_load else None
     with loading.explain_failure(settings.model_name_or_path, "weights"):
         if settings.random_weights:
-            model = loading.random_model(model_config, device, sharded, quantization, **options)
+            model = loading.random_model(model_config, device, shards_on_load, quantization, **options)
         else:
-            if not sharded:
+            if not shards_on_load:
                 options["device_map"] = {"": device}  # straight onto this rank's GPU
             if quantization:
                 options["quantization_config"] = quantization
             model = loading.from_pretrained(settings.model_name_or_path, model_config, **options)
     del sharding
+    if sharded and quantization:  # Transformers cannot shard while it quantizes, so the 4-bit weights load whole first
+        deepspeed.zero.Init(module=model, config_dict_or_path=ds_config)
 
     if sharded:
         loading.gather_experts_together(model)  # ranks route to different experts, and would otherwise hang

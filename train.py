@@ -18,6 +18,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import deepspeed
@@ -40,7 +41,8 @@ from zeroloop.ds_internals import startup
 from zeroloop.ds_internals.freezing import hold_frozen_parameters
 from zeroloop.memory.device import configure_allocator
 from zeroloop.memory.optimizer_groups import split_large_groups
-from zeroloop.memory.planning import MicroBatchPlan, plan_micro_batches, try_heaviest_micro_batch
+from zeroloop.memory.planning import MicroBatchPlan, plan_micro_batches
+from zeroloop.memory.trial import try_heaviest_micro_batch
 from zeroloop.model import checks
 from zeroloop.model.device import choose_common_precision
 from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
@@ -93,9 +95,10 @@ def init_distributed(dist: DistContext) -> None:
     )
     dist.create_host_group()  # gloo, for stop flags, errors and metrics, so that sharing them never waits for the GPU
 
-    # `startup` has three small patches to DeepSpeed. docs/deepspeed.md lists every patch.
+    # `startup` has four small patches to DeepSpeed. docs/deepspeed.md lists every patch.
     startup.skip_shared_memory_op()  # on a CPU, it would spend a minute compiling an optional op
     startup.silence_memory_reports()  # its optimizers would print debugging reports
+    startup.broadcast_only_differing_weights()  # it would send the whole model to ranks that have just loaded it
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)  # it adopts the group above
     startup.pass_device_to_barriers(dist.device)  # on a single GPU, NCCL would warn at every barrier
 
@@ -133,11 +136,13 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
 
     # Choose the micro-batch size, the layers to recompute and whether CUDA graphs fit, from the memory that is free.
     batch_size = run.schedule.global_batch_size
-    plan = plan_micro_batches(model, settings, ds_config, train_dataset, eval_dataset, batch_size, run.memory_budget)
+    plan_for = partial(plan_micro_batches, model, settings, ds_config, train_dataset, eval_dataset, batch_size)
+    plan = plan_for(run.memory_budget)
     model.apply_plan(plan.memory)
     print_summary(model, plan, settings, run.schedule, train_dataset, eval_dataset)
     if dist.device.type == "cuda" and not settings.reference_mode:
-        try_heaviest_micro_batch(engine, train_dataset, plan)  # if memory is short, fail now and not hours in
+        # If memory is short, take a smaller plan or fail now, and not hours in.
+        plan = try_heaviest_micro_batch(engine, train_dataset, plan, plan_for)
 
     resumed = checkpoint.load(engine, run)  # its manifest, or None for a new run
     start_step = run.start(model, ds_config, plan.max_tokens, resumed)  # writes run.json and opens the log

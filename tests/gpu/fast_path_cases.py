@@ -6,6 +6,7 @@ Without a GPU the same command is a rehearsal, with fused layers but no kernels 
 """
 
 import contextlib
+import gc
 import io
 import os
 import shutil
@@ -26,7 +27,7 @@ import model_setup
 import train
 from zeroloop.fast import decoder, layer, setup
 from zeroloop.fast.cuda_graphs import StaticBuffers
-from zeroloop.memory import search
+from zeroloop.memory import estimate, search
 from zeroloop.model import attention, device
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
@@ -193,6 +194,42 @@ def full_on_stage_2():
     compare_fast_with_plain("qwen3", finetuning_type="full", learning_rate=2e-4, deepspeed=write_ds_config(Path(), 2))
 
 
+def compare_stage_3_with_stage_1(offload, **settings):
+    """Five layers, so that gathering one overwrites another."""
+    save_tiny_model("model", "qwen2", **SIZES, num_hidden_layers=5)
+    settings["micro_batch_tokens"] = 300
+    stage_1 = run("stage-1", **settings)
+    other_split = run("other", **settings | {"micro_batch_tokens": 1})
+    stage_3 = run("stage-3", deepspeed=write_ds_config(Path(), 3, offload), **settings)
+    assert "fused layers" in stage_3.output.split("without")[0]
+    assert (stage_3.replays > 2 * STEPS) == HAS_GPU, stage_3.output
+    assert_within_noise(stage_3, stage_1, other_split)
+
+
+def lora_on_stage_3_with_offload():
+    compare_stage_3_with_stage_1(offload=True, lora_dropout=0.0)
+
+
+def full_on_stage_3_recomputed():
+    compare_stage_3_with_stage_1(offload=False, finetuning_type="full", learning_rate=2e-4, gradient_checkpointing=True)
+
+
+def a_plan_that_runs_out_of_memory_is_replaced():
+    """The estimate is made far too low, so the first plan meets the allocator's limit inside the layers."""
+    save_tiny_model("model", "llama", **SIZES | {"intermediate_size": 8192, "num_hidden_layers": 8})
+    settings = {"global_batch_size": 54, "max_steps": 3, "eval_steps": 3}
+    expected = run("roomy", **settings)
+    gc.collect()
+    torch.cuda.empty_cache()
+    budget_gib = torch.cuda.memory_reserved() / 2**30 + 1
+    micro_batch_bytes = estimate.micro_batch_bytes
+    with mock.patch.object(estimate, "micro_batch_bytes", lambda *arguments: micro_batch_bytes(*arguments) / 4):
+        result = run("tight", max_memory_gib=budget_gib, **settings)
+    assert ("ran out of memory" in result.output) == HAS_GPU, result.output
+    torch.testing.assert_close(result.losses, expected.losses, atol=0, rtol=0.01)
+    torch.testing.assert_close(result.grad_norms, expected.grad_norms, atol=0, rtol=0.03)
+
+
 def bf16_optimizer_state():
     with mock.patch.object(decoder, "SEGMENT_ELEMENTS", 1000):  # one segment for each layer
         compare_fast_with_plain("llama", finetuning_type="full", learning_rate=1e-3, optimizer_precision="bf16")
@@ -306,6 +343,9 @@ CASES = [
     lora_under_graphs_and_resume,
     full_under_graphs,
     full_on_stage_2,
+    lora_on_stage_3_with_offload,
+    full_on_stage_3_recomputed,
+    a_plan_that_runs_out_of_memory_is_replaced,
     bf16_optimizer_state,
     four_bits,
     recomputed_tiled_and_offloaded,

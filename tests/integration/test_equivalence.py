@@ -72,7 +72,7 @@ def test_each_architecture(tmp_path, models, kind, tuning, stage, ranks):
     output = compare(tmp_path, models(kind), tuning, ranks, stage)
     (fast,) = (line for line in output.splitlines() if line.startswith("fast "))
     assert "sequence packing" in fast
-    assert ("fused layers" in fast) == (stage < 3 and kind in FUSED_ARCHITECTURES)
+    assert ("fused layers" in fast) == (kind in FUSED_ARCHITECTURES)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_frozen_halves_of_adapters_are_saved_and_exported_too(tmp_path, models, 
         model_setup.build_optimizer = lambda model, settings: torch.optim.AdamW(groups(model))
 
     output = compare(tmp_path, models(), "lora", ranks, stage, before=edit, reference={"groups": groups}, save_steps=1)
-    assert ("fused layers" in output.split("without")[0]) == (stage < 3)
+    assert "fused layers" in output.split("without")[0]
     zeroloop(tmp_path, "export", f"out/checkpoint-{STEPS}", "exported").succeeded()
     exported = load_file(tmp_path / "exported" / "adapter_model.safetensors")
     torch.testing.assert_close(exported, final_weights(tmp_path / "out"), rtol=0, atol=0)

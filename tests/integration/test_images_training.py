@@ -80,7 +80,7 @@ EVERY_LAYOUT = [
 def test_qwen_in_each_stage(tmp_path, root, tuning, ranks, stage, trained):
     output = compare(tmp_path, root, "qwen2_5_vl", tuning, ranks, stage, trained, trained, micro_batch_tokens=200)
     assert "sequence packing" in fast_line(output)
-    assert ("fused layers" in fast_line(output)) == (stage < 3)
+    assert "fused layers" in fast_line(output)
 
 
 @pytest.mark.parametrize("trained", [False, pytest.param(True, marks=slow)])

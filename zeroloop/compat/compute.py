@@ -18,6 +18,7 @@ from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.memory import planning, stages
 from zeroloop.memory.device import configure_allocator
 from zeroloop.memory.optimizer_groups import split_large_groups
+from zeroloop.memory.trial import try_heaviest_micro_batch
 from zeroloop.model import row_losses, sample_answers
 from zeroloop.model.checks import check_adapter_holds_trained_weights
 from zeroloop.model.device import DTYPES, choose_common_precision, measure_flops
@@ -170,7 +171,7 @@ def prepare(engine: Any, run: Run, rows: Any, held_out: Any) -> None:
     run.padded = plan.padded
     print_summary(model, plan, settings, schedule, rows, held_out)
     if run.device.type == "cuda":
-        planning.try_heaviest_micro_batch(engine, rows, plan)
+        try_heaviest_micro_batch(engine, rows, plan)
 
 
 def show_answers(run: Run, tokenizer: Any, held_out: Any) -> None:

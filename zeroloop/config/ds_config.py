@@ -189,8 +189,6 @@ def offloads(ds_config: DsConfig, what: Literal["optimizer", "param"]) -> bool:
 
 def check_settings_work_with(ds_config: DsConfig, settings: Settings) -> None:
     """Refuse settings that this config cannot run. `settings.precision` must no longer be "auto"."""
-    if settings.quantization_bit and zero_stage(ds_config) == 3:
-        raise UserError("ZeRO-3 cannot shard 4-bit weights. Use ds_configs/zero2.json, or drop quantization_bit.")
     if settings.optimizer_precision == "bf16" and (settings.precision != "bf16" or offloads(ds_config, "optimizer")):
         raise UserError(
             "optimizer_precision bf16 needs precision bf16 and no optimizer offload. Change one of the three."

@@ -15,6 +15,8 @@ import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor, nn
 
+from zeroloop.ds_internals.stage3 import local_shard, members_of
+
 OptimizerState = dict[str, Any]  # for Adam: exp_avg and exp_avg_sq, as long as the partition, and step
 KeyPath = list[str | int]  # the keys that lead to a value in a saved file
 
@@ -58,8 +60,10 @@ class ZeroState:
         for index, parameters in enumerate(zero.fp16_groups):
             spans = []
             for parameter in parameters:
-                _, offset, length = zero.grad_position[zero.get_param_id(parameter)]
-                spans.append(Span(parameter, self.rank * length, offset, length))
+                _, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+                for member, member_offset in members_of(parameter):
+                    length = len(local_shard(member))
+                    spans.append(Span(member, self.rank * length, offset + member_offset, length))
             yield Partition(index, zero.fp32_partitioned_groups_flat[index], zero.sub_group_to_group_id[index], spans)
 
     def stage12_partitions(self) -> Iterator[Partition]:

@@ -8,6 +8,7 @@ linear.py, norm.py     what those are built from, with lora.py and dropout.py
 operations.py          the elementwise work in plain PyTorch; kernels/ has the same in Triton
 module_checks.py       whether a model's modules can be fused
 flat_parameters.py     many parameters as views of a few flat ones
+sharded_decoder.py     the fused decoder under ZeRO-3, with layer_gather.py and shard_layout.py
 cuda_graphs.py         replaying the layers' passes
 activation_offload.py  keeping checkpointed layers' inputs on the host
 vision_tower.py        shortcuts in Qwen's vision tower

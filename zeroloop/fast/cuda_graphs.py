@@ -43,8 +43,10 @@ class Bucket(NamedTuple):
 
 
 class BucketGraphs(NamedTuple):
-    forward: torch.cuda.CUDAGraph  # of all segments
-    backward: list[torch.cuda.CUDAGraph]  # one for each segment, since DeepSpeed takes its gradients before the next
+    """One graph for each segment and pass. Between them, ZeRO-3 gathers weights and DeepSpeed takes gradients."""
+
+    forward: list[torch.cuda.CUDAGraph]
+    backward: list[torch.cuda.CUDAGraph]
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -189,8 +191,8 @@ class GraphRunner:
     def replay(self, bucket: Bucket, segment_index: int, x: Tensor, context: Context) -> tuple[Tensor, BackwardFn]:
         """Takes the place of one segment's forward function.
 
-        The first segment replays the forward pass of all of them, and the last returns its output. Between segments,
-        values travel in the static buffers, and the tensors that autograd passes along are only placeholders.
+        Only the last segment returns a real output. Between segments, values travel at addresses that the graphs know,
+        and the tensors that autograd passes along are only placeholders.
         """
         graphs = self.graphs[bucket]
         buffers = self.buffers
@@ -208,8 +210,8 @@ class GraphRunner:
                 context.flat_grads[flat] = buffers.flat_grads[flat].clone()
             return buffers.hidden[:num_tokens].clone() if is_first else grad_output
 
-        if is_first:
-            graphs.forward.replay()
+        graphs.forward[segment_index].replay()
+        if is_last:  # earlier segments may have nothing to train, and autograd then drops their backward functions
             self.pending_backward = weakref.ref(backward_fn)
         output = buffers.hidden[:num_tokens].clone() if is_last else x
         return output, backward_fn
@@ -221,13 +223,17 @@ class GraphRunner:
         buffers = self.buffers
         static_context = buffers.static_context(context, bucket, max_seqlen)
         backward_fns: list[BackwardFn] = []
+        next_input: list[Tensor] = []  # holds one segment's output until the next has read it
 
-        def forward_all_segments() -> None:
-            x = buffers.input[:size]
-            for forward_fn in self.forward_fns:
-                x, backward_fn = forward_fn(x, static_context)
-                backward_fns.append(backward_fn)
-            buffers.hidden[:size] = x
+        def forward_one_segment() -> None:
+            index = len(backward_fns)
+            x = next_input.pop() if index else buffers.input[:size]
+            x, backward_fn = self.forward_fns[index](x, static_context)
+            backward_fns.append(backward_fn)
+            if len(backward_fns) < len(self.forward_fns):
+                next_input.append(x)
+            else:
+                buffers.hidden[:size] = x
 
         def backward_one_segment() -> None:
             buffers.hidden[:size] = backward_fns.pop()(buffers.hidden[:size])
@@ -236,16 +242,17 @@ class GraphRunner:
         with torch.cuda.stream(self.capture_stream):
             if not self.graphs:
                 # Warm up: a first call compiles kernels and allocates workspaces, which a capture does not allow.
-                forward_all_segments()
+                for _ in self.forward_fns:
+                    forward_one_segment()
                 while backward_fns:
                     backward_one_segment()
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
-            forward_graph = self.capture_graph(forward_all_segments)
+            forward_graphs = [self.capture_graph(forward_one_segment) for _ in self.forward_fns]
             backward_graphs = [self.capture_graph(backward_one_segment) for _ in self.forward_fns]
         torch.cuda.current_stream().wait_stream(self.capture_stream)
         backward_graphs.reverse()  # the last segment's was captured first
-        return BucketGraphs(forward_graph, backward_graphs)
+        return BucketGraphs(forward_graphs, backward_graphs)
 
     def capture_graph(self, launch_kernels: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

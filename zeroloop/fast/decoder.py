@@ -1,6 +1,7 @@
 """The fused decoder: runs the fused layers, and connects their hand-written backward passes to autograd."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,15 @@ from zeroloop.fast.activation_offload import OffloadStack
 from zeroloop.fast.blocks import BackwardFn, Context, ForwardFn, RopeTables
 from zeroloop.fast.cuda_graphs import GraphRunner
 from zeroloop.fast.dropout import random_keys
-from zeroloop.fast.flat_parameters import FlatGrads, FlatViews, flat_views, flatten_weights, optimizer_group_indices
+from zeroloop.fast.flat_parameters import (
+    FlatGrads,
+    FlatViews,
+    StackedWeight,
+    flat_views,
+    flatten_weights,
+    move_into_flat_parameter,
+    optimizer_group_indices,
+)
 from zeroloop.fast.layer import FusedLayer
 from zeroloop.fast.lora import active_adapter
 from zeroloop.fast.operations import TorchOps
@@ -53,24 +62,31 @@ class FusedDecoder(DecoderReplacement):
 
     def flatten(self, optimizer: torch.optim.Optimizer) -> FlatViews:
         """Replace the layers' trained parameters in `optimizer` by flat ones."""
-        num_layers = len(self.layers)
-        parameters = self.decoder.layers.parameters()
-        trained_elements = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-        # All of a segment's gradients are in memory at once, so a large model gets one segment for each layer.
-        if trained_elements <= SEGMENT_ELEMENTS:
-            layer_ranges = [range(num_layers)]
-        else:
-            layer_ranges = [range(index, index + 1) for index in range(num_layers)]
-
         self.segments = []
-        for layer_indices in layer_ranges:
+        for layer_indices in self.segment_ranges():
             weights = [weight for index in layer_indices for weight in self.layers[index].weights()]
-            self.segments.append(Segment(layer_indices, flatten_weights(weights, optimizer)))
+            self.segments.append(Segment(layer_indices, flatten_weights(weights, optimizer, self.make_flat_parameter)))
         for weight in self.weights:
             if weight.flat is not None and weight.grad_is_overwritten:
                 self.overwritten_elements[weight.flat] += weight.data.numel()
-        flat_parameters = [flat for segment in self.segments for flat in segment.flat_parameters]
-        return flat_views(flat_parameters, self.weights)
+        return self.flat_views()
+
+    def segment_ranges(self) -> list[range]:
+        """All of a segment's gradients are in memory at once, so a large model gets one segment for each layer."""
+        num_layers = len(self.layers)
+        parameters = self.decoder.layers.parameters()
+        if sum(parameter.numel() for parameter in parameters if parameter.requires_grad) <= SEGMENT_ELEMENTS:
+            return [range(num_layers)]
+        return [range(index, index + 1) for index in range(num_layers)]
+
+    def make_flat_parameter(self, weights: Sequence[StackedWeight]) -> nn.Parameter:
+        return move_into_flat_parameter(weights)
+
+    def flat_parameters(self) -> list[nn.Parameter]:
+        return [flat for segment in self.segments for flat in segment.flat_parameters]
+
+    def flat_views(self) -> FlatViews:
+        return flat_views(self.flat_parameters(), self.weights)
 
     def refresh_views(self) -> None:
         for weight in self.weights:
@@ -78,6 +94,7 @@ class FusedDecoder(DecoderReplacement):
 
     def apply_plan(self, plan: MemoryPlan) -> None:
         self.plan = plan
+        self.graph_runner = None
         if plan.cuda_graph_max_seqlen:
             self.graph_runner = GraphRunner(
                 forward_fns=[partial(self.forward_segment, segment, None) for segment in self.segments],
@@ -99,17 +116,23 @@ class FusedDecoder(DecoderReplacement):
         )
         hidden = embeddings
         if not torch.is_grad_enabled():
-            for layer in self.layers:
-                hidden = layer.forward_without_saving(hidden, context)
-            return self.decoder.norm(hidden[positions])
+            return self.decoder.norm(self.forward_without_saving(hidden, context)[positions])
 
         offload = OffloadStack(hidden.device) if self.plan.offload_inputs and hidden.is_cuda else None
         forward_fns = self.graph_runner.replay_fns(hidden, context) if self.graph_runner else None
         if forward_fns is None:
             forward_fns = [partial(self.forward_segment, segment, offload) for segment in self.segments]
         for forward_fn, segment in zip(forward_fns, self.segments, strict=True):
-            hidden = SegmentFunction.apply(forward_fn, context, hidden, *segment.flat_parameters)
+            hidden = self.apply_segment(segment, forward_fn, hidden, context)
         return self.decoder.norm(hidden.index_select(0, positions))
+
+    def forward_without_saving(self, hidden: Tensor, context: Context) -> Tensor:
+        for layer in self.layers:
+            hidden = layer.forward_without_saving(hidden, context)
+        return hidden
+
+    def apply_segment(self, segment: Segment, forward_fn: ForwardFn, x: Tensor, context: Context) -> Tensor:
+        return SegmentFunction.apply(forward_fn, context, x, *segment.flat_parameters)
 
     def rope_tables(self, embeddings: Tensor, position_ids: Tensor) -> RopeTables:
         rotary_emb = self.decoder.rotary_emb

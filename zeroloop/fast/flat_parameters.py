@@ -4,13 +4,14 @@ DeepSpeed does some Python work for every parameter. With hundreds of parameters
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from zeroloop.config.messages import UserError
+from zeroloop.ds_internals.parameters import full_shape, is_sharded
 
 ALIGNMENT = 64  # in elements; cuBLAS and Triton are fastest on aligned addresses
 
@@ -24,6 +25,8 @@ class StackedWeight:
 
     The parameters stay in the model under their own names, as views of `data`. If they are trained, `flatten_weights`
     makes `data` in turn a view of a flat parameter.
+
+    Under ZeRO-3 the parameters stay sharded, and `data` is the place to which layer_gather.py gathers them.
     """
 
     def __init__(self, parameters: Sequence[Tensor], grad_is_overwritten: bool = False) -> None:
@@ -32,7 +35,11 @@ class StackedWeight:
         self.grad_is_overwritten = grad_is_overwritten
         self.flat: nn.Parameter | None = None
         self.offset = 0  # within `flat`, in elements
-        if len(parameters) == 1:
+        shapes = [full_shape(parameter) for parameter in parameters]
+        self.shape = torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]])
+        if is_sharded(parameters[0]):
+            self.data = parameters[0].data.new_empty(0)
+        elif len(parameters) == 1:
             self.set_data(parameters[0].data)
         else:
             self.set_data(torch.cat([parameter.data for parameter in parameters]))
@@ -66,24 +73,6 @@ def optimizer_group_indices(optimizer: torch.optim.Optimizer) -> GroupIndices:
     }
 
 
-def flatten_weights(weights: Sequence[StackedWeight], optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
-    """In each of the optimizer's groups, replace these weights by one flat parameter. Returns the flat parameters."""
-    group_indices = optimizer_group_indices(optimizer)
-    flat_parameters = []
-    for index, group in enumerate(optimizer.param_groups):
-        members = [weight for weight in weights if group_indices.get(weight.parameters[0]) == index]
-        if not members:
-            continue
-        flat = move_into_flat_parameter(members)
-        replaced = {parameter for weight in members for parameter in weight.parameters}
-        for parameter in replaced:
-            parameter.register_hook(refuse_stray_gradient)
-        others = [parameter for parameter in group["params"] if parameter not in replaced]
-        group["params"] = [flat, *others]
-        flat_parameters.append(flat)
-    return flat_parameters
-
-
 def move_into_flat_parameter(weights: Sequence[StackedWeight]) -> nn.Parameter:
     size = 0
     for weight in weights:
@@ -95,6 +84,28 @@ def move_into_flat_parameter(weights: Sequence[StackedWeight]) -> nn.Parameter:
         weight.flat = flat
         weight.refresh_views()
     return flat
+
+
+def flatten_weights(
+    weights: Sequence[StackedWeight],
+    optimizer: torch.optim.Optimizer,
+    make_flat_parameter: Callable[[Sequence[StackedWeight]], nn.Parameter] = move_into_flat_parameter,
+) -> list[nn.Parameter]:
+    """In each of the optimizer's groups, replace these weights by one flat parameter. Returns the flat parameters."""
+    group_indices = optimizer_group_indices(optimizer)
+    flat_parameters = []
+    for index, group in enumerate(optimizer.param_groups):
+        members = [weight for weight in weights if group_indices.get(weight.parameters[0]) == index]
+        if not members:
+            continue
+        flat = make_flat_parameter(members)
+        replaced = {parameter for weight in members for parameter in weight.parameters}
+        for parameter in replaced:
+            parameter.register_hook(refuse_stray_gradient)
+        others = [parameter for parameter in group["params"] if parameter not in replaced]
+        group["params"] = [flat, *others]
+        flat_parameters.append(flat)
+    return flat_parameters
 
 
 def flat_views(flat_parameters: Sequence[nn.Parameter], weights: Sequence[StackedWeight]) -> FlatViews:

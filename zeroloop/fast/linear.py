@@ -30,9 +30,11 @@ class FusedLinear:
         """`generator` draws the keys of the adapters' dropout."""
         bases = [base_layer(module) for module in modules]
         self.quantized_weights: list[Params4bit] = []
+        self.packed_weights: list[StackedWeight] = []  # their bytes, which ZeRO-3 shards and gathers like any weight
         self.weight: StackedWeight | None = None  # [summed out_features, in_features]
         if hasattr(bases[0].weight, "quant_state"):
             self.quantized_weights = [base.weight for base in bases]
+            self.packed_weights = [StackedWeight([base.weight]) for base in bases]
         else:
             self.weight = StackedWeight([base.weight for base in bases], grad_is_overwritten=True)
         self.bias = None if bases[0].bias is None else StackedWeight([base.bias for base in bases])
@@ -40,7 +42,7 @@ class FusedLinear:
         self.lora = StackedLora(adapters, generator) if adapters else None
 
     def weights(self) -> list[StackedWeight]:
-        weights = [weight for weight in (self.weight, self.bias) if weight]
+        weights = [weight for weight in (self.weight, self.bias, *self.packed_weights) if weight]
         if self.lora:
             weights += [self.lora.lora_a, self.lora.lora_b]
         return weights
@@ -101,7 +103,8 @@ class FusedLinear:
             return self.weight.data
         from bitsandbytes.functional import dequantize_4bit
 
-        weights = [dequantize_4bit(weight.data, weight.quant_state).to(dtype) for weight in self.quantized_weights]
+        pairs = zip(self.packed_weights, self.quantized_weights, strict=True)
+        weights = [dequantize_4bit(packed.data, weight.quant_state).to(dtype) for packed, weight in pairs]
         return torch.cat(weights) if len(weights) > 1 else weights[0]
 
 

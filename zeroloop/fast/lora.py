@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.fast.blocks import Context
 from zeroloop.fast.dropout import DropoutMask, random_keys
 from zeroloop.fast.flat_parameters import StackedWeight
@@ -25,7 +26,7 @@ class Adapter(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return len(self.lora_a)
+        return full_shape(self.lora_a)[0]
 
 
 def active_adapter(module: LoraLayer) -> Adapter:
@@ -42,12 +43,12 @@ class StackedLora:
         self.rank = first.rank
         self.scaling = first.scaling
         self.dropout_p = first.dropout_p
-        self.out_features = [len(adapter.lora_b) for adapter in adapters]
+        self.out_features = [full_shape(adapter.lora_b)[0] for adapter in adapters]
         self.lora_a = StackedWeight([adapter.lora_a for adapter in adapters])  # [adapters * r, in_features]
         self.lora_b = StackedWeight([adapter.lora_b for adapter in adapters])  # [summed out_features, r]
 
         device = first.lora_a.device
-        in_features = first.lora_a.shape[1]
+        in_features = self.lora_a.shape[1]
         self.feature_keys = random_keys((len(adapters), in_features), generator.device, generator).to(device)
         # 1 where a row of lora_b belongs to an adapter: [summed out_features, adapters, 1].
         adapter_of_row = torch.arange(len(adapters)).repeat_interleave(torch.tensor(self.out_features))

@@ -1,14 +1,17 @@
 """Turning the fast paths on. Each applies only where it can, and otherwise leaves its reason in `model.why_not`."""
 
+from contextlib import nullcontext
+
 import torch
 from deepspeed import DeepSpeedEngine
 
 from zeroloop.config import Settings
-from zeroloop.ds_internals import optimizer_step
+from zeroloop.ds_internals import optimizer_step, stage3
 from zeroloop.fast import vision_tower
 from zeroloop.fast.decoder import FusedDecoder
 from zeroloop.fast.module_checks import why_modules_cannot_be_fused
 from zeroloop.fast.operations import TorchOps
+from zeroloop.fast.sharded_decoder import ShardedDecoder
 from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.log_prob_model import LogProbModel
 
@@ -34,13 +37,18 @@ def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tok
 
     why_not.fused_layers = why_no_fused_layers(model)
     if not why_not.fused_layers:
-        model.fused = decoder = FusedDecoder(model.decoder, optimizer, ops)
-        why_not.fused_layers = model.probe_current_path()
+        if model.sharded:
+            decoder: FusedDecoder = ShardedDecoder(model.decoder, optimizer, ops, model.dist)
+        else:
+            decoder = FusedDecoder(model.decoder, optimizer, ops)
+        model.fused = decoder
+        with stage3.gathered_on_use(model) if model.sharded else nullcontext():
+            why_not.fused_layers = model.probe_current_path()
         if why_not.fused_layers:
             model.fused = None
         else:
             model.flat_views = decoder.flatten(optimizer)
-            model.flat_parameters.extend(model.flat_views)
+            model.flat_parameters.extend(decoder.flat_parameters())
     why_not.cuda_graphs = why_not.fused_layers or no_warm_up
 
 
@@ -49,6 +57,9 @@ def speed_up_step(engine: DeepSpeedEngine, settings: Settings) -> None:
     model: LogProbModel = engine.module
     if model.dist.world_size == 1:
         optimizer_step.skip_single_rank_reduction(engine, bf16_state=settings.optimizer_precision == "bf16")
+    if model.sharded and model.fused:
+        stage3.stop_keeping_gathered(engine, [*model.decoder.layers.parameters(), *model.flat_parameters])
+        stage3.cache_module_walks(engine)
     model.why_not.async_step = optimizer_step.remove_host_sync(engine)
     if not model.why_not.kernels:
         from zeroloop.fast.kernels.optimizer import accumulate, replace_adamw_step
@@ -91,6 +102,7 @@ def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def why_no_fused_layers(model: LogProbModel) -> str | None:
-    if model.sharded:
-        return "ZeRO-3 gathers weights module by module"
-    return model.why_not.packing or why_not_fusable(model.base.config) or why_modules_cannot_be_fused(model.decoder)
+    reason = model.why_not.packing or why_not_fusable(model.base.config) or why_modules_cannot_be_fused(model.decoder)
+    if model.sharded and not reason:
+        return stage3.why_shards_cannot_be_read(model.decoder.layers)
+    return reason

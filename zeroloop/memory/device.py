@@ -9,11 +9,22 @@ import torch
 from zeroloop.config import Settings
 from zeroloop.config.units import GIB
 from zeroloop.distributed.context import DistContext
+from zeroloop.ds_internals import startup
+
+# Where memory is unified, this much is left to the host: for the process itself, images, checkpoints and the system.
+HOST_RESERVE_FRACTION = 0.1
+MIN_HOST_RESERVE = 4 * GIB
 
 
 def has_unified_memory(device: torch.device) -> bool:
     """Whether the GPU and the host share their memory, as on a DGX Spark."""
     return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def free_unified_memory() -> int:
+    host = psutil.virtual_memory()
+    reserve = max(MIN_HOST_RESERVE, int(HOST_RESERVE_FRACTION * host.total))
+    return max(0, host.available - reserve)
 
 
 def measure_memory(dist: DistContext) -> tuple[str, int]:
@@ -25,7 +36,7 @@ def measure_memory(dist: DistContext) -> tuple[str, int]:
     gpu = torch.cuda.get_device_properties(dist.device)
     hardware = f"{gpu.name}, {gpu.total_memory / GIB:.0f} GiB"
     if has_unified_memory(dist.device):  # CUDA would count the host's page cache as taken
-        return hardware, host.available // local_world_size
+        return hardware, free_unified_memory() // local_world_size
     free_bytes, _ = torch.cuda.mem_get_info(dist.device)
     return hardware, free_bytes
 
@@ -35,13 +46,16 @@ def memory_budget(free_bytes: int, settings: Settings) -> float:
 
 
 def configure_allocator(device: torch.device, budget: float, settings: Settings) -> None:
-    """Turn on expandable segments, and make `max_memory_gib` a hard limit."""
+    """Turn on expandable segments, and make `max_memory_gib` a hard limit. With unified memory, the budget is one."""
     if device.type != "cuda":
         return
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # Micro-batches differ in size, which would fragment fixed segments.
         set_options = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
         set_options("expandable_segments:True")
-    if settings.max_memory_gib:
+    if has_unified_memory(device):
+        startup.replace_free_memory_query(free_unified_memory)
+    # Past its budget, a GPU with unified memory would take the host's, and the system would swap or kill processes.
+    if settings.max_memory_gib or has_unified_memory(device):
         total_bytes = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total_bytes), device)

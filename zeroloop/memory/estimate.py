@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_stage
 from zeroloop.config.settings import Settings
+from zeroloop.memory.optimizer_groups import SUB_GROUP_ELEMENTS
 from zeroloop.model.inspection import ModelShape
 from zeroloop.model.recomputation import MemoryPlan
 
@@ -55,7 +56,7 @@ class TrainingLayout:
             optimizer_element_bytes=2 if settings.optimizer_precision == "bf16" else 4,
             quantized=bool(settings.quantization_bit),
             lora_dropout=is_lora and settings.lora_dropout > 0,
-            fused=fused and stage < 3,
+            fused=fused,
             fuses_mlp_adapters=is_lora and adapts_whole_mlp and settings.lora_rank <= GATE_RANK,
         )
 
@@ -89,7 +90,9 @@ def weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
 
     shard = 0 if layout.offload_parameters else all_weights / layout.world_size
     # Gathered at one time: the layer that runs, the one that is prefetched, and the embeddings or the LM head.
-    gathered_elements = 2 * shape.linear / shape.layers + shape.embedding_parameters
+    # Fused layers also have a buffer that receives the other ranks' shards.
+    gathered_layers = 3 if layout.fused and layout.world_size > 1 else 2
+    gathered_elements = gathered_layers * shape.linear / shape.layers + shape.embedding_parameters
     return shard + layout.element_bytes * gathered_elements
 
 
@@ -98,7 +101,7 @@ def master_weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
         return 0
     # With bf16 optimizer state on one rank, the fast step uses the model's weights as the master weights.
     all_in_16_bits = layout.optimizer_element_bytes == 2 and layout.element_bytes == 2
-    if all_in_16_bits and layout.world_size == 1 and layout.fused:
+    if all_in_16_bits and layout.world_size == 1 and layout.fused and layout.stage < 3:
         return 0
     shard_elements = shape.trained / layout.world_size
     return layout.optimizer_element_bytes * shard_elements
@@ -118,6 +121,8 @@ def gradient_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
 
     on_the_host = layout.stage == 3 and layout.offload_optimizer
     shard_elements = 0 if on_the_host else shape.trained / layout.world_size
+    if layout.stage == 2 and layout.optimizer_element_bytes == layout.element_bytes and not layout.offload_optimizer:
+        shard_elements = shape.trained  # it then keeps whole each parameter that reaches into its shard
     reduce_buckets = 2 * layout.element_bytes * BUCKET_ELEMENTS  # one is filled while the other is being reduced
     return layout.optimizer_element_bytes * shard_elements + reduce_buckets
 
@@ -210,9 +215,11 @@ def unaccumulated_gradients(shape: ModelShape, layout: TrainingLayout) -> int:
     """Weight gradients that the backward pass has computed, and DeepSpeed has not yet added to its own buffers."""
     head = shape.trained_head_parameters
     all_layers = max(0, shape.trained - head)
-    handed_over_at_once = layout.fused and all_layers <= SEGMENT_ELEMENTS
+    handed_over_at_once = layout.fused and layout.stage < 3 and all_layers <= SEGMENT_ELEMENTS
     layers = all_layers if handed_over_at_once else all_layers // shape.layers
     copies = 2 if layout.cuda_graphs else 1  # a graph writes to a static buffer, from which the gradient is copied
+    if layout.stage == 3:  # it reorders a layer's gradient by rank, and casts the reduced shard to fp32
+        copies += 3
     return layers * copies + head
 
 
@@ -237,6 +244,9 @@ def optimizer_step_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     if layout.offload_optimizer:
         return 0
     largest_piece = max(shape.trained_head_parameters, min(shape.trained, SEGMENT_ELEMENTS))
+    if layout.stage == 3:  # it joins a sub-group's gradients in fp32, and casts one parameter's to fp64 for the norm
+        largest_shard = max(shape.trained_head_parameters, shape.trained / shape.layers) / layout.world_size
+        return max(4 * min(shape.trained / layout.world_size, SUB_GROUP_ELEMENTS + largest_shard), 8 * largest_shard)
     is_16_bit_zero1 = layout.stage == 1 and layout.element_bytes == 2
     if is_16_bit_zero1 and layout.world_size == 1 and layout.fused:
         return 0  # on one rank, the fast step skips the reduction, and copies nothing

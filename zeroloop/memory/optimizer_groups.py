@@ -1,10 +1,11 @@
-"""Keeping the optimizer's parameter groups small enough for ZeRO 1 and 2."""
+"""Keeping the optimizer's parameter groups small enough for ZeRO's step."""
 
 from typing import Any
 
 import torch
 
 GROUP_ELEMENTS = 2**28  # the most in one group, unless a single parameter has more
+SUB_GROUP_ELEMENTS = 200_000_000  # ZeRO-3 splits the groups itself, into shards of about this size
 
 
 def split_large_groups(optimizer: torch.optim.Optimizer) -> None:

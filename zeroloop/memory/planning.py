@@ -1,20 +1,18 @@
-"""Choosing the micro-batch size and the recomputation for a model that is loaded, and trying that choice."""
+"""Choosing the micro-batch size and the recomputation for a model that is loaded."""
 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
-from deepspeed import DeepSpeedEngine
 
 from zeroloop.config import Settings, notice
 from zeroloop.config.ds_config import DsConfig
-from zeroloop.dataset.collation import collate
 from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.memory import estimate, search
+from zeroloop.memory.device import has_unified_memory
 from zeroloop.memory.estimate import TrainingLayout
-from zeroloop.memory.search import RowLengths
+from zeroloop.memory.search import Machine, RowLengths
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
 
@@ -46,7 +44,8 @@ def plan_micro_batches(
         fuses_mlp_adapters=model.fused is not None and model.fused.fuses_mlp_adapters,
     )
     lengths = row_lengths(model, settings, train_dataset, global_batch_size)
-    fit = partial(search.fit, model.shape, settings=settings, budget=budget, lengths=lengths)
+    machine = Machine(len(model.dist.nodes), any(model.dist.any_rank(has_unified_memory(model.dist.device))))
+    fit = partial(search.fit, model.shape, settings=settings, budget=budget, lengths=lengths, machine=machine)
     plan = fit(layout)
 
     # Ranks that chose differently would plan different micro-batches and hang, so one rank's reason holds for all.
@@ -90,22 +89,3 @@ def rope_depends_on_length(model: LogProbModel, longest_sequence: int) -> bool:
     if rope.get("rope_type") == "longrope":
         return longest_sequence > rope["original_max_position_embeddings"]
     return rope.get("rope_type") == "dynamic" and longest_sequence > config.max_position_embeddings
-
-
-def try_heaviest_micro_batch(engine: DeepSpeedEngine, dataset: TokenizedDataset, plan: MicroBatchPlan) -> None:
-    """A forward and a backward pass on the longest rows, so that a run that is too large fails before its first step.
-
-    The loss is multiplied by zero, so the first step's gradient is what it would have been.
-    """
-    model: LogProbModel = engine.module
-    device = model.dist.device
-    longest_first = np.argsort(dataset.lengths)[::-1]
-    rows_that_fit = int(np.searchsorted(np.cumsum(dataset.lengths[longest_first]), plan.memory.tokens, side="right"))
-    sequences = [sequence for row in longest_first[: max(1, rows_that_fit)] for sequence in dataset[row]]
-    batch = collate(sequences).to(device)
-
-    # Adam's moments do not exist before its first step, so this takes their place.
-    placeholder = torch.empty(estimate.moment_bytes(model.shape, plan.layout), dtype=torch.uint8, device=device)
-    output = engine(batch)
-    engine.backward(0 * (output.log_probs.sum() + output.router_loss), scale_wrt_gas=False)
-    del placeholder

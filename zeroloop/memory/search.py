@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from zeroloop.config.settings import Settings
 from zeroloop.memory.estimate import TrainingLayout, peak_bytes
@@ -14,6 +15,10 @@ from zeroloop.model.recomputation import MemoryPlan
 AMPLE_TOKENS = 8192  # a larger micro-batch is no faster
 EFFICIENT_TOKENS = 2048  # a smaller one loses more speed than recomputation does
 SEARCH_STEP_TOKENS = 256
+# ZeRO-3 moves all weights twice for each micro-batch. A layer's matmuls hide that only if they have this many tokens:
+# about the GPU's FLOP/s divided by the link's bytes/s.
+TOKENS_TO_HIDE_GATHER_IN_NODE = 4096
+TOKENS_TO_HIDE_SLOW_GATHER = 16384  # from the host's memory, or from other nodes
 
 SMALL_CHUNK_LOGITS = CHUNK_LOGITS // 4  # the head's chunk size when memory is short
 
@@ -30,6 +35,14 @@ class RowLengths:
     longest: int
     heaviest_step: int  # the most tokens that one rank gets in a step
     target_fraction: float = 1.0  # the largest fraction of a row's tokens that are targets
+
+
+class Machine(NamedTuple):
+    nodes: int = 1
+    unified_memory: bool = False  # the GPU's memory is the host's
+
+
+ONE_NODE = Machine()
 
 
 def usable(budget: float, layout: TrainingLayout) -> float:
@@ -53,8 +66,22 @@ def candidate_plans(
             yield replace(selective, recomputed_layers=shape.layers, offload_inputs=True)
 
 
+def efficient_tokens(layout: TrainingLayout, nodes: int) -> int:
+    """The micro-batch size below which shrinking it costs more time than recomputation does."""
+    if layout.stage == 3 and (layout.offload_parameters or nodes > 1):
+        return TOKENS_TO_HIDE_SLOW_GATHER
+    if layout.stage == 3 and layout.world_size > 1:
+        return TOKENS_TO_HIDE_GATHER_IN_NODE
+    return EFFICIENT_TOKENS
+
+
 def fit(
-    shape: ModelShape, layout: TrainingLayout, settings: Settings, budget: float, lengths: RowLengths
+    shape: ModelShape,
+    layout: TrainingLayout,
+    settings: Settings,
+    budget: float,
+    lengths: RowLengths,
+    machine: Machine = ONE_NODE,
 ) -> MemoryPlan:
     """The fastest plan that fits in `budget` bytes. If none does, the one that needs the least memory."""
 
@@ -68,22 +95,31 @@ def fit(
         return replace(plan, tokens=min(tokens, max_rows * lengths.longest))
 
     if settings.micro_batch_tokens == "auto":
-        max_tokens = clamp(AMPLE_TOKENS)
-        efficient_tokens = clamp(EFFICIENT_TOKENS)
-        min_tokens = lengths.longest
+        efficient = efficient_tokens(layout, machine.nodes)
+        max_tokens = clamp(max(AMPLE_TOKENS, efficient))
+        lower_limits = [clamp(tokens) for tokens in halvings(efficient, EFFICIENT_TOKENS)] + [lengths.longest]
     else:
-        max_tokens = efficient_tokens = min_tokens = clamp(settings.micro_batch_tokens)
+        max_tokens = clamp(settings.micro_batch_tokens)
+        lower_limits = [max_tokens]
 
     # Shrink the micro-batch down to an efficient size before recomputing more. Go below that only if nothing else fits.
     plans = list(candidate_plans(shape, layout, settings.gradient_checkpointing))
-    for lower_limit in (efficient_tokens, min_tokens):
+    if machine.unified_memory:  # moving inputs to the host would free nothing
+        plans = [plan for plan in plans if not plan.offload_inputs]
+    for lower_limit in lower_limits:
         sizes = [*range(max_tokens, lower_limit, -SEARCH_STEP_TOKENS), lower_limit]
         for plan in plans:
             for tokens in sizes:
                 candidate = with_tokens(plan, tokens)
                 if peak_bytes(shape, layout, candidate, lengths.target_fraction) <= usable(budget, layout):
                     return candidate
-    return with_tokens(plans[-1], min_tokens)
+    return with_tokens(plans[-1], lower_limits[-1])
+
+
+def halvings(first: int, last: int) -> Iterator[int]:
+    while first >= last:
+        yield first
+        first //= 2
 
 
 def try_graphs(
@@ -93,12 +129,13 @@ def try_graphs(
 
     Returns the new layout, the new plan and None. If graphs would be slower, returns the given ones and the reason.
     """
-    # Only rows longer than AMPLE_TOKENS make a micro-batch this large, unless the user has set its size.
+    # Only long rows make a micro-batch this large, or a slow link, or the user. Launches then take little of its time.
     if plan.tokens > AMPLE_TOKENS and shape.head_size <= LONG_MAX_HEAD_DIM:
         return layout, plan, "rows this long have a faster attention kernel outside them"
 
     graph_layout = replace(layout, cuda_graphs=True)
     graph_plan = fit_to(graph_layout)
-    if graph_plan.recomputed_layers > plan.recomputed_layers or graph_plan.offload_inputs:
+    gathers_more_often = layout.stage == 3 and layout.offload_parameters and graph_plan.tokens < plan.tokens
+    if graph_plan.recomputed_layers > plan.recomputed_layers or graph_plan.offload_inputs or gathers_more_often:
         return layout, plan, "memory is too tight"
     return graph_layout, graph_plan, None

@@ -1,7 +1,7 @@
 """Choosing among the files in ds_configs/, for a run that names no DeepSpeed config."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from zeroloop.config.project import SHIPPED_PROJECT
 from zeroloop.memory import estimate, search
 from zeroloop.memory.device import has_unified_memory
 from zeroloop.memory.estimate import TrainingLayout
-from zeroloop.memory.search import RowLengths
+from zeroloop.memory.search import Machine, RowLengths
 from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.inspection import ModelShape, planned_shape
 
@@ -26,7 +26,7 @@ class FitProblem:
 
     shape: ModelShape
     settings: Settings
-    fused: bool  # whether the fused layers will apply, on the stages that allow them
+    fused: bool  # whether the fused layers will apply
     longest_row: int
     world_size: int
     budget: float  # bytes of one GPU
@@ -72,15 +72,22 @@ def first_that_fits(files: list[Path], problem: FitProblem) -> Path:
 def can_help(ds_config: DsConfig, problem: FitProblem) -> bool:
     """Whether the config works with these settings, and can save memory on this hardware."""
     stage = zero_stage(ds_config)
-    if stage == 3 and problem.settings.quantization_bit:
+    if stage == 3 and problem.settings.quantization_bit and not can_load_unsharded(ds_config, problem):
         return False
     if offloads(ds_config, "optimizer"):
         return problem.settings.optimizer_precision != "bf16" and not problem.unified_memory
     return stage <= 1 or problem.world_size > 1  # one rank has nobody to shard with
 
 
+def can_load_unsharded(ds_config: DsConfig, problem: FitProblem) -> bool:
+    """Transformers cannot shard a model while it quantizes it, so each GPU holds all 4-bit weights for a moment."""
+    layout = replace(TrainingLayout.of(ds_config, problem.settings, problem.world_size, problem.fused), stage=1)
+    return estimate.weight_bytes(problem.shape, layout) <= problem.budget
+
+
 def fits(ds_config: DsConfig, problem: FitProblem) -> bool:
     layout = TrainingLayout.of(ds_config, problem.settings, problem.world_size, problem.fused)
     one_row = RowLengths(problem.longest_row, problem.longest_row, problem.longest_row)
-    plan = search.fit(problem.shape, layout, problem.settings, problem.budget, one_row)
+    machine = Machine(unified_memory=problem.unified_memory)
+    plan = search.fit(problem.shape, layout, problem.settings, problem.budget, one_row, machine)
     return estimate.peak_bytes(problem.shape, layout, plan) <= search.usable(problem.budget, layout)

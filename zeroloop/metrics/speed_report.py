@@ -106,8 +106,8 @@ class SpeedReport:
             return (
                 f"A micro-batch has only {micro_batch_tokens:,} tokens: raise global_batch_size or micro_batch_tokens."
             )
-        if sharded:
-            return f"ZeRO-3 rules out the fused layers: {see_plan}."
+        if sharded and not self.all_fast_paths:
+            return f"Without the fused layers, ZeRO-3 gathers module by module: {see_plan}."
         if settings.quantization_bit:
             return "4-bit weights are dequantized at every pass: drop quantization_bit if 16 bits fit."
         if self.sees_images:

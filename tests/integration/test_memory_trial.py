@@ -1,0 +1,90 @@
+"""The start-up trial: it leaves no trace even if it overflows, and ranks back off together if it runs out of memory."""
+
+import pytest
+import torch
+from deepspeed.accelerator import get_accelerator
+from support.harness import final_weights, logged, write_ds_config
+from support.runs import Job, assert_identical, patch
+
+import train
+from zeroloop.fast.layer import FusedLayer
+from zeroloop.memory import trial
+
+
+def job_for(folder, model, **settings):
+    return Job(folder, model, **{"max_steps": 2, "finetuning_type": "full", "weight_decay": 0.1} | settings)
+
+
+def try_on_the_cpu_too(rank):
+    """A hook. train.py runs the trial only on a GPU."""
+    engines = []
+
+    def build_engine(original, *arguments):
+        engines.append(original(*arguments))
+        return engines[0]
+
+    def plan_and_try(original, model, settings, ds_config, dataset, *arguments):
+        def plan_for(budget):
+            return original(model, settings, ds_config, dataset, *arguments[:-1], budget)
+
+        plan = plan_for(arguments[-1])
+        model.apply_plan(plan.memory)
+        return trial.try_heaviest_micro_batch(engines[0], dataset, plan, plan_for)
+
+    patch(train, "build_engine", build_engine)(rank)
+    patch(train, "plan_micro_batches", plan_and_try)(rank)
+
+
+def allow_fp16(rank):
+    get_accelerator().is_fp16_supported = lambda: True
+
+
+def passes_with_nan_gradient(original, engine, batch):
+    engine.backward(torch.nan * engine(batch).log_probs.sum(), scale_wrt_gas=False)
+
+
+@pytest.mark.parametrize(
+    ("stage", "offload", "precision"),
+    [
+        (1, False, "bf16"),
+        (3, False, "fp16"),
+        pytest.param(2, True, "bf16", marks=pytest.mark.slow),
+        pytest.param(3, True, "fp32", marks=pytest.mark.slow),
+    ],
+)
+def test_a_trial_that_overflows_leaves_no_trace(tmp_path, models, stage, offload, precision):
+    # Without hysteresis, a single overflow would halve the loss scale, and so change the rounding.
+    sections = {"fp16": {"enabled": True, "initial_scale_power": 4, "hysteresis": 1}} if precision == "fp16" else {}
+    settings = {"deepspeed": write_ds_config(tmp_path, stage, offload, **sections), "precision": precision}
+    untried = job_for(tmp_path / "untried", models(), **settings)
+    untried.run(allow_fp16)
+    tried = job_for(tmp_path / "tried", models(), **settings)
+    tried.run(allow_fp16, try_on_the_cpu_too, patch(trial, "run_passes", passes_with_nan_gradient))
+    assert_identical(tried.out, untried.out)
+
+
+def backward_runs_out_of_memory(original, layer, x, context):
+    """Takes the place of a layer's forward pass. Whatever the plan, it holds only 250 tokens."""
+    output, backward_fn = original(layer, x, context)
+
+    def fail(grad):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.00 GiB")
+
+    return output, fail if len(x) > 250 else backward_fn
+
+
+def test_all_ranks_back_off_when_one_runs_out_of_memory(tmp_path, models):
+    roomy = job_for(tmp_path / "roomy", models())
+    roomy.run()
+    tight = job_for(tmp_path / "tight", models(), ranks=2, gradient_checkpointing=False)
+    output = tight.run(try_on_the_cpu_too, patch(FusedLayer, "forward", backward_runs_out_of_memory, ranks=[1]))
+    assert "ran out of memory, so training takes up to" in output
+    assert logged(tight.out, "grad_norm") == pytest.approx(logged(roomy.out, "grad_norm"), rel=1e-4)
+    torch.testing.assert_close(final_weights(tight.out), final_weights(roomy.out), atol=1e-5, rtol=0)
+
+
+def test_a_size_that_the_user_set_is_not_overridden(tmp_path, models):
+    job = job_for(tmp_path, models(), micro_batch_tokens=600, gradient_checkpointing=False)
+    outcome = job.start(try_on_the_cpu_too, patch(FusedLayer, "forward", backward_runs_out_of_memory))
+    assert outcome.statuses == [3], outcome.output
+    assert "Out of memory (Tried to allocate 1.00 GiB)" in outcome.output
