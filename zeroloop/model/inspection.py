@@ -111,10 +111,12 @@ def planned_shape(config: PreTrainedConfig, settings: Settings) -> ModelShape:
 
 
 def add_planned_adapters(model: PreTrainedModel, settings: Settings) -> None:
+    targets = lora_targets.choose(model, settings)
     lora = LoraConfig(
         r=settings.lora_rank,
-        target_modules=lora_targets.target_modules(model, settings),
-        exclude_modules=lora_targets.excluded_modules(model, settings),
+        target_modules=targets.modules,
+        target_parameters=targets.experts or None,
+        exclude_modules=targets.excluded,
         modules_to_save=list(settings.additional_target) or None,
     )
     # Training meets the same errors and warnings when it adds the real adapters, and explains them.
