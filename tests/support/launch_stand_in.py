@@ -104,8 +104,15 @@ class StandIn:
             )
             if self.stop_requested:
                 self.exit(STOPPED, f"Stopped at step {step}.")
-        (self.output_dir / folder.FINAL).mkdir(exist_ok=True)
+        self.save_final()
         self.exit(FINISHED, "")
+
+    def save_final(self):
+        """The least that counts as a whole model."""
+        final = self.output_dir / folder.FINAL
+        final.mkdir(exist_ok=True)
+        (final / "config.json").write_text("{}")
+        (final / "pytorch_model.bin").write_text("weights")
 
     def open_run_folder(self):
         """Returns the step to resume from."""
