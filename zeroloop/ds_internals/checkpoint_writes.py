@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from deepspeed import DeepSpeedEngine
 
@@ -14,7 +13,8 @@ def wrap_checkpoint_writes(engine: DeepSpeedEngine, wrapper: Callable[..., objec
     `save_checkpoint` as a whole cannot be tried again, since the ranks that succeeded wait in its barrier.
     """
     writer = engine.checkpoint_engine
-    writer.save = partial(wrapper, writer.save)
+    save = writer.save
+    writer.save = lambda state_dict, path: wrapper(save, state_dict, path)
     engine._copy_recovery_script = lambda folder: None  # it bypasses the writer, and its scripts cannot read our files
     try:
         yield

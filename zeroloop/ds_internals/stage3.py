@@ -23,6 +23,11 @@ def local_shard(parameter: Tensor) -> Tensor:
     return cast(Any, parameter).ds_tensor
 
 
+def all_gather(output: Tensor, own_part: Tensor) -> None:
+    """It goes through DeepSpeed's backend, where it is timed with DeepSpeed's own collectives."""
+    deepspeed.comm.all_gather_into_tensor(output, own_part, async_op=True).wait()
+
+
 def why_shards_cannot_be_read(module: nn.Module) -> str | None:
     """The options under which `local_shard` is not simply a slice of the weight, to be gathered from all ranks."""
     parameters: list[Any] = [parameter for parameter in module.parameters() if is_sharded(parameter)]

@@ -8,12 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import deepspeed
 import torch
 from torch import Tensor
 
 from zeroloop.distributed.context import DistContext
-from zeroloop.ds_internals.stage3 import local_shard
+from zeroloop.ds_internals.stage3 import all_gather, local_shard
 from zeroloop.fast.flat_parameters import StackedWeight
 from zeroloop.fast.shard_layout import ShardLayout
 
@@ -43,7 +42,7 @@ class AllGather:
         # If parameters are offloaded, this is the copy from the host.
         torch._foreach_copy_(self.shard_destinations, self.shards, non_blocking=True)
         if self.by_rank is not None:
-            deepspeed.comm.all_gather_into_tensor(self.by_rank, self.own_part, async_op=True).wait()
+            all_gather(self.by_rank, self.own_part)
             torch._foreach_copy_(self.whole_views, self.by_rank_views)
 
 
@@ -96,8 +95,8 @@ class LayerGatherer:
             return
         with self.device_module.stream(self.stream):
             slot.last_used.wait()
-            for all_gather in self.all_gathers[index]:
-                all_gather.run()
+            for collective in self.all_gathers[index]:
+                collective.run()
             slot.filled.record()
         slot.layer_index = index
 

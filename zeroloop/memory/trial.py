@@ -57,7 +57,7 @@ def run_passes(engine: DeepSpeedEngine, batch: Batch) -> None:
 def out_of_memory_in_passes(engine: DeepSpeedEngine, dataset: TokenizedDataset, plan: MicroBatchPlan) -> str | None:
     """Returns the error's text, and not the error, whose traceback would keep the activations alive."""
     try:
-        run_passes(engine, heaviest_micro_batch(dataset, plan).to(engine.device))
+        run_passes(engine, heaviest_micro_batch(dataset, plan).to(engine.module.dist.device))
     except torch.OutOfMemoryError as error:
         abandon_pass(engine)
         return str(error)
