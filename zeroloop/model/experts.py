@@ -2,31 +2,46 @@
 
 Transformers keeps a layer's experts in 3-D parameters, with one matrix for each expert. PEFT adapts such a parameter by
 forming W + BA for every expert at every pass. That doubles the weights' memory, takes a gradient of their full size,
-and leaves no input to apply dropout to. `RoutedLora` computes (xA)B on each expert's own tokens instead.
+and leaves no input to apply dropout to. `routed_forward` computes (xA)B on each expert's own tokens instead. It also
+runs experts that are in 4 bits.
+
+Of the wide tensors, it saves only the up projection's output for the backward pass. The inputs of both projections are
+cheap to recompute.
 
 Shapes: T tokens, each routed to K of the E experts, make S = T x K assignments. R is the adapters' rank.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from zeroloop.config import notice
 from zeroloop.ds_internals.parameters import full_shape
+from zeroloop.model.expert_routing import ALIGNMENT_BYTES, Combine, Dispatch, Routing, grouped_matmul
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
-ALIGNMENT_BYTES = 16  # torch's grouped matmul wants each row of a matrix to begin at a multiple of this
+
+
+def is_4bit(weight: Tensor) -> bool:
+    return getattr(weight, "quant_state", None) is not None
+
+
+def unpacked_shape(weight: Tensor) -> torch.Size:
+    """The weight's shape, even if it is sharded or packed into 4 bits."""
+    return weight.quant_state.shape if is_4bit(weight) else full_shape(weight)  # type: ignore[attr-defined]
 
 
 def expert_weight_names(model: nn.Module) -> list[str]:
     """The names of the 3-D parameters of all modules that are called `experts`."""
     names = []
     for name, parameter in model.named_parameters():
-        if name.split(".")[-2:-1] == ["experts"] and len(full_shape(parameter)) == 3:
+        if name.split(".")[-2:-1] == ["experts"] and len(unpacked_shape(parameter)) == 3:
             names.append(name)
     return names
 
@@ -59,113 +74,131 @@ def has_standard_layout(experts: nn.Module) -> bool:
     return hasattr(experts, "has_gate") and not getattr(experts, "has_post_expert_norm", False)
 
 
+def projection_names(experts: nn.Module) -> tuple[str, str]:
+    """The names of the two 3-D parameters, in the standard layout."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
 class RoutedLora(ParamWrapper):
     """PEFT nests one wrapper in another, for the two projections. The outer one runs both."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.disable_adapters or self.merged:
-            return super().forward(x, *args, **kwargs)
-        return self.routed_forward(x, *args, **kwargs)
-
-    def routed_forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """From hidden [T, hidden] and the router's choices and weights, both [T, K], to [T, hidden]."""
-        experts = self.get_base_layer()
-        routing = Routing(top_k_index, experts.num_experts)
-        x = Dispatch.apply(hidden, routing)  # [S, hidden], sorted by expert
-
-        if experts.has_gate:
-            activation = experts._apply_gate(self.project(x, "gate_up_proj", routing))
-        else:
-            activation = experts.act_fn(self.project(x, "up_proj", routing))
-
-        # The down projection is linear, so the router's weights can scale its input. The backward pass then needs that
-        # input, which it keeps anyway, and not the wider output.
-        weights = top_k_weights.flatten()[routing.order, None].to(hidden.dtype)  # [S, 1]
-        output = Combine.apply(self.project(activation * weights, "down_proj", routing, with_bias=False), routing)
-        if experts.has_bias:
-            dense_weights = hidden.new_zeros(len(hidden), experts.num_experts)  # [T, E]
-            dense_weights = dense_weights.scatter_add(1, top_k_index, top_k_weights.to(hidden.dtype))
-            output = torch.addmm(output, dense_weights, experts.down_proj_bias)
-        return output
-
-    def project(self, x: Tensor, name: str, routing: "Routing", with_bias: bool = True) -> Tensor:
-        """Each row of x [S, in] through its expert's matrix `name` and that matrix's adapter: [S, out]."""
-        experts = self.get_base_layer()
-        weight = getattr(experts, name)
-        output = grouped_matmul(x, weight if experts.is_transposed else weight.mT, routing)
-        if with_bias and experts.has_bias:
-            output = output + getattr(experts, f"{name}_bias")[routing.sorted_experts]
-
+        adapters = []
         wrapper: nn.Module = self
         while isinstance(wrapper, RoutedLora):
-            if wrapper.parameter_name == name:
-                for adapter in wrapper.active_adapters:
-                    output = output + wrapper.adapter_output(x, adapter, routing)
+            if wrapper.disable_adapters and wrapper.merged:
+                wrapper.unmerge()
+            if not wrapper.disable_adapters and not wrapper.merged:
+                adapters += [Adapter(wrapper, name) for name in wrapper.active_adapters if name in wrapper.lora_A]
             wrapper = wrapper.base_layer
-        return output
-
-    def adapter_output(self, x: Tensor, adapter: str, routing: "Routing") -> Tensor:
-        rank = self.r[adapter]
-        lora_a = self.lora_A[adapter].weight.unflatten(0, (self.num_experts, rank))  # [E, R, in]
-        lora_b = self.lora_B[adapter].weight.unflatten(1, (rank, self.num_experts)).permute(2, 1, 0)  # [E, R, out]
-        extra_ranks = -rank % (ALIGNMENT_BYTES // x.element_size())  # zeros, which change nothing
-        lora_a = F.pad(lora_a, (0, 0, 0, extra_ranks))
-        lora_b = F.pad(lora_b, (0, 0, 0, extra_ranks)).contiguous()
-        low_rank = grouped_matmul(self.lora_dropout[adapter](x).to(lora_a.dtype), lora_a.mT, routing)  # [S, R]
-        return grouped_matmul(low_rank * self.scaling[adapter], lora_b, routing).to(x.dtype)
+        return routed_forward(self.get_base_layer(), adapters, x, *args, **kwargs)
 
 
-class Routing:
-    """The assignments of tokens to experts, sorted by expert. Nothing here waits for the GPU."""
+class Adapter(NamedTuple):
+    """One adapter of one projection. Its rank is padded with zeros, which change nothing, to keep the rows aligned."""
 
-    def __init__(self, top_k_index: Tensor, num_experts: int) -> None:
-        self.top_k = top_k_index.shape[-1]
-        self.sorted_experts, self.order = top_k_index.flatten().sort(stable=True)  # both [S]
-        self.inverse_order = self.order.argsort()
-        expert_ids = torch.arange(num_experts, device=top_k_index.device)
-        self.ends = torch.searchsorted(self.sorted_experts, expert_ids, right=True, out_int32=True)  # [E]
+    wrapper: RoutedLora
+    name: str
 
-    def dispatch(self, hidden: Tensor) -> Tensor:
-        """[T, hidden] to [S, hidden]: a copy of each token for each of its experts."""
-        return hidden.index_select(0, self.order // self.top_k)
+    def apply_a(self, x: Tensor, routing: Routing) -> Tensor:
+        """From [S, in] to [S, R]."""
+        lora_a = self.wrapper.lora_A[self.name].weight.unflatten(0, (self.wrapper.num_experts, -1))  # [E, R, in]
+        dropped = self.wrapper.lora_dropout[self.name](x).to(lora_a.dtype)
+        return grouped_matmul(dropped, pad_rank(lora_a).mT, routing)
 
-    def combine(self, rows: Tensor) -> Tensor:
-        """[S, hidden] to [T, hidden]: the sum over each token's experts."""
-        return rows.index_select(0, self.inverse_order).unflatten(0, (-1, self.top_k)).sum(1)
-
-
-# Dispatching and combining are each other's backward pass. Autograd's own would add atomically, which is slow, and
-# rounds differently from run to run.
+    def apply_b(self, lora_hidden: Tensor, routing: Routing) -> Tensor:
+        """From [S, R] to [S, out]."""
+        lora_b = self.wrapper.lora_B[self.name].weight.unflatten(1, (-1, self.wrapper.num_experts))  # [out, R, E]
+        lora_b = pad_rank(lora_b.permute(2, 1, 0))  # [E, R, out]
+        return grouped_matmul(lora_hidden * self.wrapper.scaling[self.name], lora_b, routing)
 
 
-class Dispatch(torch.autograd.Function):
+def pad_rank(matrices: Tensor) -> Tensor:
+    """A contiguous copy of [E, R, features], with R rounded up."""
+    extra_ranks = -matrices.shape[1] % (ALIGNMENT_BYTES // matrices.element_size())
+    return F.pad(matrices, (0, 0, 0, extra_ranks)).contiguous()
+
+
+def routed_forward(
+    experts: nn.Module, adapters: Sequence[Adapter], hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """From hidden [T, hidden] and the router's choices and weights, both [T, K], to [T, hidden]."""
+    up_name, down_name = projection_names(experts)
+    activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    routing = Routing(top_k_index, experts.num_experts)
+    top_k_weights = top_k_weights.to(hidden.dtype)
+
+    def up_input(hidden: Tensor) -> Tensor:
+        return Dispatch.apply(hidden, routing)  # [S, hidden], sorted by expert
+
+    def down_input(up_output: Tensor, top_k_weights: Tensor) -> Tensor:
+        # The down projection is linear, so the router's weights can scale its input. Scaling its output would need
+        # that output in the backward pass.
+        return activation(up_output) * top_k_weights.flatten().gather(0, routing.order)[:, None]  # [S, intermediate]
+
+    up_output = project(experts, up_name, adapters, routing, up_input, hidden)
+    if experts.has_bias:
+        up_output += getattr(experts, f"{up_name}_bias")[routing.sorted_experts]
+    down_output = project(experts, down_name, adapters, routing, down_input, up_output, top_k_weights)
+    output = Combine.apply(down_output, routing)
+    if experts.has_bias:
+        dense_weights = hidden.new_zeros(len(hidden), experts.num_experts).scatter_add(1, top_k_index, top_k_weights)
+        output = torch.addmm(output, dense_weights, experts.down_proj_bias)  # [T, E] x [E, hidden]
+    return output
+
+
+def project(
+    experts: nn.Module,
+    name: str,
+    adapters: Sequence[Adapter],
+    routing: Routing,
+    make_input: Callable[..., Tensor],
+    *arguments: Tensor,
+) -> Tensor:
+    """Each row of `make_input(*arguments)`, [S, in], through its expert's matrix `name` and its adapters: [S, out].
+
+    The backward pass calls `make_input` again, instead of keeping its result.
+    """
+    adapters = [adapter for adapter in adapters if adapter.wrapper.parameter_name == name]
+
+    def input_and_lora_hiddens(*arguments: Tensor) -> list[Tensor]:
+        x = make_input(*arguments)
+        return [x, *(adapter.apply_a(x, routing) for adapter in adapters)]
+
+    x, *lora_hiddens = checkpoint(input_and_lora_hiddens, *arguments, use_reentrant=False)
+    weight = getattr(experts, name)
+    if weight.requires_grad:
+        output = grouped_matmul(x, dense_matrices(weight, experts.is_transposed, x.dtype), routing)
+    else:
+        output = FrozenMatmul.apply(x, weight, experts.is_transposed, routing)
+    for adapter, lora_hidden in zip(adapters, lora_hiddens, strict=True):
+        output += adapter.apply_b(lora_hidden, routing)
+    return output
+
+
+class FrozenMatmul(torch.autograd.Function):
+    """`grouped_matmul` that keeps only the parameter itself for the backward pass.
+
+    Autograd would keep every layer's dequantized matrices, or under ZeRO-3 a view that holds the gathered ones.
+    """
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, routing: Routing) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, is_transposed: bool, routing: Routing) -> Tensor:
+        ctx.weight = weight
+        ctx.is_transposed = is_transposed
         ctx.routing = routing
-        return routing.dispatch(hidden)
+        return grouped_matmul(x, dense_matrices(weight, is_transposed, x.dtype), routing)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.routing.combine(grad), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        matrices = dense_matrices(ctx.weight, ctx.is_transposed, grad_output.dtype)
+        return grouped_matmul(grad_output, matrices.mT, ctx.routing), None, None, None
 
 
-class Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, routing: Routing) -> Tensor:
-        ctx.routing = routing
-        return routing.combine(rows)
+def dense_matrices(weight: Tensor, is_transposed: bool, dtype: torch.dtype) -> Tensor:
+    """[E, in, out], from a parameter that has this shape if it `is_transposed`, and otherwise [E, out, in]."""
+    if is_4bit(weight):
+        from bitsandbytes.functional import dequantize_4bit
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.routing.dispatch(grad), None
-
-
-def grouped_matmul(x: Tensor, matrices: Tensor, routing: Routing) -> Tensor:
-    """Each row of x [S, in] times its expert's one of matrices [E, in, out]: [S, out]."""
-    is_aligned = all(size * x.element_size() % ALIGNMENT_BYTES == 0 for size in matrices.shape[1:])
-    if x.is_cuda and is_aligned and torch.cuda.get_device_capability(x.device) >= (8, 0):
-        if matrices.data_ptr() % ALIGNMENT_BYTES:  # a view of one of ZeRO's flat buffers can begin anywhere
-            matrices = matrices.clone()
-        return F.grouped_mm(x, matrices, offs=routing.ends)
-    groups = x.tensor_split(routing.ends[:-1].tolist())
-    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+        weight = dequantize_4bit(weight.data, weight.quant_state).to(dtype)  # type: ignore[attr-defined]
+    return weight if is_transposed else weight.mT
