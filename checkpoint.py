@@ -30,7 +30,7 @@ from zeroloop.checkpointing.shards import Shards
 from zeroloop.checkpointing.verification import verify
 from zeroloop.config import UserError, notice, print_rank0
 from zeroloop.ds_internals.checkpoint_writes import wrap_checkpoint_writes
-from zeroloop.model.loading import Tokenizer
+from zeroloop.model.loading import HFModel, Tokenizer
 from zeroloop.model.publishing import complete_final
 from zeroloop.model.saving import save_pretrained
 from zeroloop.run.model_card import model_card
@@ -119,7 +119,7 @@ def find_newest_good(shards: Shards, run: TrainingRun) -> SavedCheckpoint | None
         listing = "".join(f"\n  {damaged.path}: {fault}" for damaged, fault in faults.items())
         raise UserError(
             f"No checkpoint verifies, and all are left as they are:{listing}\n"
-            "Copy those files from the node that wrote them or from a backup, or start afresh in another output_dir."
+            "Copy those files from the node that wrote them or from a backup, or begin again with --start_over."
         )
     return None
 
@@ -145,28 +145,32 @@ def prune(run: TrainingRun) -> None:
 def save_final(engine: DeepSpeedEngine, run: TrainingRun, tokenizer: Tokenizer) -> None:
     """Write final/, which plain `from_pretrained` opens, and mark the run as finished. A diverged run gets none."""
     shards = shards_of(engine, run)
-    if run.should_save_last_step(shards):
+    if run.should_save_last_step(shards):  # final/ has no optimizer state, which extending the run needs
         save(engine, run, run.step)
     if run.best and run.best["step"] != run.step:  # under load_best_model_at_end
         load_best(engine, run, run.best["step"], run.best["loss"])
-    run.check_usable(shards)  # finite weights and eval loss, and no stretch or majority of skipped steps
+    run.check_usable(shards)  # raises if the weights or eval_loss are not finite, or too many steps were skipped
     if not run.settings.save_nothing:
         is_adapter = run.settings.finetuning_type == "lora"
-
-        def write(folder: Path, weights: dict[str, Tensor]) -> None:
-            save_pretrained(engine.module.model, dict(weights), folder)  # it empties the dict, which a retry needs
-            tokenizer.save_pretrained(folder)
-            card = model_card(run.settings, run.schedule, run.step, run.final_step)
-            (folder / "README.md").write_text(card, encoding="utf-8")
-            # Writes the end-of-turn token where other programs look for it, and adds what else they need.
-            complete_final(folder, engine.module.model, tokenizer, run.settings, run.record)
-
+        # An adapter is small, so it is saved from the fp32 master weights. A whole model is saved as it ran.
+        gather = shards.gather_master_weights if is_adapter else shards.gather_working_weights
         with run.saving("final") as draft:
-            # An adapter is small, so it is saved from the fp32 master weights. A whole model is saved as it ran.
-            gather = shards.gather_master_weights if is_adapter else shards.gather_working_weights
-            run.folder.on_writers(run.folder.retrying, write, draft, gather(keep=run.folder.is_writer))
+            weights = gather(keep=run.folder.is_writer)  # one rank for each disk gets them, and writes
+            run.folder.fill(draft, write_model, engine.module.model, weights, tokenizer, run)
         print_rank0(f"Saved the {'adapter' if is_adapter else 'model'} in {run.folder.path / 'final'}.")
     run.finish()
+
+
+def write_model(
+    folder: Path, model: HFModel, weights: dict[str, Tensor], tokenizer: Tokenizer, run: TrainingRun
+) -> None:
+    """Write the files of final/. On a full disk, it is called again once there is space."""
+    save_pretrained(model, dict(weights), folder)  # a copy, since Transformers empties the dict
+    tokenizer.save_pretrained(folder)
+    card = model_card(run.settings, run.schedule, run.step, run.final_step)
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    # Writes the end-of-turn token where other programs look for it, and adds what else they need.
+    complete_final(folder, model, tokenizer, run.settings, run.record)
 
 
 def load_best(engine: DeepSpeedEngine, run: TrainingRun, step: int, eval_loss: float) -> None:

@@ -7,7 +7,7 @@
     bash launch.sh start recipe.yaml                  the same, restarted after a crash
     srun python train.py recipe.yaml                  under Slurm, with one task for each GPU; mpirun works too
 
-The same command resumes a run that was stopped, on any number of GPUs.
+The same command resumes a run that was stopped, on any number of GPUs. --start_over begins it again at step 1.
 
 --fast_paths false runs the model's own layers and DeepSpeed's own optimizer step; sequences are still packed.
 --reference_mode replaces nothing at all, so that hooks, `safe_get_full_grad` and freezing mid-run work.
@@ -53,6 +53,7 @@ from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
 from zeroloop.model.optimizers import for_flat_shards
 from zeroloop.model.row_losses import write_losses
 from zeroloop.model.sample_answers import show_answers
+from zeroloop.run.evaluations import datasets_by_name
 from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error, restore_saved_recipe
 from zeroloop.run.opening import check_before_loading, open_run
 from zeroloop.run.released_adapters import keeps_peft_lora_targets
@@ -124,7 +125,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
         cutoff_len=checks.choose_cutoff_len(settings, model_config, tokenizer),
         precision=choose_common_precision(settings.precision, dist),
         fast_paths=settings.fast_paths and not settings.reference_mode and has_fast_package(),
-        peft_lora_targets=dist.broadcast_object(keeps_peft_lora_targets(settings)),  # an older run keeps its adapters
+        peft_lora_targets=keeps_peft_lora_targets(settings, dist),  # a run that 0.1.0 began keeps its adapters
     )
     train_dataset, eval_dataset = dist.local_rank0_first(data.load, settings, tokenizer)
 
@@ -159,7 +160,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
     resumed = checkpoint.load(engine, run)  # its manifest, or None for a new run
     start_step = run.start(model, ds_config, plan.max_tokens, resumed)  # writes run.json and opens the log
     if run.evaluates_on_start and eval_dataset:
-        run.log_evaluation(start_step, **evaluate(engine, eval_dataset, run, plan))
+        evaluate_and_log(engine, eval_dataset, run, plan, start_step)
     if settings.dry_run:
         steps = dry_run_steps(engine, train_dataset, run, plan)
     else:
@@ -173,7 +174,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
 
         actions = run.step_actions(step)  # the same on all ranks, whichever of them saw a signal or the clock
         if actions.evaluate and eval_dataset:
-            run.log_evaluation(step, **evaluate(engine, eval_dataset, run, plan))
+            evaluate_and_log(engine, eval_dataset, run, plan, step)
         if actions.save:
             checkpoint.save(engine, run, step)
         if actions.stop:
@@ -267,6 +268,18 @@ def evaluate(
             shares[name] = shares.get(name, 0) + batch.weight * value / global_target_tokens
     engine.train()
     return shares
+
+
+def evaluate_and_log(
+    engine: DeepSpeedEngine, dataset: TokenizedDataset, run: TrainingRun, plan: MicroBatchPlan, step: int
+) -> None:
+    """eval_loss is always that of all the held-out rows. It decides the best step and an early stop."""
+    shares = evaluate(engine, dataset, run, plan)
+    if run.settings.eval_on_each_dataset:
+        for dataset_name, rows in datasets_by_name(dataset).items():
+            for name, share in evaluate(engine, rows, run, plan).items():
+                shares[f"eval_{dataset_name}_{name}"] = share
+    run.log_evaluation(step, **shares)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, run: TrainingRun) -> None:

@@ -77,9 +77,22 @@ class OutputFolder:
                 "Free some space, or move the folder to where it can be written, and start again."
             ) from None
 
-    def retrying(self, write: Callable[..., T], *args: object) -> T:
+    def retrying(self, write: Callable[..., T], *args: object, **kwargs: object) -> T:
         """Call `write`, and if the disk is full, wait a while for space. It is not a collective."""
-        return write_errors.retry_write(lambda: write(*args), self.path, self.stop_requested)
+        return write_errors.retry_write(lambda: write(*args, **kwargs), self.path, self.stop_requested)
+
+    def fill(self, draft: Path, write: Callable[..., None], *args: object) -> None:
+        """Call `write(draft, *args)` once for each disk. On a full disk, wait for space and try again."""
+
+        def write_afresh() -> None:
+            for path in draft.iterdir():  # what a failed try has left
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+            write(draft, *args)
+
+        self.on_writers(self.retrying, write_afresh)
 
     def has_room_for(self, shared_bytes: int, bytes_on_each_disk: int) -> bool:
         """Whether every disk can take its part of `shared_bytes`, and `bytes_on_each_disk` besides."""

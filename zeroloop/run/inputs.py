@@ -46,7 +46,7 @@ def weight_checksums(settings: Settings) -> dict[str, str]:
 def model_checksum(settings: Settings) -> str:
     """By tensor for safetensors files, so that it does not matter how a model is split into files."""
     checksums = {}
-    for path in identity.weight_files(settings.model_name_or_path):
+    for path in identity.weight_files(settings.model_name_or_path, settings.model_revision):
         if path.suffix == ".safetensors":
             checksums.update(cached(tensor_checksums, path, settings))
         else:

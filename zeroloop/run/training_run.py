@@ -255,7 +255,7 @@ class TrainingRun:
             figures |= {"step": step, "seconds_left": seconds_per_step * (self.schedule.total_steps - step)}
         self.lifecycle.status.update(phase="training", seconds_per_step=seconds_per_step, **figures)
 
-    def log_evaluation(self, step: int, loss: Scalar, **metrics: Scalar) -> None:
+    def log_evaluation(self, step: int, /, loss: Scalar, **metrics: Scalar) -> None:
         """The loss and each metric are summed over the ranks, as in `log`, and logged as eval_loss and eval_NAME."""
         eval_loss = self.metrics.log_evaluation(step, eval_fields(loss, metrics))["eval_loss"]
         if step > self.start_step:  # as in the Trainer, the evaluation on start is no candidate for the best
@@ -364,6 +364,7 @@ class TrainingRun:
             "weights": self.record["weights"],
             "chat_template": self.record["chat_template"],
             "stop_ids": self.record["stop_ids"],
+            "peft_lora_targets": self.settings.peft_lora_targets,
             "progress": self.dist.broadcast_object(progress),
         }
 

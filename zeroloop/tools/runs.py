@@ -52,13 +52,13 @@ class ListedRun:
         return f"{step}/{self.record.get('total_steps', '?')}"
 
     def losses(self) -> list[str]:
-        """The last training loss, the last eval loss and the lowest one. The log has null for one that is not finite."""
+        """The last training loss, the last eval loss and the lowest. The log has null for one that is not finite."""
         training, evaluation = ([line[name] for line in self.log if name in line] for name in ("loss", "eval_loss"))
         lowest = sorted(loss for loss in evaluation if loss is not None)[:1]
         return [format_loss(losses) for losses in (training[-1:], evaluation[-1:], lowest)]
 
     def settings(self) -> dict[str, Any]:
-        """As they were asked for, since what `auto` resolved to depends on the hardware. A later one has its default."""
+        """As they were asked for, since `auto` depends on the hardware. One that the record lacks has its default."""
         values = identity.values_of(Settings()) | self.record.get("asked", {})
         run_identity = self.record.get("identity", {})
         values["global_batch_size"] = run_identity.get("global_batch_size")
