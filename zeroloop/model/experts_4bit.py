@@ -41,6 +41,12 @@ def quantizable_weights(model: nn.Module) -> list[tuple[nn.Module, str]]:
     return [(experts, name) for experts in modules for name in projection_names(experts)]
 
 
+def weights_in_4bit(model: nn.Module, quantize_experts: bool | None) -> set[nn.Parameter]:
+    """The experts' parameters that are quantized, or that would be under `quantize_experts`."""
+    weights = [getattr(experts, name) for experts, name in quantizable_weights(model)]
+    return {weight for weight in weights if quantize_experts or is_4bit(weight)}
+
+
 def quantize(weight: Tensor, config: BitsAndBytesConfig) -> nn.Parameter:
     from bitsandbytes.nn import Params4bit
 
