@@ -1,5 +1,6 @@
 """The schedules that take lr_scheduler_kwargs give the learning rates of Transformers' own."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -30,7 +31,7 @@ def transformers_rates(name, kwargs, steps=STEPS):
 def our_rates(name, kwargs):
     arguments = ["--model_name_or_path=m", "--dataset=d", f"--learning_rate={RATE}", f"--warmup_steps={WARMUP}"]
     settings = config.read_settings(
-        config.Settings, [*arguments, f"--lr_scheduler_type={name}", f"--lr_scheduler_kwargs={kwargs}"]
+        config.Settings, [*arguments, f"--lr_scheduler_type={name}", f"--lr_scheduler_kwargs={json.dumps(kwargs)}"]
     )
     schedule = SimpleNamespace(total_steps=STEPS)
     run = SimpleNamespace(settings=settings, schedule=schedule, scheduler=make_scheduler(settings, STEPS))

@@ -77,9 +77,9 @@ class OutputFolder:
                 "Free some space, or move the folder to where it can be written, and start again."
             ) from None
 
-    def retrying(self, write: Callable[..., T], *args: object, **kwargs: object) -> T:
+    def retrying(self, write: Callable[..., T], *args: object) -> T:
         """Call `write`, and if the disk is full, wait a while for space. It is not a collective."""
-        return write_errors.retry_write(lambda: write(*args, **kwargs), self.path, self.stop_requested)
+        return write_errors.retry_write(lambda: write(*args), self.path, self.stop_requested)
 
     def fill(self, draft: Path, write: Callable[..., None], *args: object) -> None:
         """Call `write(draft, *args)` once for each disk. On a full disk, wait for space and try again."""
