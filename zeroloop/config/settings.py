@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from zeroloop.config.chatml import with_template_markers
 from zeroloop.config.messages import UserError
 from zeroloop.config.mixing import check_mix
+from zeroloop.config.positional import later_settings_by_keyword
 from zeroloop.config.urls import refuse_url
 
 S = TypeVar("S", bound="Settings")
@@ -47,6 +48,7 @@ def defining(
 
 
 @dataclass
+@later_settings_by_keyword
 class Settings:
     """The recipe's keys, which are also the flags. Subclass it in train.py to add your own."""
 
