@@ -9,24 +9,38 @@ from zeroloop.checkpointing.atomic import read_json
 from zeroloop.checkpointing.manifest import read_manifest
 from zeroloop.config import Settings
 from zeroloop.dataset.released_rules import earlier_runs
+from zeroloop.distributed.context import DistContext
 from zeroloop.model.experts_4bit import quantizable_weights
 from zeroloop.model.loading import auto_class
+from zeroloop.run.folder import RECORD
 
 
-def choose_quantize_experts(settings: Settings, model_config: PreTrainedConfig) -> bool | None:
+def choose_quantize_experts(settings: Settings, model_config: PreTrainedConfig, dist: DistContext) -> bool | None:
     """The value of `quantize_experts` for this start: True, or else None, which leaves it out of the run's identity.
 
     Unless the user chooses, a run continues as it began. Release 0.1.0 left the experts in 16 bits.
     """
-    if not settings.quantization_bit or settings.quantize_experts is False:
-        return None
-    if settings.quantize_experts is None:
-        for folder, checkpoints in earlier_runs(settings):
-            for saved in (*map(read_manifest, checkpoints), read_json(folder / "run.json")):
-                if saved and saved.get("identity"):
-                    return saved["identity"].get("quantize_experts")
+    if settings.quantization_bit and settings.quantize_experts is None:
+        recorded = dist.first_not_none(dist.raise_on_all_ranks(recorded_value, settings))  # a new node has no record
+        if recorded is not None:
+            return recorded or None
+    return new_run_quantizes_experts(settings, model_config) or None
 
+
+def recorded_value(settings: Settings) -> bool | None:
+    """None if this start continues no 4-bit run."""
+    for folder, checkpoints in earlier_runs(settings):
+        for saved in (*map(read_manifest, checkpoints), read_json(folder / RECORD)):
+            identity = (saved or {}).get("identity", {})
+            if identity.get("quantization_bit"):
+                return identity.get("quantize_experts", False)
+    return None
+
+
+def new_run_quantizes_experts(settings: Settings, model_config: PreTrainedConfig) -> bool:
+    if not settings.quantization_bit or settings.quantize_experts is False:
+        return False
     with torch.device("meta"):
         options = {"trust_remote_code": settings.trust_remote_code}
         model = auto_class(model_config).from_config(copy.deepcopy(model_config), **options)
-    return True if quantizable_weights(model) else None
+    return bool(quantizable_weights(model))
