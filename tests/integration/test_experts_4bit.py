@@ -127,5 +127,5 @@ def test_experts_that_are_too_large_for_bitsandbytes_are_refused():
     config = AutoConfig.for_model("qwen3_moe", num_hidden_layers=1, num_experts=1024)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    with pytest.raises(UserError, match="3,221,225,472 weights in gate_up_proj.*quantize_experts"):
+    with pytest.raises(UserError, match=r"3,221,225,472 weights in gate_up_proj.*quantize_experts"):
         experts_4bit.prepare_experts(model)

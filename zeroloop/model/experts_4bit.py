@@ -31,8 +31,9 @@ from zeroloop.model.experts import (
 MAX_ELEMENTS = 2**31 - 1  # in one parameter; bitsandbytes' kernels count them in 32 bits
 
 
-class FourBitsWithExperts(BitsAndBytesConfig):
-    """Asks `loading.from_pretrained` and `loading.random_model` to quantize the experts too."""
+def includes_experts(config: BitsAndBytesConfig | None) -> bool:
+    """`loading.four_bits` sets this attribute. Transformers would refuse a subclass for a checkpoint in 4 bits."""
+    return getattr(config, "with_experts", False)
 
 
 def quantizable_weights(model: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -70,9 +71,9 @@ def prepare_experts(model: nn.Module) -> None:
 
 
 @contextmanager
-def quantizing_experts(config: object) -> Iterator[None]:
-    """Inside it, `from_pretrained` honours a `FourBitsWithExperts`."""
-    quantizers = {"bitsandbytes_4bit": QuantizerWithExperts} if isinstance(config, FourBitsWithExperts) else {}
+def quantizing_experts(config: BitsAndBytesConfig | None) -> Iterator[None]:
+    """Inside it, `from_pretrained` quantizes the experts too, if the config includes them."""
+    quantizers = {"bitsandbytes_4bit": QuantizerWithExperts} if includes_experts(config) else {}
     with mock.patch.dict(AUTO_QUANTIZER_MAPPING, quantizers):
         yield
 
@@ -93,7 +94,7 @@ class QuantizerWithExperts(Bnb4BitHfQuantizer):
         return QuantizeWithExperts(super().get_quantize_ops(), self.quantization_config)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        # A checkpoint that Transformers saved in 4 bits has its experts in 16, and no weight of it is quantized on load.
+        # A checkpoint that Transformers saved in 4 bits has its experts in 16, and is loaded as it is.
         for experts, name in quantizable_weights(model):
             if not is_4bit(getattr(experts, name)):
                 setattr(experts, name, quantize(getattr(experts, name), self.quantization_config))
@@ -125,7 +126,7 @@ def is_expert_weight(model: nn.Module, full_name: str) -> bool:
 @contextmanager
 def random_experts(model: PreTrainedModel, device: torch.device, config: BitsAndBytesConfig) -> Iterator[None]:
     """Hide the experts' weights while the rest of a model on the meta device is materialized, and then draw them."""
-    if not isinstance(config, FourBitsWithExperts):
+    if not includes_experts(config):
         yield
         return
     prepare_experts(model)
