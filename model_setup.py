@@ -21,7 +21,7 @@ from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.memory import stages
 from zeroloop.memory.optimizer_groups import SUB_GROUP_ELEMENTS
-from zeroloop.model import experts, loading, lora_targets, peft_setup, vocabulary
+from zeroloop.model import experts, loading, lora_targets, peft_setup, quantized_checkpoints, vocabulary
 from zeroloop.model.adapters import load_adapter_weights
 from zeroloop.model.checks import check_has_vocabulary
 from zeroloop.model.device import DTYPES
@@ -125,7 +125,7 @@ def load_model(
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
 
     # Under ZeRO-3, Transformers shards each weight as it loads it, but only while this object is alive.
-    shards_on_load = sharded and not quantization
+    shards_on_load = sharded and not quantized_checkpoints.loads_whole(model_config, settings)
     sharding = HfDeepSpeedConfig(ds_config) if shards_on_load else None
     with loading.explain_failure(settings.model_name_or_path, "weights"):
         if settings.random_weights:
@@ -140,7 +140,7 @@ def load_model(
     if settings.add_special_tokens:  # grows the embeddings and the LM head if they have no rows to spare
         vocabulary.initialize_tokens(model, load_tokenizer(settings), settings)
     del sharding
-    if sharded and quantization:  # Transformers cannot shard while it quantizes, so the 4-bit weights load whole first
+    if sharded and not shards_on_load:  # Transformers cannot shard quantized weights, so they have loaded whole
         deepspeed.zero.Init(module=model, config_dict_or_path=ds_config)
 
     if sharded:
@@ -150,6 +150,8 @@ def load_model(
 
 def add_adapters(model: PreTrainedModel, settings: Settings) -> PeftModel:
     targets = lora_targets.choose(model, settings)
+    if settings.use_dora and targets.experts:
+        raise UserError("PEFT has no DoRA for routed experts. Set lora_experts to false, or drop use_dora.")
     token_rows = None
     if settings.add_special_tokens:  # of the embeddings and the LM head, only these tokens' rows are trained
         token_rows = peft_setup.trainable_token_indices(model, load_tokenizer(settings), settings)
@@ -216,7 +218,9 @@ def build_optimizer(model: HFModel, settings: Settings) -> torch.optim.Optimizer
 
 def load_config(settings: Settings) -> PreTrainedConfig:
     with loading.explain_failure(settings.model_name_or_path, "config"):
-        return AutoConfig.from_pretrained(settings.model_name_or_path, **loading.hub_options(settings))
+        model_config = AutoConfig.from_pretrained(settings.model_name_or_path, **loading.hub_options(settings))
+    quantized_checkpoints.check_can_train(model_config, settings)
+    return model_config
 
 
 def load_tokenizer(settings: Settings) -> Tokenizer:

@@ -142,7 +142,7 @@ def test_an_unfinished_run_exports_its_newest_checkpoint_with_its_template_and_i
 
     # The run's model_setup.py reads a setting that its user added in train.py.
     model_setup = run / "code" / "model_setup.py"
-    edit = ("r=settings.lora_rank,", "r=settings.lora_rank, use_rslora=settings.rank_stabilized,")
+    edit = ("use_rslora=settings.use_rslora,", "use_rslora=settings.rank_stabilized,")
     model_setup.write_text(model_setup.read_text().replace(*edit))
     record = json.loads((run / "run.json").read_text())
     record["settings"]["rank_stabilized"] = True

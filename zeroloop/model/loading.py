@@ -26,6 +26,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from zeroloop.config.messages import UserError, require
 from zeroloop.config.settings import Settings
+from zeroloop.model import quantized_checkpoints
 from zeroloop.model.random_4bit import initialize_in_4bit
 
 HFModel: TypeAlias = PreTrainedModel | PeftModel
@@ -79,6 +80,7 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
 
 def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Transformers' `from_pretrained`, except that missing weights are an error and are not initialized at random."""
+    options |= quantized_checkpoints.loading_options(config)
     model, loading_info = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
     missing = sorted(loading_info["missing_keys"])
     if missing:

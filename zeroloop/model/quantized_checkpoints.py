@@ -1,0 +1,76 @@
+"""Base models that are published quantized, as their config's `quantization_config` says.
+
+bitsandbytes 4-bit   stays in 4 bits, as under `quantization_bit`
+FP8 and MXFP4        are dequantized as they load, since their kernels are made for inference
+any other format     is refused for training
+"""
+
+import shlex
+from typing import Any
+
+from transformers import FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig
+
+from zeroloop.config.messages import UserError, require
+from zeroloop.config.settings import Settings
+
+BITSANDBYTES_4BIT = "bitsandbytes 4-bit"
+DEQUANTIZED_FORMATS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
+
+
+def published_format(config: PreTrainedConfig) -> str | None:
+    """Such as "fp8" or "gptq". None for a model that is not quantized."""
+    section = getattr(config, "quantization_config", None)
+    section = section or getattr(config.get_text_config(), "quantization_config", None)
+    if not section:
+        return None
+    values = dict(section)
+    if values.get("load_in_4bit"):
+        return BITSANDBYTES_4BIT
+    if values.get("load_in_8bit"):
+        return "bitsandbytes 8-bit"
+    return str(values.get("quant_method", "an unnamed format"))
+
+
+def trains_in_4bit(config: PreTrainedConfig, settings: Settings) -> bool:
+    """Whether the frozen weights take 4 bits in memory."""
+    is_published_so = published_format(config) == BITSANDBYTES_4BIT and not settings.random_weights
+    return bool(settings.quantization_bit) or is_published_so
+
+
+def loads_whole(config: PreTrainedConfig, settings: Settings) -> bool:
+    """Transformers cannot shard a model while it quantizes or dequantizes it, so each rank loads it whole first."""
+    return bool(settings.quantization_bit or (published_format(config) and not settings.random_weights))
+
+
+def loading_options(config: PreTrainedConfig) -> dict[str, Any]:
+    """What `from_pretrained` needs for this format."""
+    format_name = published_format(config)
+    if format_name == BITSANDBYTES_4BIT:
+        require("bitsandbytes", "4bit", f"A model in {BITSANDBYTES_4BIT}")
+        return {"quantization_config": None}  # the checkpoint's own applies
+    if format_name in DEQUANTIZED_FORMATS:
+        return {"quantization_config": DEQUANTIZED_FORMATS[format_name](dequantize=True)}
+    return {}
+
+
+def check_can_train(config: PreTrainedConfig, settings: Settings) -> None:
+    format_name = published_format(config)
+    if not format_name or settings.random_weights or settings.loss_of:
+        return
+    name = settings.model_name_or_path
+    if format_name != BITSANDBYTES_4BIT and format_name not in DEQUANTIZED_FORMATS:
+        raise UserError(
+            f"{name} is quantized in {format_name}, which cannot be trained. Name the model that it was made from, "
+            "with --quantization_bit 4 if memory is short."
+        )
+    dequantize = f"train a dequantized copy, which this writes: {shlex.join(['zeroloop', 'export', name, 'FOLDER'])}"
+    if settings.finetuning_type != "lora":
+        raise UserError(
+            f"{name} is quantized in {format_name}, so its weights cannot be trained. "
+            f"Set finetuning_type to lora, name the model that it was made from, or {dequantize}"
+        )
+    if settings.quantization_bit and format_name != BITSANDBYTES_4BIT:
+        raise UserError(
+            f"{name} is quantized in {format_name}, and cannot be quantized again as it loads. "
+            f"Drop quantization_bit, or {dequantize}"
+        )
