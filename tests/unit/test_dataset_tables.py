@@ -8,6 +8,7 @@ import re
 
 import openpyxl
 import pytest
+from support.dataset import load
 
 from zeroloop.config import Settings, UserError
 from zeroloop.dataset.columns import known_columns
@@ -89,6 +90,20 @@ def test_a_joined_file_with_other_columns_is_refused_at_its_header(tmp_path, sec
 )
 def test_a_row_that_holds_column_names_is_not_the_header(tmp_path, content, texts):
     assert [row["text"] for row in rows_in(save_csv(tmp_path, content))] == texts
+
+
+@pytest.mark.parametrize("second_header", ["text", "question,answer"])
+def test_a_possible_header_in_a_single_column_is_named(tmp_path, capsys, second_header):
+    prose = "A sentence is no header if one of its clauses is as long as this one is, problem, solution"
+    rows_in(save_csv(tmp_path, f"text\none\n{second_header}\n{prose}\n"))
+    assert numbers_named_in(capsys.readouterr().out) == {3}
+
+
+def test_a_title_is_named_when_only_the_first_rows_are_read(tmp_path, capsys):
+    lines = [["Exported in May"], ["text"], ["a"], ["b"], ["c"], ["d"]]
+    for path in (save_csv(tmp_path, "\n".join(cell for (cell,) in lines)), save_xlsx(tmp_path, rows=lines)):
+        load(tmp_path, path, max_samples_per_dataset=1)
+        assert "1: passed over, as a title" in capsys.readouterr().out
 
 
 def test_a_header_of_unknown_names_is_not_passed_over_for_a_row(tmp_path):

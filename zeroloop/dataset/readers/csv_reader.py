@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from zeroloop.dataset.readers.released import ReleasedTable, released_header
-from zeroloop.dataset.readers.table import HEADER_SEARCH_LINES, Table, count_known, find_header, is_blank
+from zeroloop.dataset.readers.table import DELIMITERS, HEADER_SEARCH_LINES, Table, count_known, find_header, is_blank
 from zeroloop.dataset.readers.text import read_lines
 from zeroloop.dataset.record import MAX_ROW_CHARACTERS, BadRow
 
-DELIMITERS = ",\t;|"
 NO_DELIMITER = "\x1f"  # a control character that text does not contain, so that each line is one cell
 HEADER_SEARCH_CHARACTERS = 65536  # of each line
 CODE_FENCE = "```"  # a table that was pasted from a chatbot stands between two of these
@@ -42,16 +41,15 @@ def read_csv(
         if not NO_TITLE.fullmatch(line):
             table.pass_over_title(line_number)
 
-    for line_number, cells in read_cells(file, table_format):
-        if isinstance(cells, BadRow):
-            yield line_number, cells
-            continue
-        if cells == [CODE_FENCE] and (is_fenced or len(table.header) > 1 or released_rules):
-            continue
-        row = table.read_row(line_number, cells)
-        if row is not None:
-            yield line_number, row
-    table.report()
+    try:
+        for line_number, cells in read_cells(file, table_format):
+            if cells == [CODE_FENCE] and (is_fenced or len(table.header) > 1 or released_rules):
+                continue
+            row = cells if isinstance(cells, BadRow) else table.read_row(line_number, cells)
+            if row is not None:
+                yield line_number, row
+    finally:
+        table.report()
 
 
 def read_cells(file: TextIO, table_format: TableFormat) -> Iterator[tuple[int, list[str] | BadRow]]:

@@ -3,6 +3,7 @@
 Every line that is not blank becomes a row, is refused, or is named in a notice.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -10,7 +11,9 @@ from zeroloop.config import notice
 from zeroloop.dataset.columns import DEFAULT_COLUMNS
 from zeroloop.dataset.record import BadRow, dict_without_conflicts, excerpt, normalize_name
 
+DELIMITERS = ",\t;|"
 HEADER_SEARCH_LINES = 30
+MAX_NAME_CHARACTERS = 64  # a line with a longer cell is not suspected of being a header
 MAX_LISTED_LINES = 10  # in one notice
 
 # Columns that make no example by themselves, unlike `text` and `messages`.
@@ -59,7 +62,9 @@ def is_title_above(top_rows: list[list[str]], first: int, later: int, known_colu
         return False
     if names <= PARTIAL_COLUMNS:  # such as "System,Helpdesk"
         return True
-    if count_filled(top_rows[first + 1]) == count_filled(top_rows[first]) > 1:  # it has rows of its own
+    has_rows_of_its_own = count_filled(top_rows[first + 1]) == count_filled(top_rows[first]) > 1
+    is_single_column = count_filled(top_rows[first]) == 1 and not all(map(is_blank, top_rows[first + 1 : later]))
+    if has_rows_of_its_own or is_single_column:
         return False
 
     # A title is narrower than its table.
@@ -104,8 +109,10 @@ class Table:
 
     def check_is_no_other_header(self, number: int, names: list[str]) -> None:
         """Files with different columns may have been joined. Read as a row, the second header would shift the rest."""
+        if len(self.header) == 1:  # each line is one cell, whatever delimiters it holds
+            names = [normalize_name(name) for name in re.split(f"[{DELIMITERS}]", names[0])]
         column_names = {name for name in names if name and (name in self.known_columns or name in self.header)}
-        if not column_names or len(self.header) == 1:
+        if not column_names:
             return
         used_columns = {index: name for index, name in enumerate(self.header) if name in self.known_columns}
         used_names = set(used_columns.values())
@@ -113,13 +120,12 @@ class Table:
 
         has_all_used_names = len(used_names) > 1 and used_names <= column_names
         has_names_in_used_cells = len(column_names) > 1 and bool(used_cells) and set(used_cells) <= column_names
-        if has_all_used_names or has_names_in_used_cells:
+        if len(self.header) > 1 and (has_all_used_names or has_names_in_used_cells):
             raise BadRow(
                 f"{self.unit} {number}: {excerpt(names)} may be a row, or the header of a table with other columns. "
                 "Give each table a file of its own. If it is a row, save the data as JSON Lines."
             )
-        has_moved_name = any(name in used_names and used_columns.get(index) != name for index, name in enumerate(names))
-        if has_moved_name or len(column_names) > 1:
+        if all(len(name) <= MAX_NAME_CHARACTERS for name in names):
             self.numbers_by_remark["read as a row, though it holds a column's name as a header would"].append(number)
 
     def make_row(self, number: int, cells: list[str]) -> dict[str, str] | BadRow:
@@ -145,6 +151,7 @@ class Table:
             return error
 
     def report(self) -> None:
+        """Call it however the reading ends: `max_samples_per_dataset` stops that early."""
         for remark, numbers in self.numbers_by_remark.items():
             unit = self.unit if len(numbers) == 1 else f"{self.unit}s"
             listed = ", ".join(map(str, numbers[:MAX_LISTED_LINES]))

@@ -29,7 +29,11 @@ def read_xlsx(path: Path, known_columns: Collection[str]) -> Iterator[tuple[str,
         try:
             sheets = open_sheets(file, path)
             for sheet in choose_sheets(sheets, path, known_columns):
-                yield from read_sheet(sheet, path, known_columns)
+                table = Table(f"{path}, sheet {sheet.name!r}", "row", known_columns)
+                try:
+                    yield from read_sheet(sheet, table)
+                finally:
+                    table.report()
         except UserError:
             raise
         except Exception as error:  # openpyxl passes on the errors of zipfile, the XML parser and its own checks
@@ -81,11 +85,10 @@ def choose_sheets(sheets: list[Sheet], path: Path, known_columns: Collection[str
     return chosen
 
 
-def read_sheet(sheet: Sheet, path: Path, known_columns: Collection[str]) -> Iterator[tuple[str, Json]]:
+def read_sheet(sheet: Sheet, table: Table) -> Iterator[tuple[str, Json]]:
     sheet_label = f"sheet {sheet.name!r}"
-    table = Table(f"{path}, {sheet_label}", "row", known_columns)
-    header_index = find_header(sheet.top_rows(), known_columns) or 0
-    formatted_cell = None  # the first that Excel shows otherwise than it is read
+    header_index = find_header(sheet.top_rows(), table.known_columns) or 0
+    has_noted_format = False
 
     rows = zip(sheet.values.iter_rows(), sheet.formulas.iter_rows(), strict=True)
     for number, (cells, formula_cells) in enumerate(rows, 1):
@@ -105,19 +108,17 @@ def read_sheet(sheet: Sheet, path: Path, known_columns: Collection[str]) -> Iter
             raise BadRow(f"{sheet_label}, {error}") from None
 
         for name, cell, formula_cell in zip(table.header, cells, formula_cells, strict=False):
-            if name in known_columns:
-                row = cell_error(cell, formula_cell) or row
-                if formatted_cell is None and has_display_format(cell):
-                    formatted_cell = cell
+            if name not in table.known_columns:
+                continue
+            row = cell_error(cell, formula_cell) or row
+            if not has_noted_format and has_display_format(cell):
+                has_noted_format = True
+                notice(
+                    f"{table.label}: numbers and dates are read without their display format, so {cell.coordinate} "
+                    f"is {cell_text(cell)}. To train on what Excel shows, save the sheet as CSV."
+                )
         if row is not None:
             yield f"{sheet_label}, row {number}", row
-
-    table.report()
-    if formatted_cell is not None:
-        notice(
-            f"{table.label}: numbers and dates are read without their display format, so {formatted_cell.coordinate} "
-            f"is {cell_text(formatted_cell)}. To train on what Excel shows, save the sheet as CSV."
-        )
 
 
 def cell_text(cell: ReadOnlyCell) -> str:
