@@ -11,6 +11,8 @@ from types import ModuleType
 
 from tqdm import tqdm
 
+from zeroloop.config.terminal import printable
+
 MIN_SIMILARITY = 0.8  # of a suggestion. At this ratio, a word of five letters may have two of them swapped.
 MAX_QUOTED_CHARACTERS = 200
 HF_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
@@ -20,6 +22,8 @@ SECRET = re.compile(
     r"|(?:(?<=token)|(?<=_key)|(?<=secret)|(?<=password))\W.*",  # whatever follows such a key's name
     re.IGNORECASE,
 )
+
+notice_recordings: list[list[str]] = []  # one for each `record_notices` block that is open
 
 
 class UserError(Exception):
@@ -35,7 +39,19 @@ def print_rank0(text: str) -> None:
 
 def notice(text: str) -> None:
     """Report something that the user did not ask for, or may not expect."""
-    print_rank0(f"note: {text}")
+    for recording in notice_recordings:
+        recording.append(text)
+    print_rank0(f"note: {printable(text)}")
+
+
+@contextmanager
+def record_notices() -> Iterator[list[str]]:
+    """A list that gets each notice of the block, on any rank, so that a cached result can repeat them."""
+    notice_recordings.append([])
+    try:
+        yield notice_recordings[-1]
+    finally:
+        notice_recordings.pop()
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -64,7 +80,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 def print_error(text: str) -> None:
     """Print to stderr, on whichever rank calls it."""
-    tqdm.write(f"error: {text}", file=sys.stderr)
+    tqdm.write(f"error: {printable(text)}", file=sys.stderr)
     sys.stderr.flush()
 
 

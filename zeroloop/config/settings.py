@@ -133,7 +133,7 @@ class Settings:
     max_samples_per_dataset: int | None = defining(
         None, "Read only this many rows from the start of each dataset. This is LLaMA-Factory's `max_samples`.", least=1
     )
-    interleave_probs: tuple[str, ...] = defining((), "Each dataset's share of the training rows, such as 0.8,0.2.")
+    interleave_probs: tuple[float, ...] = defining((), "Each dataset's share of the training rows, such as 0.8,0.2.")
     mix_strategy: Literal["concat", "interleave_under", "interleave_over", "interleave_once"] | None = defining(
         None,
         "An epoch of a mix ends when one dataset is used up (`interleave_under`), or when all are (`interleave_over`). "
@@ -356,7 +356,7 @@ class Settings:
             raise UserError("No model is named. Add --model_name_or_path, with a Hub model ID or a folder.")
         if not self.dataset:
             raise UserError("No data is named. Add --dataset, with a file, a folder or a Hub dataset ID.")
-        for name in ("dataset", "eval_dataset", "dataset_dir", "media_dir"):
+        for name in ("dataset", "eval_dataset", "dataset_dir", "media_dir", "chat_template"):
             refuse_url(getattr(self, name), name)
         check_mix(self.interleave_probs, self.mix_strategy, len(self.dataset))
         if self.quantization_bit and self.finetuning_type != "lora":

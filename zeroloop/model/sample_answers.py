@@ -8,6 +8,7 @@ import torch
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from zeroloop.config import Settings, UserError, notice, print_rank0
+from zeroloop.config.terminal import printable
 from zeroloop.dataset.collation import IGNORE_INDEX
 from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.store import TokenizedDataset
@@ -87,7 +88,7 @@ def print_comparison(prompt_text: str, images: list[ImageRef], before: str, afte
     lines.append(f"prompt  {prompt_text}")
     lines.append(f"before  {one_line(before)}")
     lines.append(f"after   {one_line(after)}")
-    print_rank0("\n".join(lines))
+    print_rank0(printable("\n".join(lines)))
 
 
 def one_line(text: str) -> str:
