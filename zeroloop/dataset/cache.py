@@ -45,14 +45,14 @@ def tokenize_dataset(
 
     The rows are those of `settings.dataset`, or of `settings.eval_dataset` if `is_eval`.
     """
+
+    def tokenize(released_rules: bool) -> TokenizedDataset:
+        sources, parts = find_parts(settings, is_eval, released_rules)
+        job = TokenizationJob(sources, encode, chat_tokenizer, settings, released_rules)
+        entry = find_or_create_entry(job, settings)
+        return TokenizedDataset(entry.folder, entry.metadata, parts, chat_tokenizer.processor, released_rules)
+
     try:
-        sources, parts = find_parts(settings, is_eval)
-
-        def tokenize(released_rules: bool) -> TokenizedDataset:
-            job = TokenizationJob(sources, encode, chat_tokenizer, settings, released_rules)
-            entry = find_or_create_entry(job, settings)
-            return TokenizedDataset(entry.folder, entry.metadata, parts, chat_tokenizer.processor, released_rules)
-
         dataset = tokenize_as_the_run_began(tokenize, settings, is_eval)
     except UserError as error:  # it may quote a row, a column's name or a file's
         raise UserError(printable(str(error))) from None
@@ -61,12 +61,12 @@ def tokenize_dataset(
     return with_num_samples_at_most(dataset, settings.seed) if is_eval else dataset
 
 
-def find_parts(settings: Settings, is_eval: bool) -> tuple[list[Source], list[Part]]:
+def find_parts(settings: Settings, is_eval: bool, released_rules: bool) -> tuple[list[Source], list[Part]]:
     """All the sources in order, and which of them each name stands for."""
     sources = []
     parts = []
     for index, name in enumerate(settings.eval_dataset if is_eval else settings.dataset):
-        own_sources = find_sources(name, settings, is_eval)
+        own_sources = find_sources(name, settings, is_eval, released_rules)
         num_samples = own_sources[0].num_samples
         if num_samples and settings.max_samples_per_dataset:
             num_samples = min(num_samples, settings.max_samples_per_dataset)

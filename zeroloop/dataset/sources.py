@@ -49,10 +49,10 @@ class Source:
     num_samples: int | None = None  # of its entry in dataset_info.json, over all of that entry's files
     part_index: int = 0  # which name in `dataset` or `eval_dataset` it belongs to
 
-    def rows(self, known_columns: Collection[str]) -> Iterator[tuple[str, Json]]:
+    def rows(self, known_columns: Collection[str], released_rules: bool = False) -> Iterator[tuple[str, Json]]:
         """Yield (location, row). A malformed row is yielded as a BadRow."""
         if self.hf_dataset is None:
-            return read_file(Path(self.label), {*known_columns, *self.column_map.values()})
+            return read_file(Path(self.label), {*known_columns, *self.column_map.values()}, released_rules)
         return number_rows(without_media_decoding(self.hf_dataset))
 
     def media_folders(self, settings: Settings) -> list[str]:
@@ -84,7 +84,7 @@ class Source:
         return [self.column_map, str(self.hf_dataset.split), file_hashes or self.hf_dataset._fingerprint]
 
 
-def find_sources(name: str, settings: Settings, is_eval: bool) -> list[Source]:
+def find_sources(name: str, settings: Settings, is_eval: bool, released_rules: bool = False) -> list[Source]:
     """Resolve one name. An entry of dataset_info.json is tried first, then a local path, then the Hugging Face Hub."""
     refuse_url(name, "eval_dataset" if is_eval else "dataset")
     dataset_dir = Path(settings.dataset_dir or DEFAULT_DATASET_DIR)
@@ -97,7 +97,7 @@ def find_sources(name: str, settings: Settings, is_eval: bool) -> list[Source]:
     if name in dataset_info:
         if split:
             notice(split_does_not_apply)
-        return sources_from_dataset_info(name, dataset_info[name], dataset_dir)
+        return sources_from_dataset_info(name, dataset_info[name], dataset_dir, released_rules)
 
     local_paths = [Path(name)]
     if settings.dataset_dir:
@@ -106,7 +106,7 @@ def find_sources(name: str, settings: Settings, is_eval: bool) -> list[Source]:
         needs_datasets = split or settings.dataset_config or (path / "dataset_dict.json").exists()
         if needs_datasets and path.is_dir():
             return [load_hf_dataset(str(path), settings.dataset_config, split, is_eval=is_eval)]
-        if files := find_files(path, warn_of_eval_files=not is_eval):
+        if files := find_files(path, released_rules, warn_of_eval_files=not is_eval):
             if split:
                 all_names = settings.eval_dataset if is_eval else settings.dataset
                 if len(all_names) == 1:
@@ -131,9 +131,9 @@ def could_be_on_hub(name: str) -> bool:
     return bool(HUB_REPO_ID.fullmatch(name)) and not is_file_name
 
 
-def find_files(path: Path, warn_of_eval_files: bool) -> list[Path]:
+def find_files(path: Path, released_rules: bool, warn_of_eval_files: bool) -> list[Path]:
     """The data files that a file name, a folder or a glob pattern stands for, sorted."""
-    files = list_data_files(path)
+    files = list_data_files(path, released_rules)
     if path.is_dir():
         eval_files = [file for file in files if EVAL_FILE_NAME.search(str(file.relative_to(path)))]
         if eval_files and warn_of_eval_files:
@@ -152,7 +152,7 @@ def read_dataset_info(path: Path) -> dict[str, Json]:
     return entries if isinstance(entries, dict) else {}
 
 
-def sources_from_dataset_info(name: str, entry: Json, dataset_dir: Path) -> list[Source]:
+def sources_from_dataset_info(name: str, entry: Json, dataset_dir: Path, released_rules: bool) -> list[Source]:
     entry_label = f"{name} in {dataset_dir / 'dataset_info.json'}"
     try:
         columns_and_tags = {**entry.get("columns", {}), **entry.get("tags", {})}
@@ -177,7 +177,7 @@ def sources_from_dataset_info(name: str, entry: Json, dataset_dir: Path) -> list
         return [replace(source, column_map=column_map, num_samples=num_samples)]
     if "file_name" in entry:
         path = dataset_dir / str(entry["file_name"])
-        files = find_files(path, warn_of_eval_files=False)
+        files = find_files(path, released_rules, warn_of_eval_files=False)
         if not files:
             raise UserError(f"{entry_label} names {path}, which does not exist. Correct its file_name.")
         return [Source(str(file), column_map=column_map, num_samples=num_samples) for file in files]

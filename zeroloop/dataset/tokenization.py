@@ -152,7 +152,7 @@ class TokenizationJob:
     def read_source(self, source_index: int) -> Iterator[RawRow]:
         source = self.sources[source_index]
         is_empty = True
-        for location, values in source.rows(known_columns(self.settings)):
+        for location, values in source.rows(known_columns(self.settings), self.released_rules):
             is_empty = False
             yield RawRow(source_index, location, values)
         if is_empty:
