@@ -88,7 +88,9 @@ def unpackable_structure(model: PreTrainedModel) -> str | None:
     # SDPA has no sinks, so Transformers gives such a model eager attention.
     has_sinks = any(hasattr(module, "sinks") for module in decoder.modules())
     is_standard = config._attn_implementation == "sdpa" or (config._attn_implementation == "eager" and has_sinks)
-    if not is_standard or not model._supports_attention_backend:
+    # Recurrent models do not declare that their attention can be replaced, though it can.
+    is_replaceable = model._can_set_attn_implementation() if recurrent else model._supports_attention_backend
+    if not is_standard or not is_replaceable:
         return "its attention cannot be replaced"
 
     lm_head = model.get_output_embeddings()
