@@ -17,8 +17,16 @@ import yaml
 from support.harness import ROOT
 
 from zeroloop.config import Settings, UserError, read_settings, setting
+from zeroloop.config.foreign_key_tables import (
+    ACCEPTED_VALUES,
+    ALTERNATIVES,
+    IGNORED_KEYS,
+    NEAREST_SETTINGS,
+    RENAMED_KEYS,
+)
 from zeroloop.config.foreign_keys import is_foreign_key
 from zeroloop.config.messages import did_you_mean
+from zeroloop.config.recipe import dump_recipe
 from zeroloop.config.values import steps_between
 from zeroloop.run.schedule import Schedule
 from zeroloop.run.step_actions import StepPolicy
@@ -146,13 +154,14 @@ def test_a_shared_folder_does_not_make_two_files_alike():
 
 
 def test_mappings_and_lists_are_yaml_in_a_recipe_and_json_in_a_flag(read):
-    options = {"lr": 1e-6, "think": False, "word": "false", "day": "2026-01-31", "docs": [{"n": 1}]}
-    written = "{lr: 1e-6, think: false, word: 'false', day: 2026-01-31, docs: [n: 1]}"
+    options = {"lr": 1e-6, "think": False, "word": "false", "id": "3e4", "day": "2026-01-31", "docs": [{"n": 1}]}
+    written = "{lr: 1e-6, think: false, word: 'false', id: '3e4', day: 2026-01-31, docs: [n: 1]}"
     from_recipe = read(f"options: {written}\narguments: {written}\nshares: [0.8, 2]")
     from_flags = read("", "--options", json.dumps(options), "--arguments", json.dumps(options), "--shares", "[0.8, 2]")
-    saved_again = read(yaml.safe_dump({"options": options, "arguments": options, "shares": [0.8, 2.0]}))
+    saved_again = read(dump_recipe({"options": options, "arguments": options, "shares": [0.8, 2.0]}))
     for settings in (from_recipe, from_flags, saved_again):
         assert (settings.options, settings.arguments, settings.shares) == (options, options, (0.8, 2.0))
+        assert list(settings.options) == list(options)
     assert read("shares: 0.8,2").shares == (0.8, 2.0)
     assert read("", "--lora_target", '["a,b", "c"]').lora_target == ("a,b", "c")
     assert read("", "--dataset", "[12].csv,[ab]").dataset == ("[12].csv", "[ab]")
@@ -216,12 +225,54 @@ def test_a_compact_adamw_runs_as_adamw_with_a_notice(read, capsys, optim):
 
 def test_every_key_of_the_trainer_is_known_and_its_default_is_accepted(read):
     own_names = {field.name for field in dataclasses.fields(Settings)}
-    for field in dataclasses.fields(transformers.TrainingArguments):
+    for field in dataclasses.fields(transformers.Seq2SeqTrainingArguments):
         if field.name in own_names:
             continue
         assert is_foreign_key(field.name), field.name
         if field.name != "do_train" and field.default is not dataclasses.MISSING:
             read(yaml.safe_dump({field.name: field.default}))
+
+
+def test_no_setting_is_also_a_foreign_key():
+    own_names = {field.name for field in dataclasses.fields(Settings)}
+    assert [name for name in own_names if is_foreign_key(name) or name in NEAREST_SETTINGS] == []
+    assert {*RENAMED_KEYS.values(), *NEAREST_SETTINGS.values()} <= own_names
+    assert not {*IGNORED_KEYS} & {*ACCEPTED_VALUES}
+    assert {*ALTERNATIVES} <= {*ACCEPTED_VALUES}
+
+
+def test_the_keys_that_llama_factorys_web_page_writes_are_accepted(read):
+    unused = "use_unsloth enable_liger_kernel packing neat_packing resize_vocab use_llama_pro use_galore use_apollo"
+    unused += " use_badam use_swanlab fp16 pure_bf16 create_new_adapter use_rslora use_dora pissa_init pissa_convert"
+    unset = "cache_dir rope_scaling neftune_noise_alpha loraplus_lr_ratio additional_target"
+    page = dict.fromkeys(unused.split(), False) | dict.fromkeys(unset.split())
+    page |= {"stage": "sft", "do_train": True, "template": "qwen3", "flash_attn": "auto", "optim": "adamw_torch"}
+    page |= {"report_to": "none", "include_num_input_tokens_seen": True, "video_max_pixels": 65536}
+    own = "enable_thinking: true\nddp_timeout: 180000000\nmax_samples: 100000\n"
+    assert read(yaml.safe_dump(page) + own + "bf16: true") == read(own + "precision: bf16")
+
+
+def test_another_stage_is_named_before_its_options(read):
+    with pytest.raises(UserError, match=r"stage .* is 'dpo'"):
+        read("stage: dpo\npref_beta: 0.1")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "named", "not_named"),
+    [
+        ("stage: pt\ncutoff_len: 64", "stage", "cutoff_len"),
+        ("compute_accuracy: true", "compute_accuracy", "stage"),
+        ("resize_vocab: true", "resize_vocab", "add_special_tokens"),
+        ("resize_vocab: true\nadd_special_tokens: <a>", "add_special_tokens", "resize_vocab"),
+        ("resize_vocab: true\nfinetuning_type: full\npush_to_hub: false", "learning_rate", "resize_vocab"),
+        ("push_to_hub: false\nval_size: 2", "val_size", "hub_private_repo"),
+    ],
+)
+def test_a_meaning_that_differs_is_named_where_it_matters(read, capsys, recipe, named, not_named):
+    read(f"do_train: true\n{recipe}")
+    differences = differences_in(capsys.readouterr().out)
+    assert named in differences
+    assert not_named not in differences
 
 
 def differences_in(output):

@@ -2,11 +2,12 @@
 
 from zeroloop.config.messages import notice
 from zeroloop.config.settings import Settings
+from zeroloop.config.values import BOOLEANS, RawValues, normalized
 
 
-def report_differences(settings: Settings, asks_for_warmup_schedule: bool) -> None:
+def report_differences(settings: Settings, written: RawValues) -> None:
     """For a recipe that was written for another trainer: one notice, of the differences that affect this run."""
-    differences = default_differences(settings) | meaning_differences(settings, asks_for_warmup_schedule)
+    differences = default_differences(settings) | meaning_differences(settings, written)
     if differences:
         lines = [f"  {name}: {difference}" for name, difference in differences.items()]
         notice("\n".join(["Here these differ from LLaMA-Factory and the Trainer (see docs/configs.md):", *lines]))
@@ -29,9 +30,9 @@ def default_differences(settings: Settings) -> dict[str, str]:
         here_and_there["eval_strategy"] = (settings.eval_strategy, "no")
         if settings.eval_strategy == "steps":
             here_and_there["eval_steps"] = (str(settings.eval_steps), "logging_steps")
-    if "interleave_probs" in settings.given:
+    if settings.interleave_probs:
         here_and_there["mix_strategy"] = ("interleave_over", "concat")
-    if "push_to_hub" in settings.given:
+    if settings.push_to_hub:
         here_and_there["hub_private_repo"] = ("true", "the account's default")
 
     return {
@@ -41,18 +42,32 @@ def default_differences(settings: Settings) -> dict[str, str]:
     }
 
 
-def meaning_differences(settings: Settings, asks_for_warmup_schedule: bool) -> dict[str, str]:
+def meaning_differences(settings: Settings, written: RawValues) -> dict[str, str]:
+    """`written` has the recipe's keys and the flags, before any is translated or dropped."""
     differences = {}
-    if settings.cutoff_len:
+    if settings.stage == "pt":
+        differences["stage"] = "pt splits each document by itself; there, documents are joined and cut into equal rows"
+    elif settings.cutoff_len:
         differences["cutoff_len"] = "a longer row loses its end; there, its prompt and its answer are both shortened"
     if settings.val_size:
         differences["val_size"] = "other rows are held out, so the eval losses cannot be compared"
     warms_up = settings.warmup_steps or settings.warmup_ratio
-    is_constant = settings.lr_scheduler_type == "constant" and "lr_scheduler_type" not in settings.stated_by
-    if is_constant and warms_up and not asks_for_warmup_schedule:
+    is_constant = normalized(written.get("lr_scheduler_type")) == "constant"
+    if is_constant and warms_up and "lr_scheduler_type" not in settings.stated_by:
         differences["lr_scheduler_type"] = "constant follows the warmup; there, it has none"
     if "enable_thinking" in settings.given:
         differences["enable_thinking"] = "it only goes to the chat template; there, it also adds or removes reasoning"
+    if settings.compute_accuracy:
+        differences["compute_accuracy"] = "each token counts alike; there, each row does"
+    if settings.push_to_hub:
+        differences["push_to_hub"] = "only final/ is uploaded; there, the model is also uploaded at each save"
+
+    if settings.finetuning_type == "lora" and not settings.additional_target:
+        there = "there, LoRA also trains the whole embeddings and LM head, as additional_target does here"
+        if settings.add_special_tokens:
+            differences["add_special_tokens"] = f"only these tokens' rows are trained; {there}"
+        elif BOOLEANS.get(normalized(written.get("resize_vocab"))):
+            differences["resize_vocab"] = f"it does nothing; {there}"
     if settings.overwrite_output_dir:
         differences["overwrite_output_dir"] = "the same run resumes, unless start_over is set; there, it starts again"
     return differences

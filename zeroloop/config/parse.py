@@ -23,7 +23,7 @@ from zeroloop.config.output_dir import default_output_dir
 from zeroloop.config.overrides import adapter_overrides, apply_overrides, ds_config_overrides
 from zeroloop.config.recipe import load_recipe
 from zeroloop.config.settings import Settings
-from zeroloop.config.values import RawValues, SettingValues, convert, normalized
+from zeroloop.config.values import RawValues, SettingValues, convert
 
 S = TypeVar("S", bound=Settings)
 
@@ -66,8 +66,7 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
     use_cache_dir(settings.cache_dir)
 
     if was_written_for_another_trainer(kind, recipe_keys, flags):
-        scheduler_type = normalized((recipe_keys | flags).get("lr_scheduler_type"))
-        report_differences(settings, asks_for_warmup_schedule=scheduler_type == "constant_with_warmup")
+        report_differences(settings, recipe_keys | flags)
     return settings
 
 
@@ -144,8 +143,10 @@ def convert_all(
     fields_by_name = {field.name: field for field in fields(settings_class)}
     hints = get_type_hints(settings_class)
     raw_values = without_foreign_keys(raw_values, fields_by_name, where, recipe or {})
-    for name in raw_values:
+    values = {}
+    for name, raw in raw_values.items():  # in order, so that `stage: dpo` is reported, and not that stage's options
         if name not in fields_by_name:
             suggestion = did_you_mean(NEAREST_SETTINGS.get(name, name), fields_by_name)
             raise UserError(f"Unknown setting {without_secrets(name)} {where}.{suggestion} --help lists them all.")
-    return {name: convert(fields_by_name[name], hints[name], raw, where) for name, raw in raw_values.items()}
+        values[name] = convert(fields_by_name[name], hints[name], raw, where)
+    return values

@@ -1,4 +1,4 @@
-"""Parsing a recipe's YAML. No error quotes a line of the file, since the line may hold a token or a password."""
+"""Reading and writing a recipe's YAML. No error quotes a line of the file, which may hold a token or a password."""
 
 import re
 from pathlib import Path
@@ -8,10 +8,11 @@ import yaml
 from zeroloop.config.limits import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES, too_deep
 from zeroloop.config.messages import HF_TOKEN, UserError, without_secrets
 from zeroloop.config.text import read_text
-from zeroloop.config.values import RawValue, RawValues
+from zeroloop.config.values import RawValue, RawValues, SettingValues
 
 RECIPE_FORMAT = "Write one `setting: value` a line."
 SETTING_NAME = re.compile(r"[\w.<]+")
+EXPONENT_FORM = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$")
 # PyYAML's messages quote its own tokens, such as '<block end>', single characters, and the user's anchors and tags.
 USERS_WORD = re.compile(r"""(?<=alias|nchor|andle|e tag) ['"].*""")
 
@@ -20,23 +21,45 @@ class RecipeLoader(yaml.SafeLoader):
     """YAML's usual types, except that 1e-6 is a number and a date stays text, as in JSON."""
 
 
-RecipeLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), "-+.0123456789")
+class RecipeDumper(yaml.SafeDumper):
+    """Puts quotes around whatever text `RecipeLoader` would take for a number."""
+
+
+RecipeLoader.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT_FORM, "-+.0123456789")
+RecipeDumper.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT_FORM, "-+.0123456789")
 RecipeLoader.add_constructor("tag:yaml.org,2002:timestamp", RecipeLoader.construct_yaml_str)
 
 
 def load_recipe(path: Path) -> RawValues:
-    """A recipe's keys, spelt as settings are, with their values still as text."""
+    return parse_recipe(read_recipe_text(path), path)
+
+
+def read_recipe_text(path: Path) -> str:
+    return read_text(path, "recipe", MAX_CONFIG_BYTES)
+
+
+def parse_recipe(text: str, path: Path) -> RawValues:
+    """A recipe's keys, spelt as settings are, with their values still as text. `path` is only for errors."""
+    return read_keys(compose_recipe(text, path), path)
+
+
+def dump_recipe(values: SettingValues) -> str:
+    """The text that reads back as `values`. A mapping keeps its order, which a chat template may write out."""
+    return yaml.dump(dict(sorted(values.items())), Dumper=RecipeDumper, allow_unicode=True, sort_keys=False)
+
+
+def compose_recipe(text: str, path: Path) -> yaml.MappingNode:
+    """The recipe's nodes, which keep duplicate keys and line numbers, if it is a YAML mapping within the limits."""
     label = f"The recipe {path}"
-    text = read_text(path, "recipe", MAX_CONFIG_BYTES)
     try:
         check_written_size(text, label)
-        root = yaml.compose(text, RecipeLoader)  # nodes keep duplicate keys and line numbers
-        if not isinstance(root, yaml.MappingNode):
-            raise UserError(f"{label} holds no settings. {RECIPE_FORMAT}")
-        check_expanded_size(root, label)
-        return read_keys(root, path)
+        root = yaml.compose(text, RecipeLoader)
     except yaml.YAMLError as error:
         raise UserError(f"{label} is not valid YAML: {describe_error(error, text)}. {RECIPE_FORMAT}") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{label} holds no settings. {RECIPE_FORMAT}")
+    check_expanded_size(root, label)
+    return root
 
 
 def describe_error(error: yaml.YAMLError, text: str) -> str:
@@ -128,5 +151,5 @@ def raw_value(node: yaml.Node, label: str) -> RawValue:
         raise UserError(f"{label} has a key twice. Keep one of them.")
     try:
         return RecipeLoader("").construct_document(node)
-    except (ValueError, KeyError):
+    except (yaml.YAMLError, ValueError, KeyError):
         raise UserError(f"{label} has a value that YAML cannot read. Put it in quotes.") from None

@@ -160,7 +160,7 @@ def parse_mapping(raw: RawValue) -> dict[str, SettingValue]:
     if not isinstance(mapping, dict):
         raise ValueError(raw)
     try:
-        return json.loads(json.dumps(mapping, allow_nan=False, sort_keys=True))
+        return json.loads(json.dumps(mapping, allow_nan=False))
     except TypeError:
         raise ValueError(raw) from None
 
