@@ -1,6 +1,7 @@
 """Messages to the user: printing once for all ranks, and errors that name their cause and their fix."""
 
 import difflib
+import errno
 import importlib
 import os
 import re
@@ -32,9 +33,14 @@ class UserError(Exception):
 
 def print_rank0(text: str) -> None:
     """Print on global rank 0 only, above any progress bar."""
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") != "0":
+        return
+    try:
         tqdm.write(text)
         sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # output to a full disk must not cost the steps in memory
+            raise
 
 
 def notice(text: str) -> None:
