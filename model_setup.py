@@ -121,7 +121,7 @@ def load_model(
 ) -> PreTrainedModel:
     sharded = zero_stage(ds_config) == 3
     dtype = DTYPES[settings.precision]
-    quantization = loading.four_bits(dtype) if settings.quantization_bit else None
+    quantization = loading.four_bits(dtype, settings.quantize_experts) if settings.quantization_bit else None
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
 
     # Under ZeRO-3, Transformers shards each weight as it loads it, but only while this object is alive.

@@ -54,6 +54,7 @@ from zeroloop.model.optimizers import for_flat_shards
 from zeroloop.model.row_losses import write_losses
 from zeroloop.model.sample_answers import show_answers
 from zeroloop.run.evaluations import datasets_by_name
+from zeroloop.run.expert_quantization import choose_quantize_experts
 from zeroloop.run.lifecycle import Lifecycle, exit_ranks_on_user_error, restore_saved_recipe
 from zeroloop.run.opening import check_before_loading, open_run
 from zeroloop.run.released_adapters import keeps_peft_lora_targets
@@ -126,6 +127,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
         precision=choose_common_precision(settings.precision, dist),
         fast_paths=settings.fast_paths and not settings.reference_mode and has_fast_package(),
         peft_lora_targets=keeps_peft_lora_targets(settings, dist),  # a run that 0.1.0 began keeps its adapters
+        quantize_experts=choose_quantize_experts(settings, model_config, dist),
     )
     train_dataset, eval_dataset = dist.local_rank0_first(data.load, settings, tokenizer)
 

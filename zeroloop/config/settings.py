@@ -84,6 +84,10 @@ class Settings:
     quantization_bit: Literal[4] | None = defining(
         None, "Quantize the frozen weights to 4 bits, as in QLoRA. It needs LoRA, and ZeRO stage 1 or 2."
     )
+    quantize_experts: bool | None = defining(
+        None,
+        "Whether `quantization_bit` covers a mixture's routed experts. Default: yes, unless the run began without.",
+    )
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
         "auto",
         "The dtype of the forward and backward passes. `auto` is bf16 on a GPU that supports it, fp16 on an older GPU, "

@@ -230,7 +230,8 @@ def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan)
     if (layout.fused or layout.fused_blocks) and not layout.kernels:
         workspace += 4 * intermediate * mlp_tokens  # plain torch materializes what a kernel keeps in registers
     if layout.quantized:
-        workspace += 4 * hidden * intermediate  # gate_proj and up_proj, dequantized and then joined
+        # gate_proj and up_proj, dequantized and then joined, or one projection of all experts with its fp32 scales
+        workspace += max(4 * hidden * intermediate, 1.1 * shape.largest_4bit_experts)
     return workspace
 
 

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 from zeroloop.config import UserError
 from zeroloop.config.adapter_tokens import trained_token_ids
+from zeroloop.model.experts_4bit import unpacked_for_peft
 from zeroloop.model.peft_setup import expose_head_bias
 from zeroloop.model.reshaping import reshape_to_fit
 
@@ -96,7 +97,7 @@ def attach_adapter(
     token_ids = trained_token_ids(getattr(read_adapter_config(folder), "trainable_token_indices", None))
     reshape_to_fit(base_model, shapes, max(min_vocabulary_size, max(token_ids, default=0) + 1))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), unpacked_for_peft(base_model):
             warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
             model = PeftModel.from_pretrained(base_model, folder, torch_device=device)
     except torch.OutOfMemoryError:  # a RuntimeError, but no fault of the adapter

@@ -61,7 +61,7 @@ def load_model(name: str, settings: Settings, device: torch.device | None = None
     dtype = DTYPES[choose_precision(settings.precision, default_device())]
     options: dict[str, object] = {"dtype": dtype, **hub_options(settings)}
     if settings.quantization_bit:
-        options["quantization_config"] = four_bits(dtype)
+        options["quantization_config"] = four_bits(dtype, settings.quantize_experts)
     if torch.cuda.is_available():
         options["device_map"] = {"": device} if device else "auto"
     else:

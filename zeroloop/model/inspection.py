@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.model import lora_targets
+from zeroloop.model.experts_4bit import weights_in_4bit
 from zeroloop.model.layer_widths import LayerWidths, config_size, mean_layer_widths
 from zeroloop.model.loading import auto_class, frozen_parts, is_inside, takes_images, vision_parts
 
@@ -42,7 +43,8 @@ class ModelShape:
     head_size: int = 128  # the dimension of one attention head
     sliding_window: int = 0  # 0 if there is none
     sliding_layers: int = 0  # how many layers use that window
-    expert_parameters: int = 0  # the part of `linear` that is in stacked experts, which bitsandbytes does not quantize
+    expert_parameters: int = 0  # the part of `linear` that is in stacked experts and is not quantized
+    largest_4bit_experts: int = 0  # the largest quantized parameter of stacked experts, which is dequantized whole
 
     # A vision tower's activations, for each image token
     tower_peak: int = 0  # the most that exist at one time
@@ -58,8 +60,8 @@ class ModelShape:
         return self.embedding_parameters if self.head_trained else 0
 
 
-def shape_of(model: PreTrainedModel) -> ModelShape:
-    """The model may be sharded by ZeRO-3, quantized, or on the meta device."""
+def shape_of(model: PreTrainedModel, quantize_experts: bool | None = False) -> ModelShape:
+    """The model may be sharded by ZeRO-3, quantized, or on the meta device, with experts yet to be quantized."""
     config = model.config.get_text_config()
     layers = config.num_hidden_layers
     hidden = config.hidden_size
@@ -73,6 +75,8 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
         weight for name, weight in model.named_parameters() if ".experts." in name and "lora_" not in name
     ]
     expert_parameters = sum(full_numel(weight) for weight in expert_weights)
+    experts_in_4bit = weights_in_4bit(model, quantize_experts)
+    unquantized_experts = {weight for weight in expert_weights if len(full_shape(weight)) == 3} - experts_in_4bit
 
     tower_peak, tower_saved = tower_activations(model)
     return ModelShape(
@@ -91,7 +95,8 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
         head_size=widths.head_size,
         sliding_window=config_size(config, "sliding_window", default=0),
         sliding_layers=layer_types.count("sliding_attention"),
-        expert_parameters=sum(full_numel(weight) for weight in expert_weights if len(full_shape(weight)) == 3),
+        expert_parameters=sum(map(full_numel, unquantized_experts)),
+        largest_4bit_experts=max(map(full_numel, experts_in_4bit), default=0),
         widths=widths,
         tower_peak=tower_peak,
         tower_saved=tower_saved,
@@ -107,7 +112,7 @@ def planned_shape(config: PreTrainedConfig, settings: Settings) -> ModelShape:
             parameter.requires_grad_(settings.finetuning_type == "full" and not is_inside(name, frozen))
         if settings.finetuning_type == "lora":
             add_planned_adapters(model, settings)
-    return shape_of(model)
+    return shape_of(model, settings.quantize_experts)
 
 
 def add_planned_adapters(model: PreTrainedModel, settings: Settings) -> None:

@@ -27,6 +27,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from zeroloop.config.messages import UserError, require
 from zeroloop.config.settings import Settings
 from zeroloop.model import quantized_checkpoints
+from zeroloop.model.experts_4bit import quantizing_experts, random_experts
 from zeroloop.model.random_4bit import initialize_in_4bit
 
 HFModel: TypeAlias = PreTrainedModel | PeftModel
@@ -81,7 +82,8 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
 def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Transformers' `from_pretrained`, except that missing weights are an error and are not initialized at random."""
     options |= quantized_checkpoints.loading_options(config)
-    model, loading_info = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
+    with quantizing_experts(options.get("quantization_config")):
+        model, loading_info = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
     missing = sorted(loading_info["missing_keys"])
     if missing:
         raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Download it again.")
@@ -107,7 +109,8 @@ def random_model(
 
     with torch.device("meta"):
         model = model_class.from_config(config, **options)
-    initialize_in_4bit(model, device, quantization.bnb_4bit_quant_type)
+    with random_experts(model, device, quantization):
+        initialize_in_4bit(model, device, quantization.bnb_4bit_quant_type)
     keep_4bit_weights_trainable(model)
     return model
 
@@ -128,15 +131,18 @@ def gather_experts_together(model: nn.Module) -> None:
 # 4-bit quantization
 
 
-def four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
+def four_bits(dtype: torch.dtype, with_experts: bool | None = False) -> BitsAndBytesConfig:
     """QLoRA's quantization of the frozen weights.
 
     An adapter learns to compensate for exactly this quantization error, so the tools use the same config.
     """
     require("bitsandbytes", "4bit", "quantization_bit")
-    return BitsAndBytesConfig(
+    config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
+    if with_experts:
+        config.with_experts = True
+    return config
 
 
 def keep_4bit_weights_trainable(model: nn.Module) -> None:

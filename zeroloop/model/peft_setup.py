@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from zeroloop.config import Settings, UserError
 from zeroloop.model import vocabulary
+from zeroloop.model.experts_4bit import unpacked_for_peft
 from zeroloop.model.loading import Tokenizer
 
 
@@ -39,7 +40,7 @@ def trainable_token_indices(
 
 @contextmanager
 def gathering_for_peft(model: PreTrainedModel, settings: Settings) -> Iterator[None]:
-    """Let `get_peft_model` read the base weights that ZeRO-3 has partitioned.
+    """Let `get_peft_model` read the base weights that ZeRO-3 has partitioned, and the shapes of 4-bit experts.
 
     Token rows start as copies of the embeddings' rows, and DoRA's magnitudes as the norms of a layer's rows. PEFT
     gathers these itself only while HfDeepSpeedConfig is alive, and then its code for token rows works on CUDA alone.
@@ -48,6 +49,7 @@ def gathering_for_peft(model: PreTrainedModel, settings: Settings) -> Iterator[N
     with (
         deepspeed.zero.GatheredParameters(embeddings),
         mock.patch.object(dora, "gather_params_ctx", deepspeed.zero.GatheredParameters),
+        unpacked_for_peft(model),
     ):
         yield
 

@@ -171,7 +171,8 @@ def write_model(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype: t
     dtype = dtype or model.dtype
     if source.is_adapter:
         quantized_from = DTYPES.get(settings.precision, model.dtype) if settings.quantization_bit else None
-        tensors = export_weights.merged_tensors(add_trained_adapter(model, tokenizer, source), quantized_from)
+        adapted = add_trained_adapter(model, tokenizer, source)
+        tensors = export_weights.merged_tensors(adapted, quantized_from, settings.quantize_experts)
     elif source.checkpoint:
         reshape_to_fit(model, source.checkpoint.index.shapes, grown_vocabulary_size(tokenizer, settings))
         tensors = export_weights.checkpoint_tensors(model, source.checkpoint)

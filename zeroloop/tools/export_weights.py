@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from zeroloop.checkpointing.saved import SavedCheckpoint
 from zeroloop.checkpointing.shard_index import ShardIndex
 from zeroloop.config import UserError, notice
+from zeroloop.model.experts import has_standard_layout, projection_names
 from zeroloop.model.loading import HFModel, four_bits
 from zeroloop.model.reshaping import UnsavedLinear
 
@@ -72,7 +73,9 @@ def saved_buffers(checkpoint: SavedCheckpoint) -> dict[str, Tensor]:
     return checkpoint.client_state(torch.device("cpu"))["extras"]["buffers"]
 
 
-def merged_tensors(peft_model: PeftModel, quantized_from: torch.dtype | None) -> NamedTensors:
+def merged_tensors(
+    peft_model: PeftModel, quantized_from: torch.dtype | None, quantize_experts: bool | None = False
+) -> NamedTensors:
     """PEFT's own merge, on an fp32 copy of one module at a time. This takes the wrapper off the base model.
 
     For a 4-bit run, `quantized_from` is its working dtype. The frozen weights are then quantized and dequantized first,
@@ -87,13 +90,17 @@ def merged_tensors(peft_model: PeftModel, quantized_from: torch.dtype | None) ->
         if isinstance(module, UnsavedLinear):
             notice(f"{module_name} is left out, since only its adapter was saved. additional_target would save it all.")
             continue
-        is_quantizable = type(module) in (nn.Linear, Conv1D) and module is not head
-        if module not in lora_layers and not (quantized_from and is_quantizable):
+        quantized_names: tuple[str, ...] = ()
+        if quantized_from and type(module) in (nn.Linear, Conv1D) and module is not head:
+            quantized_names = ("weight",)
+        elif quantized_from and quantize_experts and has_standard_layout(module):
+            quantized_names = projection_names(module)
+        if module not in lora_layers and not quantized_names:
             yield from tensors
             continue
         with fp32_copy_of_parameters(module):
-            if quantized_from and is_quantizable:
-                weight = module.weight.T if isinstance(module, Conv1D) else module.weight  # (out, in)
+            for name in quantized_names:
+                weight = module.weight.T if isinstance(module, Conv1D) else getattr(module, name)  # as it was quantized
                 weight.copy_(quantize_and_dequantize(weight.to(quantized_from).contiguous()))
             for lora_layer in lora_layers.get(module, ()):
                 lora_layer.merge()
