@@ -8,12 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-import yaml
-
 from zeroloop.checkpointing.atomic import atomic_file, fsync, read_json, unused_path, write_text
 from zeroloop.checkpointing.manifest import check_format, checkpoint_steps, read_manifest
 from zeroloop.config import UserError, notice
 from zeroloop.config.exit_states import FINISHED
+from zeroloop.config.recipe import compose_recipe, dump_recipe, read_recipe_text
 from zeroloop.metrics import LOG, PLOT, TENSORBOARD
 from zeroloop.run.final import FINAL, FINAL_LISTING, final_fault
 from zeroloop.run.latest import LATEST, latest, remember_as_latest, through_latest  # noqa: F401  (released names)
@@ -65,7 +64,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def check_holds_a_run(folder: Path) -> None:
-    if saved_recipe(folder) is None:
+    if "given" not in (read_json(folder / RECORD) or {}) and saved_recipe(folder) is None:
         raise UserError(f"{folder} holds no run: it has no {RECIPE}. Name the output_dir of one.")
 
 
@@ -80,16 +79,14 @@ def is_finished(folder: Path, quick: bool = False) -> bool:
 def saved_recipe(folder: Path) -> str | None:
     """The text of recipe.yaml, which the user may have edited. If that is lost or damaged, run.json stands in."""
     given = (read_json(folder / RECORD) or {}).get("given")
-    original = None if given is None else yaml.safe_dump(given, allow_unicode=True)
+    original = None if given is None else dump_recipe(given)
     try:
-        text = (folder / RECIPE).read_bytes().decode("utf-8-sig")
-        values = yaml.load(text, yaml.BaseLoader)
-    except (OSError, ValueError, yaml.YAMLError):
-        return original
-    if not isinstance(values, dict):
+        text = read_recipe_text(folder / RECIPE)
+        names = [key.value for key, _ in compose_recipe(text, folder / RECIPE).value]
+    except UserError:
         return original
     if original and original.startswith(text) and text != original.removesuffix("\n"):
-        lacks_the_model = "model_name_or_path" in given and "model_name_or_path" not in values
+        lacks_the_model = "model_name_or_path" in given and "model_name_or_path" not in names
         if lacks_the_model or not text.endswith("\n"):  # it was cut short, and not edited
             return original
     return text
@@ -100,8 +97,11 @@ def restore_recipe(path: Path) -> None:
     if path.name != RECIPE or not (path.parent / RECORD).is_file():
         return
     text = saved_recipe(path.parent)
+    with suppress(UserError):
+        if read_recipe_text(path) == text:
+            return
     with suppress(OSError):  # reading the recipe will report it
-        if text is not None and (not path.exists() or path.read_bytes().decode("utf-8-sig", "replace") != text):
+        if text is not None:
             if path.exists() and path.stat().st_size:
                 shutil.copy(path, unused_path(path.with_name(f"replaced-{RECIPE}")))
             write_text(path, text)
@@ -131,7 +131,7 @@ def read_record(folder: Path) -> RunRecord | None:
 
 def write_record(folder: Path, record: RunRecord) -> None:
     """Write run.json, and the settings that the user gave as recipe.yaml."""
-    write_text(folder / RECIPE, yaml.safe_dump(record["given"], allow_unicode=True))
+    write_text(folder / RECIPE, dump_recipe(record["given"]))
     write_text(folder / RECORD, json.dumps(record, indent=1, default=str) + "\n")
 
 

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-import yaml
-
 from zeroloop.checkpointing.checksums import digest
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.recipe import dump_recipe
 from zeroloop.model.row_losses import RowLoss
 from zeroloop.run import identity
 from zeroloop.tools import project
@@ -62,7 +61,7 @@ def compute_row_losses(
     check_root_files(source)
     with tempfile.TemporaryDirectory(prefix="zeroloop-") as temporary:
         recipe_file = Path(temporary, "settings-of-the-run.yaml")  # an error in a setting quotes this name
-        recipe_file.write_text(yaml.safe_dump(recipe))
+        recipe_file.write_text(dump_recipe(recipe), encoding="utf-8")
         loss_file = Path(temporary, "losses.jsonl")
         project.train([str(recipe_file), *train_arguments, f"--loss_of={model_name}", f"--loss_file={loss_file}"])
         if not loss_file.exists():

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-import yaml
-
 from zeroloop.checkpointing.atomic import read_json
+from zeroloop.config import UserError
+from zeroloop.config.recipe import dump_recipe, parse_recipe
 from zeroloop.run.latest import LATEST, recorded_working_folder
 from zeroloop.run.status import STATUS
 
@@ -29,13 +29,11 @@ def relocate_recipe(recipe: str, old_project: Path, new_project: Path) -> str:
         return relocate(value, old_project, new_project) if isinstance(value, str) else value
 
     try:
-        values = yaml.load(recipe, yaml.BaseLoader)
-    except yaml.YAMLError:
+        values = parse_recipe(recipe, old_project)
+    except UserError:
         return recipe  # train.py will say what is wrong with it
-    if not isinstance(values, dict):
-        return recipe
     relocated = {name: relocate_value(value) for name, value in values.items()}
-    return recipe if relocated == values else yaml.safe_dump(relocated, allow_unicode=True)
+    return recipe if relocated == values else dump_recipe(relocated)
 
 
 def project_of(run_folder: Path) -> Path | None:
