@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from zeroloop.config.chatml import with_template_markers
 from zeroloop.config.messages import UserError
 from zeroloop.config.mixing import check_mix
+from zeroloop.config.positional import later_settings_by_keyword
 from zeroloop.config.urls import refuse_url
 
 S = TypeVar("S", bound="Settings")
@@ -47,6 +48,7 @@ def defining(
 
 
 @dataclass
+@later_settings_by_keyword
 class Settings:
     """The recipe's keys, which are also the flags. Subclass it in train.py to add your own."""
 
@@ -81,6 +83,10 @@ class Settings:
     )
     quantization_bit: Literal[4] | None = defining(
         None, "Quantize the frozen weights to 4 bits, as in QLoRA. It needs LoRA, and ZeRO stage 1 or 2."
+    )
+    quantize_experts: bool | None = defining(
+        None,
+        "Whether `quantization_bit` covers a mixture's routed experts. Default: yes, unless the run began without.",
     )
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
         "auto",
@@ -131,7 +137,7 @@ class Settings:
     max_samples_per_dataset: int | None = defining(
         None, "Read only this many rows from the start of each dataset. This is LLaMA-Factory's `max_samples`.", least=1
     )
-    interleave_probs: tuple[str, ...] = defining((), "Each dataset's share of the training rows, such as 0.8,0.2.")
+    interleave_probs: tuple[float, ...] = defining((), "Each dataset's share of the training rows, such as 0.8,0.2.")
     mix_strategy: Literal["concat", "interleave_under", "interleave_over", "interleave_once"] | None = defining(
         None,
         "An epoch of a mix ends when one dataset is used up (`interleave_under`), or when all are (`interleave_over`). "
@@ -354,7 +360,7 @@ class Settings:
             raise UserError("No model is named. Add --model_name_or_path, with a Hub model ID or a folder.")
         if not self.dataset:
             raise UserError("No data is named. Add --dataset, with a file, a folder or a Hub dataset ID.")
-        for name in ("dataset", "eval_dataset", "dataset_dir", "media_dir"):
+        for name in ("dataset", "eval_dataset", "dataset_dir", "media_dir", "chat_template"):
             refuse_url(getattr(self, name), name)
         check_mix(self.interleave_probs, self.mix_strategy, len(self.dataset))
         if self.quantization_bit and self.finetuning_type != "lora":
