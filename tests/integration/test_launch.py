@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -285,7 +284,7 @@ def test_the_supervisor_imports_no_torch(project):
         "from zeroloop.tools.launch import __main__, follower, leader\n"
         "print(json.dumps(sorted(sys.modules)))"
     )
-    output = subprocess.check_output([sys.executable, "-c", code], env=project.environment)
+    output = project.run(sys.executable, "-c", code).ends()
     assert not {"torch", "deepspeed", "transformers"} & set(json.loads(output))
 
 

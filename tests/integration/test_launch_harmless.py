@@ -12,10 +12,10 @@ from contextlib import suppress
 import pytest
 from support.launch import PATIENCE, Project, free_port, wait_for
 
+from zeroloop.config.redaction import redact, secrets_in_flags
 from zeroloop.tools.launch import job_log, node
 from zeroloop.tools.launch.layout import Layout
 from zeroloop.tools.launch.listener import MAX_STRANGERS, Listener
-from zeroloop.tools.launch.redaction import redact, secrets_in_flags, secrets_in_recipe
 
 TOKEN = "hf_" + "e5F6" * 9
 KEY = "9f8e7d6c5b4a" * 3
@@ -56,9 +56,14 @@ def test_a_run_trains_on_and_restarts_while_the_supervisors_disk_is_full(project
     assert "killed" not in output
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_the_command_waits_for_its_run_though_its_own_output_goes_to_a_full_disk(project):
+    assert project.run("sh", "-c", "bash launch.sh start --seconds=0.1 >/dev/full").ends() == ""
+    assert (project.folder / "out/final").is_dir()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_the_log_catches_up_when_there_is_room_again(tmp_path):
-    if not os.path.exists("/dev/full"):
-        pytest.skip("needs /dev/full")
     with open("/dev/full", "wb") as full, (tmp_path / "log").open("wb") as file:
         log = job_log.JobLog(full.fileno())
         log.add_output("one\n")
@@ -187,11 +192,13 @@ def test_other_clients_neither_stop_nor_end_a_run_on_two_nodes(project, tmp_path
 def test_output_is_passed_on_as_it_is_and_only_the_real_error_goes_to_stderr(project):
     text = (
         b"row 1\nerror: in the data<|im_end|>\nerror: in the data<|im_end|>\nlatin \xe9, \x0c, \r\x1b[1m instruction\n"
+        b"Connect to postgres://user:password@host/db, or get https://host/?key=abcd1234efgh\n"
     )
-    print_first(project, f"os.write(1, {text!r})")
+    print_first(project, f"os.write(1, {text!r}); print(os.environ['https_proxy'])")
     script = "bash launch.sh start --faults=refuse@0 >stdout 2>stderr"
-    project.run("sh", "-c", script, EOS_TOKEN="<|im_end|>", TEXT_KEY="instruction").ends(2)
-    assert (project.folder / "stdout").read_bytes() == text
+    variables = {"EOS_TOKEN": "<|im_end|>", "TEXT_KEY": "instruction", "https_proxy": "http://me:pw@proxy.invalid"}
+    project.run("sh", "-c", script, **variables).ends(2)
+    assert (project.folder / "stdout").read_bytes() == text + b"http://***@proxy.invalid\n"
     assert (project.folder / "stderr").read_text() == "error: No such setting.\n"
 
 
@@ -258,9 +265,7 @@ def test_only_real_secrets_are_masked(monkeypatch, name, value, is_masked):
         (f"https://{KEY}@host/a", "https://***@host/a"),
         (f"https://host/a?b=1&X-Amz-Signature={KEY}&c=2", "https://host/a?b=1&X-Amz-Signature=***&c=2"),
         ("https://host:8080/a@b?key=username ssh://git@host", "https://host:8080/a@b?key=username ssh://git@host"),
-        (f"hub_token: {TOKEN[:20]} ... ", "hub_token: *** ... "),  # as YAML's errors cut a long line off
-        (f" ... {TOKEN[-20:]}: x", " ... ***: x"),
     ],
 )
-def test_secrets_in_urls_and_in_cut_off_lines(text, shown):
-    assert redact(text, secrets_in_recipe(f"a: b hub_token: {TOKEN}: x")) == shown
+def test_an_error_message_shows_no_secret_of_a_url(text, shown):
+    assert redact(text) == shown

@@ -9,7 +9,7 @@ from support.launch import Project, free_port, wait_for
 from support.runs import Job, at_step, die, resume_arguments, stop_at
 
 from zeroloop.run.latest import latest, remember_as_latest
-from zeroloop.tools.launch.arguments import starts_over, without_start_over
+from zeroloop.tools.launch.arguments import starts_over, trains_no_run, without_start_over
 
 
 @pytest.fixture
@@ -82,6 +82,27 @@ def test_a_start_that_never_trained_is_named_but_not_resumed(project):
     assert "A later `start --output_dir=other" in output
     assert output.endswith("step 4 on rank 0\nstep 5 on rank 0\n")
     assert not (project.folder / "other").exists()
+
+
+def test_an_emptied_recipe_or_final_does_not_stop_resume(project):
+    stop_after_step_3(project, "--steps=4")
+    (project.folder / "out/recipe.yaml").write_text("")
+    (project.folder / "out/final").mkdir()
+    (project.folder / "runs/latest").write_text("")
+    assert project.launch("resume").ends() == "step 4 on rank 0\n"  # the default is 5 steps
+
+    (project.folder / "out/final/pytorch_model.bin").write_text("")
+    assert "final is not whole: pytorch_model.bin is empty" in project.launch("status").ends()
+    assert "finished" not in project.launch("resume").ends()
+    assert (project.folder / "out/final/pytorch_model.bin").read_text()
+
+
+def test_a_preview_is_known_by_its_flag_or_its_recipe(tmp_path):
+    recipe = tmp_path / "job.yaml"
+    recipe.write_text("preview: 3\n")
+    assert trains_no_run([str(recipe)])
+    assert trains_no_run(["missing.yaml", "--dry-run"])
+    assert not trains_no_run([str(recipe), "--preview", "0"])
 
 
 def test_only_a_real_run_that_trains_becomes_the_latest(tmp_path, models):

@@ -19,9 +19,10 @@ import train
 from zeroloop.config import UserError
 from zeroloop.distributed import cores, device, network
 from zeroloop.distributed.elastic import agree_on_attempt
+from zeroloop.distributed.lost_rank import LOST_RANK
 from zeroloop.run import identity
 from zeroloop.tools.launch import install
-from zeroloop.tools.launch.outcome import hang_timeout
+from zeroloop.tools.launch.outcome import NodeReport, decide_outcome, hang_timeout
 from zeroloop.tools.launch.ranks import LocalRanks
 
 BROKEN_DRIVER = "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18"
@@ -66,7 +67,9 @@ def pins_installed(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("script", "cuda"), [(gpu("580.65.06", 9.0), 13), (gpu("535.1", 8.6), 12), (gpu("580.1", 7.0), 12)]
+    ("script", "cuda"),
+    [(gpu("580.65.06", 9.0), 13), (gpu("535.1", 8.6), 12), (gpu("580.1", 7.0), 12)],
+    ids=["new", "old driver", "old GPU"],
 )
 def test_the_installer_takes_the_build_that_the_driver_and_gpu_can_run(
     nvidia_smi, pins_installed, capsys, script, cuda
@@ -80,6 +83,7 @@ def test_the_installer_takes_the_build_that_the_driver_and_gpu_can_run(
 @pytest.mark.parametrize(
     ("script", "phrase"),
     [(gpu("470.57", "unknown"), "version 470"), (gpu("550.1", 6.1), "capability 6.1"), (BROKEN_DRIVER, "mismatch")],
+    ids=["old driver", "old GPU", "broken driver"],
 )
 def test_nothing_is_installed_for_a_gpu_that_no_build_can_use(
     nvidia_smi, pins_installed, tmp_path, capsys, monkeypatch, script, phrase
@@ -207,12 +211,13 @@ def test_one_ranks_exception_is_the_only_traceback_though_nodes_count_restarts_d
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
 
     def bug(*_):
-        raise KeyError("a bug")
+        raise KeyError("https://me:a-password@host")
 
     outcome = job.start(count_restarts, patch(model_setup, "build_optimizer", bug, ranks=[1]), ranks=2)
     assert outcome.statuses == [1, 1]
     assert outcome.output.count("Traceback") == 1
-    assert outcome.output.endswith(f"error: KeyError: 'a bug' (rank 1, on {socket.gethostname()})\n")
+    assert outcome.output.endswith(f"error: KeyError: 'https://***@host' (rank 1, on {socket.gethostname()})\n")
+    assert "a-password" not in outcome.output + job.read("status.json")["message"]
 
 
 def test_a_killed_rank_leaves_one_line_from_the_other(job):
@@ -221,3 +226,23 @@ def test_a_killed_rank_leaves_one_line_from_the_other(job):
     assert "Traceback" not in outcome.output
     assert outcome.output.count("error: Another rank has died") == 1
     assert job.read("status.json")["state"] == "running"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ((LOST_RANK, 1), ("", -11), "A rank on b was ended by signal 11."),
+        ((LOST_RANK, 1), ("KeyError: 1", 1), "A rank on b died: KeyError: 1."),
+        (
+            ("KeyError: 1 (rank 1, on b)", 1),
+            ("KeyError: 1 (rank 1, on b)", 1),
+            "A rank died: KeyError: 1 (rank 1, on b).",
+        ),
+    ],
+)
+def test_the_supervisor_names_the_cause_and_not_the_ranks_that_followed(first, second, message):
+    reports = []
+    for name, (error, exit_status) in {"a": first, "b": second}.items():
+        status = {"state": "running", "phase": "ended", "message": error}
+        reports.append(NodeReport(name, name, status, [exit_status], False, False, lost_reason=None))
+    assert decide_outcome(reports, has_started_before=True).message == message

@@ -9,10 +9,10 @@ from support.launch import Project, free_port, wait_for
 
 from zeroloop.config import UserError
 from zeroloop.config.hostfile import read_hostfile
+from zeroloop.config.redaction import redact
 from zeroloop.distributed.launcher import hostfile_in
 from zeroloop.tools.launch.environment import forwarded_variables, variables_to_save
 from zeroloop.tools.launch.layout import LAYOUT_VARIABLES
-from zeroloop.tools.launch.redaction import redact
 
 
 @pytest.fixture

@@ -7,8 +7,11 @@ import shutil
 import site
 import subprocess
 import sys
+import venv
 import zipfile
+from pathlib import Path
 
+import packaging
 import pytest
 from support import harness
 from support.launch import ROOT, Project, wait_for
@@ -48,19 +51,22 @@ def write_wheel(folder, name, version, extra_metadata=""):
     with zipfile.ZipFile(path, "w") as wheel:
         wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{extra_metadata}")
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
+        wheel.writestr(f"{info}/RECORD", "".join(f"{info}/{file},,\n" for file in ("METADATA", "WHEEL", "RECORD")))
     return path
 
 
-def make_python(folder, *options):
-    """Make an empty virtual environment. Returns its Python and its site-packages."""
-    subprocess.run([sys.executable, "-m", "venv", *options, folder], check=True)
+def make_python(folder):
+    """Make an empty virtual environment, without even pip. Returns its Python and its site-packages."""
+    venv.create(folder, symlinks=True)
     return folder / "bin" / "python", next(folder.glob("lib/*/site-packages"))
 
 
 def installed_versions(python):
-    listing = subprocess.check_output([python, "-m", "pip", "list", "--format=json"], cwd="/")
-    return {package["name"]: package["version"] for package in json.loads(listing)}
+    code = (
+        "import importlib.metadata as metadata, json\n"
+        "print(json.dumps({package.name: metadata.version(package.name) for package in metadata.distributions()}))"
+    )
+    return json.loads(subprocess.check_output([python, "-c", code], cwd="/"))
 
 
 @pytest.fixture
@@ -110,7 +116,7 @@ def test_requirements_are_read_as_toml_reads_them():
 
 @pytest.mark.slow
 def test_an_interrupted_set_up_begins_again_and_a_gpu_gets_the_kernels(offline, tmp_path):
-    bare_python, _ = make_python(tmp_path / "bare", "--without-pip")
+    bare_python, _ = make_python(tmp_path / "bare")
     offline.environment |= {"PYTHON": bare_python, "DS_ACCELERATOR": None, "CUDA_VISIBLE_DEVICES": None}
     offline.program("nvidia-smi", "echo 'GPU 0: A (UUID: GPU-aaaa)'")
     offline.launch("status").is_refused("no run was started")
@@ -135,6 +141,7 @@ def test_an_interrupted_set_up_begins_again_and_a_gpu_gets_the_kernels(offline, 
 def test_an_installed_torch_is_never_replaced(offline, tmp_path, version, is_supported):
     system_python, packages = make_python(tmp_path / "system")
     zipfile.ZipFile(write_wheel(tmp_path, "torch", version)).extractall(packages)
+    (packages / "packaging").symlink_to(Path(packaging.__file__).parent)  # to compare versions, as pip's copy would
     before = installed_versions(system_python)
     command = offline.launch("setup", PYTHON=system_python)
     if is_supported:
@@ -156,7 +163,7 @@ def test_prefetch_on_a_bare_python_lets_training_go_offline(checkout, tmp_path):
     shutil.copytree(ROOT / "recipes", checkout.folder / "recipes")
     shutil.copytree(ROOT / "ds_configs", checkout.folder / "ds_configs")
     checkout.environment |= {"HF_HOME": tmp_path / "hub", "HF_HUB_CACHE": None}
-    bare_python, _ = make_python(tmp_path / "bare", "--without-pip")
+    bare_python, _ = make_python(tmp_path / "bare")
     assert "quickstart/held_out.jsonl" in checkout.launch("prefetch", PYTHON=bare_python).ends()
     assert "torch" not in installed_versions(checkout.folder / ".venv-prefetch/bin/python")
     assert [path.name for path in tmp_path.glob("hub/hub/*/snapshots/*/**/*.safetensors")] == ["model.safetensors"]
@@ -181,7 +188,7 @@ def test_the_dockerfiles_steps_keep_torch_and_leave_a_python_that_runs_copied_ro
     """Needs no Docker. A virtual environment with this Python's packages and an old torchao acts as the base image."""
     python, packages = make_python(tmp_path / "image")
     (packages / "image.pth").write_text("\n".join(site.getsitepackages()))
-    subprocess.run([python, "-m", "pip", "install", "-q", write_wheel(tmp_path, "torchao", "0.15.0")], check=True)
+    zipfile.ZipFile(write_wheel(tmp_path, "torchao", "0.15.0")).extractall(packages)
     before = installed_versions(python)
 
     # The build context holds what .dockerignore lets through.

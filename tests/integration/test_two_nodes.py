@@ -131,6 +131,7 @@ def test_a_run_survives_a_stop_a_late_node_a_killed_rank_and_a_network_outage(no
     (rank,) = [process for process in second.processes("train.py") if "--world_info" not in " ".join(process.cmdline())]
     rank.kill()
     leader.shows("A rank on node")
+    assert not [text for text in ("error: ", "Another rank", "Traceback", "frame #") if text in leader.output]
     (folder / "hold-8").unlink()
     wait_for_step(11, leader)
 

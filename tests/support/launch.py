@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 60  # seconds; only a failing test ever waits this long
+PATIENCE = 180  # seconds; only a failing test ever waits this long
 POLL_SECONDS = 0.05
 MAX_OUTPUT_BYTES = 2**24
 LAYOUT_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NNODES", "NODE_RANK", "NPROC_PER_NODE")
@@ -103,6 +103,8 @@ class Project:
         self.environment = inherited | {
             "PYTHON": sys.executable,
             "PYTHONPATH": str(ROOT),
+            "PYTHONDONTWRITEBYTECODE": None,  # each command starts several Pythons, which would all compile zeroloop
+            "PIP_COMPILE": "false",
             "PATH": os.pathsep.join([str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
             "ZEROLOOP_CACHE": str(folder / "cache"),
             "ZEROLOOP_RETRY_SECONDS": "0.05",

@@ -6,7 +6,6 @@ before all have recorded it.
 """
 
 import os
-import re
 import socket
 import sys
 import threading
@@ -19,14 +18,11 @@ from torch.distributed import DistError, Store
 
 from zeroloop.config.exit_states import EXIT_STATUS, RUNNING, STOPPED
 from zeroloop.config.messages import print_error, print_rank0
+from zeroloop.config.redaction import redact
 from zeroloop.distributed.context import ABORT_KEY, DistContext
+from zeroloop.distributed.lost_rank import LOST_RANK, is_lost_rank_error
 
 WAIT_SECONDS = 10.0  # for the other ranks, which may be dead
-# What gloo, NCCL and the store raise on the ranks that are left when one is killed.
-LOST_RANK_ERROR = re.compile(
-    r"gloo.*(Connection (closed|reset) by peer|Broken pipe)|remote process exited|Connection was likely closed"
-)
-LOST_RANK = "Another rank has died, or its node cannot be reached. The cause is in its own output."
 
 
 class Shutdown:
@@ -60,16 +56,16 @@ class Shutdown:
 
         Returns the exit status.
         """
-        if isinstance(error, RuntimeError) and LOST_RANK_ERROR.search(str(error)):
+        if is_lost_rank_error(error):
             return self.abort(RUNNING, LOST_RANK, wait=False)
-        summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        summary = redact(f"{type(error).__name__}: {error}").strip().partition("\n")[0]
         message = f"{summary} (rank {self.dist.rank}, on {socket.gethostname()})"
         is_first = True
         if self.dist.store is not None:
             with suppress(DistError):
                 is_first = self.dist.request_abort(RUNNING, message) == (RUNNING, message)
         if is_first:
-            traceback.print_exception(error)
+            print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr, flush=True)
         return self.abort(RUNNING, message)
 
     def abort(self, state: str, message: str, wait: bool = True) -> int:
@@ -85,7 +81,7 @@ class Shutdown:
                 all_alive = state == STOPPED and self.store_barrier(store, "alive")
 
         if state == STOPPED and not all_alive:  # after a crash, launchers signal the surviving ranks: that is no stop
-            self.record_state(RUNNING, "Another rank has died.")
+            self.record_state(RUNNING, LOST_RANK)
             return 1
         if state == STOPPED:
             print_rank0(message)

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import psutil
 
+from zeroloop.config.redaction import is_secret
 from zeroloop.config.units import GIB
 from zeroloop.tools import checks
 from zeroloop.tools.checks import report
@@ -29,7 +30,6 @@ from zeroloop.tools.launch.environment import forwarded_variables
 from zeroloop.tools.launch.gpus import visible_gpus
 from zeroloop.tools.launch.layout import DEFAULT_MASTER_PORT, LOOPBACK, NETWORK_FIX, Layout, read_layout
 from zeroloop.tools.launch.ranks import LocalRanks
-from zeroloop.tools.launch.redaction import is_secret
 
 DESCRIPTION = (
     "Check this machine, or every node: packages, GPUs, memory and disk, and then time a matmul, attention, an "

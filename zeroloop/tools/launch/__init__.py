@@ -35,5 +35,5 @@ Shared
     layout              the nodes, from the hostfile or from NNODES and NODE_RANK
     arguments           what the supervisor reads from train.py's arguments, such as --start_over
     environment         the variables that are forwarded to the nodes and saved for `resume`
-    timeouts, redaction the ZEROLOOP_*_SECONDS variables; keeps secrets out of logs
+    timeouts            the ZEROLOOP_*_SECONDS variables
 """

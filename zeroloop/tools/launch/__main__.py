@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from zeroloop.config import UserError, exit_on_user_error
 from zeroloop.config.messages import print_error
+from zeroloop.config.redaction import redact, secrets_in_flags
 from zeroloop.tools.launch import commands
 from zeroloop.tools.launch.job_lookup import find_run
-from zeroloop.tools.launch.redaction import redact, secrets_in_flags
 
 
 class Parser(argparse.ArgumentParser):

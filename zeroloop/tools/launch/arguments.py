@@ -2,22 +2,26 @@
 
 import re
 from contextlib import suppress
+from pathlib import Path
 
 from zeroloop.config import UserError
 from zeroloop.config.parse import split_arguments
-from zeroloop.config.text import read_text
+from zeroloop.config.recipe import load_recipe, read_recipe_text
 from zeroloop.config.values import RawValues, normalized
 
 NON_TRAINING_MODES = ("preview", "preview_file", "loss_of", "dry_run", "profile", "help")
-OFF = ("false", "no", "off", "0", "none", "null", "~")
+OFF = ("", "false", "no", "off", "0", "none", "null", "~")
 START_OVER_FLAG = re.compile(r"--start[_-]over(?P<inline_value>=.*)?", re.DOTALL)
-START_OVER_KEY = re.compile(r"""^[^#\n]*\bstart[_-]over["']?\s*:\s*["']?(?P<value>\w*)""", re.IGNORECASE | re.MULTILINE)
 
 
-def given_flags(arguments: list[str]) -> RawValues:
+def given_values(arguments: list[str]) -> RawValues:
+    """The recipe's keys with the flags over them, as far as they can be read."""
+    values: RawValues = {}
     with suppress(UserError):
-        return split_arguments(arguments)[1]
-    return {}
+        recipe, values = split_arguments(arguments)
+        if recipe:
+            values = load_recipe(Path(recipe)) | values
+    return values
 
 
 def recipe_text(arguments: list[str]) -> str:
@@ -25,25 +29,22 @@ def recipe_text(arguments: list[str]) -> str:
     with suppress(UserError):
         recipe, _ = split_arguments(arguments)
         if recipe:
-            return read_text(recipe, "recipe")
+            return read_recipe_text(Path(recipe))
     return ""
 
 
+def is_on(name: str, values: RawValues) -> bool:
+    return name in values and normalized(values[name]) not in OFF
+
+
 def trains_no_run(arguments: list[str]) -> bool:
-    """Whether the flags ask for a preview, a dry run or the like."""
-    flags = given_flags(arguments)
-    return any(name in flags and normalized(flags[name]) not in OFF for name in NON_TRAINING_MODES)
+    """Whether they ask for a preview, a dry run or the like."""
+    values = given_values(arguments)
+    return any(is_on(name, values) for name in NON_TRAINING_MODES)
 
 
 def starts_over(arguments: list[str]) -> bool:
-    flags = given_flags(arguments)
-    if "start_over" in flags:
-        return normalized(flags["start_over"]) not in OFF
-    return recipe_starts_over(arguments)
-
-
-def recipe_starts_over(arguments: list[str]) -> bool:
-    return any(match["value"].lower() not in OFF for match in START_OVER_KEY.finditer(recipe_text(arguments)))
+    return is_on("start_over", given_values(arguments))
 
 
 def without_start_over(arguments: list[str]) -> list[str]:
@@ -56,6 +57,6 @@ def without_start_over(arguments: list[str]) -> list[str]:
         value_may_follow = flag is not None and not flag["inline_value"]
         if not flag and not is_its_value:
             kept.append(argument)
-    if recipe_starts_over(kept):
+    if starts_over(kept):  # by its recipe
         kept.append("--start_over=false")
     return kept

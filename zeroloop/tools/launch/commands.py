@@ -18,6 +18,7 @@ from typing import cast
 from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import EXIT_STATUS, FINISHED
+from zeroloop.config.redaction import redact, secrets_in_flags
 from zeroloop.run import folder as run_folders
 from zeroloop.run import status as run_status
 from zeroloop.run.latest import relative_to_project
@@ -29,7 +30,6 @@ from zeroloop.tools.launch.job_lookup import FoundRun, list_jobs
 from zeroloop.tools.launch.layout import LAYOUT_VARIABLES, read_layout
 from zeroloop.tools.launch.log_tail import follow_log
 from zeroloop.tools.launch.processes import STOP_SIGNALS, find_job_processes
-from zeroloop.tools.launch.redaction import redact, secrets_in_flags
 from zeroloop.tools.launch.relocation import project_of
 from zeroloop.tools.launch.supervisor import OUTRUN_EXIT_STATUS
 

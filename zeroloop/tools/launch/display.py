@@ -8,6 +8,7 @@ from typing import cast
 from zeroloop.checkpointing.atomic import read_json
 from zeroloop.config.exit_states import FINISHED, RUNNING
 from zeroloop.run import folder as run_folders
+from zeroloop.run.final import FINAL, final_fault
 from zeroloop.run.status import STATUS
 from zeroloop.tools.launch.job_lookup import FoundRun
 from zeroloop.tools.launch.protocol import JobState
@@ -40,7 +41,16 @@ def current_state(run: FoundRun) -> JobState:
         state["message"] = "None of its processes is running. To continue: bash launch.sh resume"
         state["seconds_left"] = None
         state["nodes"] = {}
+    if state.get("state") == FINISHED and run.folder and has_lost_its_result(run.folder):
+        fault = final_fault(run.folder, quick=True)
+        state["state"] = "unfinished"
+        state["message"] = f"{run.folder / FINAL} is not whole: {fault}. To make it again: bash launch.sh resume"
     return state
+
+
+def has_lost_its_result(run_folder: Path) -> bool:
+    is_on_this_machine = (run_folder / run_folders.RECORD).exists()
+    return is_on_this_machine and not run_folders.is_finished(run_folder, quick=True)
 
 
 def format_status(state: JobState, run_folder: Path | None) -> str:

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from zeroloop.config import UserError
+from zeroloop.config.redaction import is_secret
 from zeroloop.config.text import read_text
 from zeroloop.tools.launch.layout import LAYOUT_VARIABLES
-from zeroloop.tools.launch.redaction import is_secret
 
 FORWARDED_NAME = re.compile(
     r"(HF|HUGGING_?FACE|TRANSFORMERS|TOKENIZERS|NCCL|GLOO|UCX|(PY)?TORCH\w*?|CUDA|CUBLAS|TRITON|DS|OMP|MKL|WANDB)_\w+"

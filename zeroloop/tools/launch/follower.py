@@ -43,7 +43,7 @@ class Follower(Supervisor):
             else:
                 agent = NodeAgent(ConnectionToLeader.from_socket(sock), self.job.work() | this_node)
                 outcome = agent.serve(self.on_heartbeat) or LEADER_LOST
-                self.end_attempt_in_log(outcome)
+                self.end_attempt_in_log(outcome, [agent.status])
                 if not outcome.should_restart:
                     return outcome
                 if agent.processes:  # the ranks had been started

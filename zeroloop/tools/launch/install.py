@@ -82,7 +82,7 @@ def find_or_install_python(root: Path, command: str) -> str:
         # At boot no environment is active, and a run has to continue with the packages that it had.
         for path in (LAST_PYTHON_FILE, root / LAST_PYTHON_FILE):
             if path.is_file():
-                candidates.append(Path(path.read_text()))
+                candidates.append(Path(os.fsdecode(path.read_bytes())))
     for python in candidates:
         if has_packages(python, required):
             return str(python)
@@ -130,7 +130,7 @@ def inspect_python(python: Path, requirements: Requirements) -> InstalledPackage
     command = [str(python), "-c", INSPECT_SCRIPT, json.dumps(requirements)]
     try:
         output = subprocess.check_output(command, stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
+    except (OSError, ValueError, subprocess.CalledProcessError):  # ValueError: a zeroed LAST_PYTHON_FILE
         return None
     last_line = output.splitlines()[-1]  # a sitecustomize may print before it
     return InstalledPackages(**json.loads(last_line))

@@ -50,10 +50,10 @@ class JobLog:
             self.write(with_prefix(output.text, output.prefix))
         self.flush()
 
-    def end_attempt(self, error: str = "") -> None:
-        """Write all that is held, but for the ranks' copies of `error`."""
+    def end_attempt(self, errors: list[str]) -> None:
+        """Write all that is held, but for the ranks' copies of the `errors`."""
         # A node that meets an error alone prints it bare, and the others say "On node 1 (host): " before it.
-        copies = [error, re.sub(r"^On node \d+ \(\S*\): ", "", error)] if error else []
+        copies = errors + [re.sub(r"^On node \d+ \(\S*\): ", "", error) for error in errors]
         for output in self.held:
             text = output.text
             for copy in copies:

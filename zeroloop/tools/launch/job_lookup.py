@@ -63,7 +63,7 @@ def find_default_run(root: Path, command: str) -> FoundRun:
     jobs = list_jobs(project)
     # A preview or a dry run can be followed and stopped, but is never the run to show or to resume.
     if command in ("status", "resume"):
-        jobs = [job for job in jobs if not trains_no_run(job.arguments)]
+        jobs = [job for job in jobs if job.has_trained or not trains_no_run(job.arguments)]
 
     # A start that is still loading is about to become the latest run.
     if jobs and jobs[0].is_running() and not jobs[0].has_trained:

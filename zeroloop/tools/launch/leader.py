@@ -214,7 +214,7 @@ class Leader(Supervisor):
         # An agent closes its connection once its last process is gone.
         while any(agent.is_ready for agent in self.cluster.all_agents()):
             self.heartbeat()
-        self.end_attempt_in_log(outcome)
+        self.end_attempt_in_log(outcome, [agent.latest.get("status", {}) for agent in self.cluster.all_agents()])
         self.cluster.disconnect()
         signal_all(find_job_processes(self.job.folder), signal.SIGKILL)  # in case this machine's agent was killed
 

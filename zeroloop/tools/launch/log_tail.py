@@ -1,8 +1,10 @@
 """Prints a log as it grows, like `tail -f`. On a terminal, a progress bar stays beneath it."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -47,9 +49,15 @@ def show(text: bytes, job: Job | None) -> None:
     if not text.endswith(error):
         error = b""
     with tqdm.external_write_mode():
-        for stream, part in ((sys.stdout, text.removesuffix(error)), (sys.stderr, error)):
-            stream.buffer.write(part)
-            stream.buffer.flush()
+        write_or_drop(sys.stdout.fileno(), text.removesuffix(error))
+        write_or_drop(sys.stderr.fileno(), error)
+
+
+def write_or_drop(fd: int, text: bytes) -> None:
+    """The output may go to a full disk. Exiting then would end the run too, in a container or a batch job."""
+    with suppress(OSError):
+        while text:
+            text = text[os.write(fd, text) :]
 
 
 def update_progress_bar(bar: tqdm | None, state: JobState) -> tqdm | None:

@@ -20,6 +20,7 @@ from typing import cast
 from zeroloop.checkpointing.atomic import read_json, write_text
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import REFUSED, RUNNING
+from zeroloop.config.redaction import mask, secrets_in_environment, secrets_in_recipe
 from zeroloop.tools.launch.arguments import recipe_text, without_start_over
 from zeroloop.tools.launch.attempt_folder import is_full, make_attempt_folder
 from zeroloop.tools.launch.connection import HEARTBEAT_SECONDS, READ_BYTES, ConnectionToLeader
@@ -35,7 +36,6 @@ from zeroloop.tools.launch.processes import (
 )
 from zeroloop.tools.launch.protocol import AgentMessage, LaunchPlan, LeaderMessage, NodeFacts, RunStatus, Work
 from zeroloop.tools.launch.ranks import start_ranks
-from zeroloop.tools.launch.redaction import redact, secrets_in_recipe
 
 KILL_TIMEOUT_SECONDS = 120  # a process that is stuck in the GPU driver may never die
 MAX_OUTPUT_BYTES = 2**22  # for one heartbeat, so that a flood of output cannot hold up the next
@@ -54,7 +54,7 @@ class NodeAgent:
         self.status_file: Path | None = None  # None until the ranks are started
         self.status: RunStatus = {}
         self.attempt_id = uuid.uuid4().hex
-        self.secrets: list[str] = []  # the recipe's
+        self.secrets: list[str] = []  # those that the ranks were given
         self.stop_requested = False
         self.sigterm_sent = False
 
@@ -129,7 +129,7 @@ class NodeAgent:
         # The leader says which attempt this is. A follower that was started again would take it for the first.
         if not plan.get("first_attempt"):
             arguments = without_start_over(arguments)
-        self.secrets = secrets_in_recipe(recipe_text(arguments))
+        self.secrets = secrets_in_environment() + secrets_in_recipe(recipe_text(arguments))
 
         script = [str(Path(self.work["root"], "train.py")), *arguments]
         variables = {ATTEMPT_VARIABLE: str(self.attempt), STATUS_VARIABLE: str(self.status_file)}
@@ -138,7 +138,7 @@ class NodeAgent:
     def read_status(self, status_file: Path) -> RunStatus:
         """The last one that could be read."""
         if status := read_json(status_file):
-            status["message"] = redact(status["message"], self.secrets)
+            status["message"] = mask(status["message"], self.secrets)
             self.status = cast(RunStatus, status)
         if self.status and is_full(status_file.parent):
             self.status["progress_time"] = time.time()  # the ranks cannot report, so their silence is no hang
@@ -160,7 +160,7 @@ class NodeAgent:
             self.sigterm_sent = True
 
         vanished = status.get("state") == RUNNING and not all(is_alive(pid) for pid in status["pids"])
-        output = redact(self.output.read(include_partial_line=None not in exits), self.secrets)
+        output = mask(self.output.read(include_partial_line=None not in exits), self.secrets)
         return {"exits": exits, "status": status, "vanished": vanished, "output": output}
 
     def kill_processes(self, scope: Path) -> None:

@@ -4,6 +4,7 @@ import signal
 from dataclasses import dataclass
 
 from zeroloop.config.exit_states import EXIT_STATUS, FINISHED, OUT_OF_MEMORY, REFUSED, RUNNING, STOPPED
+from zeroloop.distributed.lost_rank import LOST_RANK
 from zeroloop.tools.launch import timeouts
 from zeroloop.tools.launch.protocol import RunStatus
 
@@ -69,6 +70,17 @@ class NodeReport:
     def nonzero_exit_statuses(self) -> list[int]:
         return [exit_status for exit_status in self.exit_statuses if exit_status]
 
+    @property
+    def signals(self) -> list[int]:
+        """Those that have killed its processes."""
+        return [-exit_status for exit_status in self.nonzero_exit_statuses if exit_status < 0]
+
+    @property
+    def error(self) -> str:
+        """The first line of what its ranks ended on. Empty if they only noticed that another rank had died."""
+        message = self.status.get("message", "")
+        return "" if message == LOST_RANK else message.partition("\n")[0].rstrip(".")
+
 
 def hang_timeout(status: RunStatus) -> float:
     """For how many seconds a run with this status may make no progress."""
@@ -99,7 +111,7 @@ def decide_outcome(reports: list[NodeReport], has_started_before: bool) -> Outco
     if all_exited_cleanly and not any(statuses):
         return Outcome(FINISHED)  # --help or a preview, which write no status
 
-    crashes = []
+    crashed = []
     for report in reports:
         if report.lost_reason:
             return Outcome(CRASHED, f"The link to {report.name} was lost ({report.lost_reason}).")
@@ -110,20 +122,27 @@ def decide_outcome(reports: list[NodeReport], has_started_before: bool) -> Outco
         # A rank writes this pair when it dies of an exception. Its process may then hang instead of exiting.
         raised_exception = report.status.get("state") == RUNNING and report.phase == "ended"
         if failures or report.rank_vanished or raised_exception:
-            crashes.append(describe_crash(report))
-    if crashes:
-        return Outcome(CRASHED, " ".join(crashes))
+            crashed.append(report)
+    if crashed:
+        return Outcome(CRASHED, describe_crashes(crashed))
     return None
 
 
+def describe_crashes(reports: list[NodeReport]) -> str:
+    """One rank's failure ends the ranks on every node. This names only the cause, if a report has it."""
+    reports = [report for report in reports if report.signals or report.error] or reports
+    errors = {report.error for report in reports}
+    if len(reports) > 1 and len(errors) == 1 and reports[0].error:
+        return f"A rank died: {reports[0].error}."  # the ranks have shared the first error, which says whose it was
+    return " ".join(describe_crash(report) for report in reports)
+
+
 def describe_crash(report: NodeReport) -> str:
-    signals = [-exit_status for exit_status in report.nonzero_exit_statuses if exit_status < 0]
     cause = "died"
-    if signals:
-        cause = f"was ended by signal {signals[0]}"
-        if signals[0] == signal.SIGKILL:
-            cause += " (the kernel does that when memory runs out)"
-    if report.status.get("message"):
-        first_line = report.status["message"].splitlines()[0]
-        cause += f": {first_line.rstrip('.')}"
+    if signal.SIGKILL in report.signals:
+        cause = f"was ended by signal {signal.SIGKILL:d} (the kernel does that when memory runs out)"
+    elif report.signals:
+        cause = f"was ended by signal {report.signals[0]}"
+    if report.error:
+        cause += f": {report.error}"
     return f"A rank on {report.name} {cause}."

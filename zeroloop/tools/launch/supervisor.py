@@ -8,12 +8,14 @@ import os
 import signal
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import OUT_OF_MEMORY, REFUSED, RUNNING
+from zeroloop.distributed.lost_rank import LOST_RANK
 from zeroloop.run import folder as run_folders
 from zeroloop.run.latest import remember_as_latest
 from zeroloop.run.status import PROGRESS_FIELDS
@@ -100,9 +102,15 @@ class Supervisor(ABC):
             write_job_file(self.job.state_file, json.dumps(new_state) + "\n", durable=new_state["state"] != RUNNING)
             self.state_is_saved = True
 
-    def end_attempt_in_log(self, outcome: Outcome) -> None:
-        ranks_printed_it = outcome.state in (REFUSED, OUT_OF_MEMORY)
-        self.log.end_attempt(error=outcome.message if ranks_printed_it else "")
+    def end_attempt_in_log(self, outcome: Outcome, statuses: Iterable[RunStatus] = ()) -> None:
+        """The supervisor is about to log the outcome, so leave out the ranks' errors that it repeats."""
+        errors = [LOST_RANK]
+        if outcome.state in (REFUSED, OUT_OF_MEMORY):
+            errors.append(outcome.message)
+        elif outcome.exit_status != 0:
+            messages = [status["message"] for status in statuses if status.get("message")]
+            errors += [message for message in messages if message.rstrip(".") in outcome.message]
+        self.log.end_attempt(errors)
 
     def finish(self, outcome: Outcome) -> None:
         """Write the final state, and then log why the job ended. `follow_log` knows that error by the state."""

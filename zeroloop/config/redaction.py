@@ -1,11 +1,11 @@
-"""Recognises tokens, keys and passwords, to keep them out of logs, job files and command lines.
+"""Recognises tokens, keys and passwords, to keep them out of messages, logs, job files and command lines.
 
 Only real secrets are masked. In this field, a name such as EOS_TOKEN or TEXT_KEY often holds ordinary text.
 """
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 
 MASK = "***"
@@ -20,22 +20,18 @@ VOCABULARY_NAME = re.compile(r"(^|_)(BOS|EOS|EOT|PAD|UNK|SEP|CLS|MASK|START|END|
 # A stretch that nobody would type as a word: letters mixed with digits, or very many letters.
 RANDOM_STRETCH = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{8,}|[a-z]{20,}", re.IGNORECASE)
 
-SECRET_VALUE = re.compile(
-    r"(?<![A-Za-z0-9])hf_[A-Za-z0-9]{30,}"  # a Hugging Face token
-    r"""|(?<=://)(?:[^/\s:@"',]*:[^/\s"]+|[\w-]{20,})(?=@)"""  # user:password in a URL, or a token in their place
-)
+HUB_TOKEN = re.compile(r"(?<![A-Za-z0-9])hf_[A-Za-z0-9]{30,}")
+URL_CREDENTIALS = re.compile(r"""(?<=://)(?:[^/\s:@"',]*:[^/\s"]+|[\w-]{20,})(?=@)""")  # user:password, or a token
 URL_PARAMETER = re.compile(
     r"[?&](?P<name>[\w-]{0,30}?(?:token|key|secret|password|sig|signature|credential))=(?P<value>[\w%.~+/=:-]{8,})",
     re.IGNORECASE,
 )
 RECIPE_ENTRY = re.compile(r"""(?<![\w-])(?P<name>[\w-]+)["']?[ \t]*[:=](?=[ \t]*["'\[]?(?P<value>[^\s"',\]}]+))""")
-# Where YAML's errors quote a long line, they cut it off with " ... ", also in the middle of a secret.
-CUT_OFF_WORD = re.compile(r"(?<![\w-])[\w-]{6,}(?= \.\.\. )|(?<= \.\.\. )[\w-]{6,}")
 
 
 def is_secret(name: str, value: str) -> bool:
     """Whether an environment variable may hold a secret, and so must not be saved."""
-    return bool(MAYBE_SECRET_NAME.search(name.upper())) or mask_by_shape(value) != value
+    return bool(MAYBE_SECRET_NAME.search(name.upper())) or mask(value, secrets_in_urls(value)) != value
 
 
 def names_a_secret(name: str, value: str) -> bool:
@@ -55,19 +51,23 @@ def is_secret_parameter(match: re.Match[str]) -> bool:
     return names_a_secret(match["name"], match["value"]) or bool(RANDOM_STRETCH.search(match["value"]))
 
 
-def mask_by_shape(text: str) -> str:
-    def mask_parameter(match: re.Match[str]) -> str:
-        return match[0].removesuffix(match["value"]) + MASK if is_secret_parameter(match) else match[0]
+def secrets_in_urls(text: str) -> list[str]:
+    parameters = [match["value"] for match in URL_PARAMETER.finditer(text) if is_secret_parameter(match)]
+    return parameters + URL_CREDENTIALS.findall(text)
 
-    return URL_PARAMETER.sub(mask_parameter, SECRET_VALUE.sub(MASK, text))
+
+def secrets_in_environment() -> list[str]:
+    secrets = []
+    for name, value in os.environ.items():
+        secrets += [value] if names_a_secret(name, value) else secrets_in_urls(value)
+    return secrets
 
 
 def secrets_in_recipe(text: str) -> list[str]:
-    """The recipe need not be valid YAML: that is just when its lines are quoted."""
+    """The recipe need not be valid YAML."""
     entries = RECIPE_ENTRY.finditer(text)
     secrets = [entry["value"] for entry in entries if names_a_secret(entry["name"], entry["value"])]
-    secrets += [match["value"] for match in URL_PARAMETER.finditer(text) if is_secret_parameter(match)]
-    return secrets + [secret for secret in SECRET_VALUE.findall(text) if len(secret) >= MIN_SECRET_LENGTH]
+    return secrets + secrets_in_urls(text)
 
 
 def secrets_in_flags(arguments: list[str]) -> list[str]:
@@ -82,18 +82,16 @@ def secrets_in_flags(arguments: list[str]) -> list[str]:
     return secrets
 
 
-def redact(text: str, known_secrets: Iterable[str] = ()) -> str:
-    """Mask the `known_secrets`, those in this process's environment, and whatever has a secret's shape."""
-    if not text:
-        return text
-    secrets = [value for name, value in os.environ.items() if names_a_secret(name, value)]
-    secrets += known_secrets
+def mask(text: str, secrets: Collection[str]) -> str:
+    """Mask the `secrets`, and any Hugging Face token. It suits output with the user's data, whose URLs must stay."""
     for secret in sorted(secrets, key=len, reverse=True):  # one may contain another
-        text = text.replace(secret, MASK)
+        if len(secret) >= MIN_SECRET_LENGTH:
+            text = text.replace(secret, MASK)
+        else:  # short credentials could be any word, but for their place in a URL
+            text = text.replace(f"://{secret}@", f"://{MASK}@")
+    return HUB_TOKEN.sub(MASK, text)
 
-    def mask_part(word: re.Match[str]) -> str:
-        return MASK if any(word[0] in secret for secret in secrets) else word[0]
 
-    if secrets and " ... " in text:
-        text = CUT_OFF_WORD.sub(mask_part, text)
-    return mask_by_shape(text)
+def redact(message: str, secrets: Iterable[str] = ()) -> str:
+    """For an error message. It also masks the secrets in this process's environment, and those in any URL."""
+    return mask(message, [*secrets, *secrets_in_environment(), *secrets_in_urls(message)])
