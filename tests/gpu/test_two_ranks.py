@@ -13,6 +13,7 @@ from functools import partial
 
 import pytest
 from support import images
+from support.families import QWEN3_5
 from support.harness import conversations, flags, logged, save_tiny_model, write_ds_config, write_rows
 from support.launch import LAYOUT_VARIABLES, Project, free_port
 from support.reference import plain_loop
@@ -25,6 +26,7 @@ SIZES = {
     "initializer_range": 0.04,
     "num_hidden_layers": 5,
 }
+DELTA_NET = QWEN3_5 | {"num_hidden_layers": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 ROWS = conversations(30)
 STEPS = 8
 BATCH = 6
@@ -55,6 +57,24 @@ def set_learning_rate(optimizer, step, run, original=set_learning_rate):
         os.kill(os.getpid(), signal.SIGKILL)
     original(optimizer, step, run)
 """
+# Each asks the allocator for more than max_memory_gib, on rank 1 alone.
+OUT_OF_MEMORY_IN_FIRST_BACKWARD = """
+import itertools, torch
+from zeroloop.fast.sharded_decoder import ShardedDecoder
+def ordered_by_rank(*arguments, original=ShardedDecoder.ordered_by_rank, calls=itertools.count(1)):
+    if next(calls) == 3 and torch.distributed.get_rank() == 1:
+        torch.empty(2**33, device="cuda")
+    return original(*arguments)
+ShardedDecoder.ordered_by_rank = ordered_by_rank
+"""
+OUT_OF_MEMORY_IN_STEP_3 = """
+import torch
+def set_learning_rate(optimizer, step, run, original=train.set_learning_rate):
+    if step == 3 and run.dist.rank == 1:
+        torch.empty(2**33, device="cuda")
+    original(optimizer, step, run)
+train.set_learning_rate = set_learning_rate
+"""
 
 
 class Ranks:
@@ -72,10 +92,11 @@ class Ranks:
             return variables | {"CUDA_VISIBLE_DEVICES": self.gpus[rank]}
         return variables | {"NCCL_HOSTID": f"node{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
-    def train(self, folder, world_size=2, **settings):
-        """Returns the ranks' output."""
+    def train(self, folder, world_size=2, edit="", status=0, **settings):
+        """Returns the ranks' output. `edit` is code that runs first in each rank."""
         port = free_port()
-        command = [sys.executable, "-c", WARM_UP_ANYWAY + "import train; train.main()", *flags(**SETTINGS | settings)]
+        code = f"import train\n{WARM_UP_ANYWAY}{edit}\ntrain.main()"
+        command = [sys.executable, "-c", code, *flags(**SETTINGS | settings)]
         with tempfile.TemporaryFile("a+") as log:
             processes = []
             for rank in range(world_size):
@@ -89,7 +110,7 @@ class Ranks:
                     process.kill()
             log.seek(0)
             output = log.read()
-        assert statuses == [0] * world_size, output
+        assert statuses == [status] * world_size, output
         return output
 
 
@@ -102,7 +123,7 @@ def assert_follows(run_folder, expected):
 
 def prepare_text_job(folder, tuning, kind="qwen2", **loading):
     """Returns its settings, and the plain loop's result."""
-    model = save_tiny_model(folder / "model", kind, **SIZES)
+    model = save_tiny_model(folder / "model", kind, **SIZES | (DELTA_NET if kind == "qwen3_5_text" else {}))
     write_rows(folder / "rows.jsonl", ROWS)
     expected = plain_loop(model, ROWS, STEPS, BATCH, RATE, lora={} if tuning == "lora" else None, **loading)
     return {"model_name_or_path": model, "finetuning_type": tuning}, expected
@@ -167,6 +188,30 @@ def resuming_in_another_layout(ranks, folder):
     return train_and_check
 
 
+def backing_off_together(ranks, folder):
+    settings, expected = prepare_text_job(folder, "full")
+    settings |= {"deepspeed": write_ds_config(folder, 3), "micro_batch_tokens": "auto"}
+
+    def train_and_check():
+        output = ranks.train(folder, edit=OUT_OF_MEMORY_IN_FIRST_BACKWARD, **settings)
+        assert "ran out of memory, so training takes up to" in output, output
+        assert_follows(folder / "out", expected)
+
+    return train_and_check
+
+
+def one_message_when_a_rank_runs_out_of_memory(ranks, folder):
+    settings, _ = prepare_text_job(folder, "lora")
+
+    def train_and_check():
+        stage_3 = write_ds_config(folder, 3)
+        output = ranks.train(folder, edit=OUT_OF_MEMORY_IN_STEP_3, status=3, deepspeed=stage_3, **settings)
+        assert "Out of memory (Tried to allocate 32.00 GiB)" in output, output
+        assert "frame #" not in output and "Traceback" not in output, output
+
+    return train_and_check
+
+
 def launch_sh_restarts_after_a_killed_rank(ranks, folder):
     settings, expected = prepare_text_job(folder, "lora")
     settings |= {"dataset": folder / "rows.jsonl", "deepspeed": write_ds_config(folder, 3), "save_steps": 2}
@@ -206,6 +251,9 @@ CASES = {
     "zero3_lora_offload": partial(one_layout, tuning="lora", stage=3, offload=True),
     "zero3_four_bits": partial(one_layout, tuning="lora", stage=3, four_bits=True),
     "zero3_experts": partial(one_layout, tuning="full", stage=3, kind="mixtral"),
+    "zero3_delta_net": partial(one_layout, tuning="lora", stage=3, kind="qwen3_5_text"),
+    "zero3_back_off": backing_off_together,
+    "one_message": one_message_when_a_rank_runs_out_of_memory,
     "zero3_images": images_on_one_rank_only,
 }
 

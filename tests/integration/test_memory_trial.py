@@ -1,13 +1,19 @@
 """The start-up trial: it leaves no trace even if it overflows, and ranks back off together if it runs out of memory."""
 
+from itertools import count
+
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage2
 from support.harness import final_weights, logged, write_ds_config
 from support.runs import Job, assert_identical, patch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import train
 from zeroloop.fast.layer import FusedLayer
+from zeroloop.fast.sharded_decoder import ShardedDecoder
 from zeroloop.memory import trial
 
 
@@ -73,11 +79,53 @@ def backward_runs_out_of_memory(original, layer, x, context):
     return output, fail if len(x) > 250 else backward_fn
 
 
-def test_all_ranks_back_off_when_one_runs_out_of_memory(tmp_path, models):
-    roomy = job_for(tmp_path / "roomy", models())
-    roomy.run()
-    tight = job_for(tmp_path / "tight", models(), ranks=2, gradient_checkpointing=False)
-    output = tight.run(try_on_the_cpu_too, patch(FusedLayer, "forward", backward_runs_out_of_memory, ranks=[1]))
+def fails_once(owner, method, on_call):
+    """A hook. On rank 1, that call of the method runs out of memory."""
+    calls = count(1)
+
+    def fail_or_run(original, *arguments, **options):
+        if next(calls) == on_call:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.00 GiB")
+        return original(*arguments, **options)
+
+    return patch(owner, method, fail_or_run, ranks=[1])
+
+
+def own_layer_fails_in_the_trial(rank):
+    """A hook. Transformers' layers also run in the probe, so the count of their calls starts with the trial."""
+
+    def start_counting(original, *arguments):
+        fails_once(LlamaMLP, "forward", on_call=2)(rank)
+        return original(*arguments)
+
+    patch(trial, "try_heaviest_micro_batch", start_counting)(rank)
+
+
+BACKWARD_FAILS = fails_once(ShardedDecoder, "ordered_by_rank", on_call=3)  # after the last layer's gradients
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory, models):
+    job = job_for(tmp_path_factory.mktemp("roomy"), models())
+    job.run()
+    return job
+
+
+@pytest.mark.parametrize(
+    ("failure", "settings"),
+    [
+        pytest.param(patch(FusedLayer, "forward", backward_runs_out_of_memory, ranks=[1]), {}, id="zero1-backward"),
+        pytest.param(BACKWARD_FAILS, {"stage": 3}, id="zero3-backward"),
+        pytest.param(fails_once(Stage2, "unscale_and_clip_grads", on_call=2), {"stage": 2}, id="zero2-update"),
+        pytest.param(fails_once(Stage2, "average_tensor", on_call=2), {"stage": 2}, id="zero2-backward", marks=SLOW),
+        pytest.param(fails_once(Stage3, "unscale_and_clip_grads", 1), {"stage": 3}, id="zero3-update", marks=SLOW),
+        pytest.param(own_layer_fails_in_the_trial, {"stage": 3, "fast_paths": False}, id="zero3-forward", marks=SLOW),
+    ],
+)
+def test_all_ranks_back_off_when_one_runs_out_of_memory(tmp_path, models, roomy, failure, settings):
+    tight = job_for(tmp_path, models(), ranks=2, gradient_checkpointing=False, **settings)
+    output = tight.run(try_on_the_cpu_too, failure)
     assert "ran out of memory, so training takes up to" in output
     assert logged(tight.out, "grad_norm") == pytest.approx(logged(roomy.out, "grad_norm"), rel=1e-4)
     torch.testing.assert_close(final_weights(tight.out), final_weights(roomy.out), atol=1e-5, rtol=0)

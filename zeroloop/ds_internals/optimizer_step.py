@@ -81,6 +81,11 @@ def replace_gradient_accumulation(engine: DeepSpeedEngine, accumulate: Callable[
     zero._update_hp_grad = update_hp_grad
 
 
+def is_accumulating_in_grad(engine: DeepSpeedEngine) -> bool:
+    """Whether `engine.backward` is running on ZeRO-1, which leaves `.grad` alone until the step."""
+    return engine.zero_optimization_stage() == 1 and engine._running_engine_backward
+
+
 def skip_single_rank_reduction(engine: DeepSpeedEngine, bf16_state: bool) -> None:
     """On one rank, DeepSpeed still averages the gradient with itself, in four passes over it."""
     zero = engine.optimizer

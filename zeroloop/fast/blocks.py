@@ -42,6 +42,7 @@ class Context:
     selective_recompute: bool  # recompute the norms' and the activation's outputs instead of saving them
     flat_grads: FlatGrads = field(default_factory=dict)
     is_first_tile: bool = True  # the first tile overwrites a weight matrix's gradient, and later tiles add to it
+    adds_to_grads: bool = False  # `flat_grads` hold earlier micro-batches' gradients, so the first tile adds too
 
     def for_tile(self, tile: slice) -> "Context":
         """The context for a slice of the tokens. A checkpointed layer runs its MLP one such tile at a time."""

@@ -1,7 +1,7 @@
 """The fused decoder: runs the fused layers, and connects their hand-written backward passes to autograd."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -59,6 +59,8 @@ class FusedDecoder(DecoderReplacement):
         # `apply_plan` sets these two.
         self.plan = MemoryPlan(0)
         self.graph_runner: GraphRunner | None = None
+        # Whether this backward pass may bypass autograd, and add to a `.grad` that exists. `speed_up_step` sets it.
+        self.may_add_to_grad: Callable[[], bool] = lambda: False
 
     def flatten(self, optimizer: torch.optim.Optimizer) -> FlatViews:
         """Replace the layers' trained parameters in `optimizer` by flat ones."""
@@ -158,14 +160,22 @@ class FusedDecoder(DecoderReplacement):
             backward_fns.append(layer_backward)
 
         def backward_fn(grad: Tensor) -> Tensor:
-            self.prepare_grad_buffers(segment, context.flat_grads)
+            self.prepare_grad_buffers(segment, context)
             while backward_fns:  # popping frees each layer's saved activations as soon as it is done
                 grad = backward_fns.pop()(grad)
             return grad
 
         return x, backward_fn
 
-    def prepare_grad_buffers(self, segment: Segment, flat_grads: FlatGrads) -> None:
+    def prepare_grad_buffers(self, segment: Segment, context: Context) -> None:
+        flat_grads = context.flat_grads
+        # After a step's first micro-batch, the matmuls can add to `.grad`, which saves autograd a pass over it.
+        earlier_grads = {flat: flat.grad for flat in segment.flat_parameters if flat.grad is not None}
+        has_all_grads = len(earlier_grads) == len(segment.flat_parameters)
+        context.adds_to_grads = has_all_grads and not self.graph_runner and self.may_add_to_grad()
+        if context.adds_to_grads:
+            flat_grads.update(earlier_grads)
+            return
         for flat in segment.flat_parameters:
             if flat not in flat_grads:  # CUDA graphs bring their own static buffers
                 flat_grads[flat] = torch.empty_like(flat)
@@ -201,4 +211,7 @@ class SegmentFunction(torch.autograd.Function):
         ctx.backward_fn = None
         grad_input = backward_fn(grad_output.contiguous())
         # Popping leaves autograd with the only reference to each gradient, so it can use it as `.grad` without a copy.
-        return None, None, grad_input, *(ctx.flat_grads.pop(flat) for flat in ctx.flat_parameters)
+        grads = [ctx.flat_grads.pop(flat) for flat in ctx.flat_parameters]
+        # Where the layers have added to `.grad` themselves, autograd must not add it again.
+        new_grads = [None if grad is flat.grad else grad for flat, grad in zip(ctx.flat_parameters, grads, strict=True)]
+        return None, None, grad_input, *new_grads

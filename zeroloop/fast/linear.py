@@ -92,7 +92,8 @@ class FusedLinear:
     def accumulate_base_grads(self, grad_output: Tensor, get_input: InputFn, context: Context) -> None:
         grad_weight = self.weight.grad_buffer(context.flat_grads) if self.weight else None
         if grad_weight is not None:
-            grad_weight.addmm_(grad_output.T, get_input(), beta=0 if context.is_first_tile else 1)
+            overwrites = context.is_first_tile and not context.adds_to_grads
+            grad_weight.addmm_(grad_output.T, get_input(), beta=0 if overwrites else 1)
         grad_bias = self.bias.grad_buffer(context.flat_grads) if self.bias else None
         if grad_bias is not None:
             grad_bias += grad_output.sum(0)

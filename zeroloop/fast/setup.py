@@ -1,12 +1,13 @@
 """Turning the fast paths on. Each applies only where it can, and otherwise leaves its reason in `model.why_not`."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from deepspeed import DeepSpeedEngine
 
 from zeroloop.config import Settings
-from zeroloop.ds_internals import optimizer_step, stage3
+from zeroloop.ds_internals import offloaded_step, optimizer_step, stage3
 from zeroloop.fast import vision_tower
 from zeroloop.fast.by_block import fuse_blocks
 from zeroloop.fast.decoder import FusedDecoder
@@ -63,6 +64,9 @@ def speed_up_step(engine: DeepSpeedEngine, settings: Settings) -> None:
     if model.sharded and model.fused:
         stage3.stop_keeping_gathered(engine, [*model.decoder.layers.parameters(), *model.flat_parameters])
         stage3.cache_module_walks(engine)
+    if isinstance(model.fused, FusedDecoder) and settings.optimizer_precision == "bf16":
+        model.fused.may_add_to_grad = partial(optimizer_step.is_accumulating_in_grad, engine)
+    offloaded_step.overlap_offloaded_step(engine)
     model.why_not.async_step = optimizer_step.remove_host_sync(engine)
     if not model.why_not.kernels:
         from zeroloop.fast.kernels.optimizer import accumulate, replace_adamw_step

@@ -9,7 +9,7 @@ import torch
 from zeroloop.config import Settings
 from zeroloop.config.units import GIB
 from zeroloop.distributed.context import DistContext
-from zeroloop.ds_internals import startup
+from zeroloop.ds_internals import pinned_memory, startup
 
 # Where memory is unified, this much is left to the host: for the process itself, images, checkpoints and the system.
 HOST_RESERVE_FRACTION = 0.1
@@ -55,6 +55,8 @@ def configure_allocator(device: torch.device, budget: float, settings: Settings)
         set_options("expandable_segments:True")
     if has_unified_memory(device):
         startup.replace_free_memory_query(free_unified_memory)
+    else:
+        pinned_memory.pin_without_rounding_up()
     # Past its budget, a GPU with unified memory would take the host's, and the system would swap or kill processes.
     if settings.max_memory_gib or has_unified_memory(device):
         total_bytes = torch.cuda.get_device_properties(device).total_memory

@@ -1,5 +1,6 @@
 """Finding the fastest micro-batch size and recomputation whose estimated peak memory fits a budget."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,6 +20,8 @@ SEARCH_STEP_TOKENS = 256
 # about the GPU's FLOP/s divided by the link's bytes/s.
 TOKENS_TO_HIDE_GATHER_IN_NODE = 4096
 TOKENS_TO_HIDE_SLOW_GATHER = 16384  # from the host's memory, or from other nodes
+
+LARGE_MODEL_PARAMETERS = 2_000_000_000  # from here on, an efficient micro-batch's matmuls hide their own launches
 
 SMALL_CHUNK_LOGITS = CHUNK_LOGITS // 4  # the head's chunk size when memory is short
 
@@ -112,8 +115,22 @@ def fit(
             for tokens in sizes:
                 candidate = with_tokens(plan, tokens)
                 if peak_bytes(shape, layout, candidate, lengths.target_fraction) <= usable(budget, layout):
-                    return candidate
+                    return with_one_chunk_if_it_fits(shape, layout, candidate, budget, lengths.target_fraction)
     return with_tokens(plans[-1], lower_limits[-1])
+
+
+def with_one_chunk_if_it_fits(
+    shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, budget: float, target_fraction: float
+) -> MemoryPlan:
+    """A head that is trained computes every chunk's logits twice but the last one's, so a single chunk is fastest."""
+    all_logits = math.ceil(target_fraction * plan.tokens) * shape.vocab_size
+    if not shape.trained_head_parameters or all_logits <= plan.chunk_logits:
+        return plan
+    one_chunk = replace(plan, chunk_logits=all_logits)
+    spare_bytes = layout.element_bytes * all_logits  # for a loss on the logits, whose chunks grow with the head's
+    if peak_bytes(shape, layout, one_chunk, target_fraction) + spare_bytes <= usable(budget, layout):
+        return one_chunk
+    return plan
 
 
 def halvings(first: int, last: int) -> Iterator[int]:
@@ -132,6 +149,10 @@ def try_graphs(
     # Only long rows make a micro-batch this large, or a slow link, or the user. Launches then take little of its time.
     if plan.tokens > AMPLE_TOKENS and shape.head_size <= LONG_MAX_HEAD_DIM:
         return layout, plan, "rows this long have a faster attention kernel outside them"
+
+    sums_gradients_in_place = layout.stage == 1 and layout.optimizer_element_bytes == 2
+    if sums_gradients_in_place and shape.trained >= LARGE_MODEL_PARAMETERS and plan.tokens >= EFFICIENT_TOKENS:
+        return layout, plan, "copying this model's gradient out of them would cost more than they save"
 
     graph_layout = replace(layout, cuda_graphs=True)
     graph_plan = fit_to(graph_layout)

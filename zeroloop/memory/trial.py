@@ -10,7 +10,7 @@ from deepspeed import DeepSpeedEngine
 from zeroloop.config import notice
 from zeroloop.dataset.collation import Batch, collate
 from zeroloop.dataset.store import TokenizedDataset
-from zeroloop.ds_internals.trial_step import abandon_pass, step_without_update
+from zeroloop.ds_internals.trial_step import abandon_step, step_without_update, without_communication
 from zeroloop.memory import estimate, search
 from zeroloop.memory.planning import MicroBatchPlan
 from zeroloop.model.log_prob_model import LogProbModel
@@ -25,26 +25,40 @@ def try_heaviest_micro_batch(
 ) -> MicroBatchPlan:
     """Run the longest rows and a step that changes nothing. Returns the plan that fitted, which the model then has.
 
-    If a rank runs out of memory on ZeRO-1, all ranks try smaller plans from `plan_for`. On the other stages the passes
-    contain collectives, in which the other ranks would be stuck, so the error is raised.
+    If any rank runs out of memory, all ranks try smaller plans from `plan_for`.
     """
     model: LogProbModel = engine.module
-    dist = model.dist
-    # Adam's moments do not exist before its first step, so this takes their place.
-    placeholder = torch.empty(estimate.moment_bytes(model.shape, plan.layout), dtype=torch.uint8, device=dist.device)
-    if plan_for and plan.layout.stage == 1:
-        while error := dist.first_not_none(out_of_memory_in_passes(engine, dataset, plan)):
+    with without_communication(engine):
+        while error := model.dist.first_not_none(out_of_memory_in_step(engine, dataset, plan)):
+            abandon_step(engine)
+            if plan_for is None:
+                raise torch.OutOfMemoryError(error)
             plan = back_off(model, plan, plan_for, error)
-    else:
-        run_passes(engine, heaviest_micro_batch(dataset, plan).to(dist.device))
-    step_without_update(engine)
-    del placeholder
     return plan
+
+
+def out_of_memory_in_step(engine: DeepSpeedEngine, dataset: TokenizedDataset, plan: MicroBatchPlan) -> str | None:
+    """Returns the error's text, and not the error, whose traceback would keep the activations alive."""
+    model: LogProbModel = engine.module
+    device = model.dist.device
+    try:
+        # Adam's moments do not exist before its first step, so this takes their place.
+        placeholder = torch.empty(estimate.moment_bytes(model.shape, plan.layout), dtype=torch.uint8, device=device)
+        run_passes(engine, heaviest_micro_batch(dataset, plan).to(device))
+        step_without_update(engine)
+        del placeholder
+    except torch.OutOfMemoryError as error:
+        return str(error)
+    return None
 
 
 def heaviest_micro_batch(dataset: TokenizedDataset, plan: MicroBatchPlan) -> Batch:
     longest_first = np.argsort(dataset.lengths)[::-1]
-    rows_that_fit = int(np.searchsorted(np.cumsum(dataset.lengths[longest_first]), plan.memory.tokens, side="right"))
+    lengths = dataset.lengths[longest_first]
+    if plan.padded:
+        rows_that_fit = plan.memory.tokens // int(lengths[0])
+    else:
+        rows_that_fit = int(np.searchsorted(np.cumsum(lengths), plan.memory.tokens, side="right"))
     return collate([sequence for row in longest_first[: max(1, rows_that_fit)] for sequence in dataset[row]])
 
 
@@ -52,16 +66,6 @@ def run_passes(engine: DeepSpeedEngine, batch: Batch) -> None:
     output = engine(batch)
     # A gradient of zero cannot overflow in fp16, and an overflow would cut the step short.
     engine.backward(0 * (output.log_probs.sum() + output.router_loss), scale_wrt_gas=False)
-
-
-def out_of_memory_in_passes(engine: DeepSpeedEngine, dataset: TokenizedDataset, plan: MicroBatchPlan) -> str | None:
-    """Returns the error's text, and not the error, whose traceback would keep the activations alive."""
-    try:
-        run_passes(engine, heaviest_micro_batch(dataset, plan).to(engine.module.dist.device))
-    except torch.OutOfMemoryError as error:
-        abandon_pass(engine)
-        return str(error)
-    return None
 
 
 def back_off(model: LogProbModel, plan: MicroBatchPlan, plan_for: PlanFn, error: str) -> MicroBatchPlan:
