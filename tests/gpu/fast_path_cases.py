@@ -8,6 +8,7 @@ Without a GPU the same command is a rehearsal, with fused layers but no kernels 
 import contextlib
 import gc
 import io
+import math
 import os
 import shutil
 import sys
@@ -19,6 +20,7 @@ from unittest import mock
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from support.harness import conversations, final_weights, flags, logged, save_tiny_model, write_ds_config, write_rows
 from support.reference import plain_loop
 from transformers import AutoModelForCausalLM
@@ -28,6 +30,7 @@ import train
 from zeroloop.fast import decoder, layer, setup
 from zeroloop.fast.cuda_graphs import StaticBuffers
 from zeroloop.memory import estimate, search
+from zeroloop.memory.device import configure_allocator
 from zeroloop.model import attention, device
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
@@ -235,6 +238,30 @@ def bf16_optimizer_state():
         compare_fast_with_plain("llama", finetuning_type="full", learning_rate=1e-3, optimizer_precision="bf16")
 
 
+def bf16_gradients_summed_in_place():
+    with mock.patch.multiple(search, LARGE_MODEL_PARAMETERS=0, EFFICIENT_TOKENS=1):
+        save_tiny_model("model", "qwen2", **SIZES)
+        settings = {"finetuning_type": "full", "learning_rate": 1e-3, "optimizer_precision": "bf16"}
+        plain = run("plain", fast_paths=False, **settings)
+        other_split = run("other", fast_paths=False, micro_batch_tokens=1, **settings)
+        with mock.patch.object(sys.modules[__name__], "record_first_gradients"):  # its hooks would see only a part
+            fast = run("fast", micro_batch_tokens=300, **settings)
+    assert fast.replays == 0, fast.output
+    assert_within_noise(fast, plain, other_split)
+
+
+def offloaded_tensors_are_pinned_at_their_own_size():
+    configure_allocator(torch.device("cuda", 0), math.inf, train.Settings())
+    values = torch.randn(2**23 + 1)
+    reserved_by_torch = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    for _ in range(3):  # the same addresses come again, so they must have been unregistered
+        pinned = get_accelerator().pin_memory(values)
+        assert pinned.is_pinned()
+        assert torch.equal(pinned.to("cuda", non_blocking=True).cpu(), values)
+        assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) == reserved_by_torch
+        del pinned
+
+
 def four_bits():
     compare_fast_with_plain("llama", quantization_bit=4)
 
@@ -347,6 +374,8 @@ CASES = [
     full_on_stage_3_recomputed,
     a_plan_that_runs_out_of_memory_is_replaced,
     bf16_optimizer_state,
+    bf16_gradients_summed_in_place,
+    offloaded_tensors_are_pinned_at_their_own_size,
     four_bits,
     recomputed_tiled_and_offloaded,
     long_rows,

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import deepspeed.comm.comm
+import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero import parameter_offload, partitioned_param_coordinator, stage3
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
@@ -109,6 +110,7 @@ def release_gathered_weights(engine: DeepSpeedEngine) -> None:
 def abandon_step(engine: DeepSpeedEngine) -> None:
     """Let the next pass start afresh, wherever in a forward pass, a backward pass or a step the last one ended."""
     zero = engine.optimizer
+    torch.get_device_module(engine.device).synchronize()  # other streams may still be reading what this frees
     engine._running_engine_step = False
     zero.exit_backward()
     zero.clear_backward_seen_flag()
@@ -119,9 +121,9 @@ def abandon_step(engine: DeepSpeedEngine) -> None:
         abandon_stage3_step(engine)
     elif not is_bf16_optimizer(zero):
         abandon_stage1_or_2_step(engine)
-    zero.zero_grad()
     for parameter in engine.module.parameters():
         parameter.grad = None
+    zero.zero_grad()
 
 
 def abandon_stage1_or_2_step(engine: DeepSpeedEngine) -> None:
