@@ -83,6 +83,8 @@ def test_the_report_says_what_became_of_the_rows(tmp_path, capsys):
         "  1 cut to cutoff_len 30 [line 3]",
         "  1 dropped, since the text or answer is empty [line 4]",
         "  1 dropped, since no token is trained [line 6]",
+        "  cutoff_len loses 48% of the tokens (75 of 155). "
+        "Raise it to 53 to keep all; stage: pt splits plain text into rows instead",
         f"Read 2 rows from {held}: 2 kept, 0 dropped",
         "Training: 3 rows, 80 tokens, 19% trained. Length: median 26, 90% 30, 99% 30, longest 30",
         "Held out: 2 rows, 28 tokens, 18% trained. Length: median 4, 90% 24, 99% 24, longest 24",

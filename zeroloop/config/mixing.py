@@ -5,19 +5,15 @@ import math
 from zeroloop.config.messages import UserError, notice
 
 
-def check_mix(interleave_probs: tuple[str, ...], mix_strategy: str | None, num_datasets: int) -> None:
+def check_mix(interleave_probs: tuple[float, ...], mix_strategy: str | None, num_datasets: int) -> None:
     if not interleave_probs:
         return
-    given = ",".join(map(str, interleave_probs))
-    try:
-        weights = [float(probability) for probability in interleave_probs]
-    except ValueError:
-        weights = [math.nan]
-    if not 0 < sum(weights) < math.inf or min(weights) < 0:
-        raise UserError(f"interleave_probs is {given}. Give each dataset's share as a number, such as 0.8,0.2.")
-    if len(weights) != num_datasets:
+    given = ",".join(f"{share:g}" for share in interleave_probs)
+    if not 0 < sum(interleave_probs) < math.inf or min(interleave_probs) < 0:
+        raise UserError(f"interleave_probs is {given}. Give each dataset's share of the rows, such as 0.8,0.2.")
+    if len(interleave_probs) != num_datasets:
         raise UserError(
-            f"interleave_probs has {len(weights)} shares ({given}) for {num_datasets} name(s) in dataset. "
+            f"interleave_probs has {len(interleave_probs)} shares ({given}) for {num_datasets} name(s) in dataset. "
             "Give one for each, in the same order."
         )
     if mix_strategy == "concat":

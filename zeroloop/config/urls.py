@@ -1,18 +1,32 @@
-"""Refusing a URL where data is named. It may hold a password or a key, so no message repeats it."""
+"""URLs where data is named. Any part of one may hold a password, a signature or a key, so no message repeats it."""
 
+import os
 import re
 
 from zeroloop.config.messages import UserError
 
-URL_START = re.compile(r"(?<![\w+.-])[A-Za-z][\w+.-]+://")
+URL = re.compile(r'(?<![\w+.-])([A-Za-z][\w+.-]+://)[^\s"]*')
+# host.org/rows.jsonl?key=... and user:password@host/rows.jsonl
+URL_WITHOUT_SCHEME = re.compile(r"[\w-]+\.[\w.:-]+/[^?]*\?[\w-]+=|[^/:\s]+:[^/@\s]+@[\w.-]+[:/]")
 HUB_PATH = re.compile(r"hf://[\w./-]+")  # `datasets` resolves these, and they have no place for a secret
 
 
 def refuse_url(value: object, where: str) -> None:
     """`value` is a name, a tuple of names, or None."""
-    names = map(str, value if isinstance(value, tuple) else (value,))
-    if any(URL_START.search(name) and not HUB_PATH.fullmatch(name) for name in names):
+    names = value if isinstance(value, tuple) else (value,)
+    if any(is_url(str(name)) for name in names):
         raise UserError(
-            f"{where} names a URL, and data is fetched only from the Hugging Face Hub. Download the file and give its "
-            "path, or give a Hub dataset as org/name, with any token in HF_TOKEN."
+            f"{where} names a URL, and nothing is fetched but from the Hugging Face Hub. Download the file and give "
+            "its path. A dataset on the Hub is named org/name, with any token in HF_TOKEN."
         )
+
+
+def is_url(name: str) -> bool:
+    if HUB_PATH.fullmatch(name) or os.path.exists(name):
+        return False
+    return bool(URL.search(name) or URL_WITHOUT_SCHEME.match(name))
+
+
+def without_urls(text: str) -> str:
+    """The text with each URL cut down to its scheme."""
+    return URL.sub(r"\1***", text)

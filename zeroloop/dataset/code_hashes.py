@@ -9,11 +9,12 @@ from zeroloop.dataset.sources import hash_file
 from zeroloop.dataset.tokenization import EncodeFunction
 
 PIPELINE_FOLDER = Path(__file__).parent  # zeroloop/dataset
+DECODING_FILE = Path(__file__).parents[1] / "config" / "text.py"
 
 
 def code_hashes(encode: EncodeFunction) -> list[str]:
     """The hashes of this folder and its subfolders, of the file that defines `encode`, and of that file's imports."""
-    files = set(PIPELINE_FOLDER.rglob("*.py")) | user_files(encode)
+    files = set(PIPELINE_FOLDER.rglob("*.py")) | {DECODING_FILE} | user_files(encode)
     return sorted(hash_file(file) for file in files)
 
 
@@ -58,7 +59,7 @@ def imported_files(file: Path, project_folder: Path) -> Iterator[Path]:
 def module_files(dotted_name: str, folder: Path) -> Iterator[Path]:
     """The files that importing a.b.c from `folder` runs: those of a, a.b and a.b.c, as far as they exist."""
     parts = dotted_name.split(".")
-    if parts[0] == "zeroloop":  # only PIPELINE_FOLDER decides the tokens, and that is hashed anyway
+    if parts[0] == "zeroloop":  # the files of it that decide the tokens are hashed anyway
         return
     for part in parts:
         for file in (folder / f"{part}.py", folder / part / "__init__.py"):

@@ -67,6 +67,8 @@ def parse_example(record: Record, settings: Settings, answer: str | None = None)
         example = parse_content(record, parts, len(images), is_preference=bool(answer))
     if is_pretraining and isinstance(example, Conversation):
         record.note("are conversations, which stage pt trains as sft does; text_column names a column of plain text")
+    if settings.train_on_prompt and isinstance(example, Conversation) and "messages" in parts:
+        note_untrained_prompts(record, example.messages)
 
     if isinstance(example, str):
         if images:
@@ -106,7 +108,8 @@ def parse_content(record: Record, parts: RowParts, num_images: int, is_preferenc
         raise BadRow(
             f"the row's columns ({columns}) fit no known format. "
             "It needs messages, conversations, instruction and output, prompt and completion, question and answer, "
-            "text, or input_ids. Name other columns with prompt_column and response_column, messages_column or text_column."
+            "text, or input_ids. Name other columns with prompt_column and response_column, messages_column or "
+            "text_column."
         )
 
     messages = with_system_message(messages, parts, record)
@@ -188,6 +191,11 @@ def note_ignored_columns(record: Record, parts: RowParts) -> None:
     ignored = [parts.columns[part] for part in ("prompt", "response") if parts.value(part, "") != ""]
     if ignored:
         record.note(f"are plain text, without their {ignored[0]}; to train a pair, set prompt_ and response_column")
+
+
+def note_untrained_prompts(record: Record, messages: list[Message]) -> None:
+    if any(message["role"] != "assistant" and not message["weight"] for message in messages):
+        record.warn("mark a message other than an answer as untrained, and train_on_prompt trains it all the same")
 
 
 def note_empty_messages(record: Record, messages: list[Message]) -> None:

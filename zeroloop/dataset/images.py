@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from zeroloop.config import UserError
-from zeroloop.dataset.quoting import printable
+from zeroloop.config.terminal import printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image as PILImage

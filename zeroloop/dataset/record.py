@@ -6,11 +6,12 @@ in it remember which of their fields were read, and `Record.unused_fields` gives
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from zeroloop.config import UserError
-from zeroloop.dataset.quoting import without_urls
+from zeroloop.config.urls import without_urls
 
 # A value from a data file, of unknown shape: anything that JSON can hold, or bytes from a Parquet or Arrow file.
 Json: TypeAlias = Any
@@ -22,6 +23,7 @@ FileStamp: TypeAlias = list[int] | None
 MAX_ROW_CHARACTERS = 2**24  # about four million tokens
 MAX_NESTING = 100
 MAX_EXCERPT_CHARACTERS = 60
+PLAIN_NAME = re.compile(r"[\w.-]{1,60}")  # the report quotes any other
 WARNING = "note: "  # starts a remark that the report prints as a notice
 
 
@@ -51,7 +53,7 @@ class Fields(dict[str, Json]):
 
     def unread(self) -> list[str]:
         names = [name for name, value in self.items() if name not in self.names_read and not is_empty_value(value)]
-        return [f"{self.kind} {name[:MAX_EXCERPT_CHARACTERS]}" for name in names]
+        return [f"{self.kind} {name if PLAIN_NAME.fullmatch(name) else excerpt(name)}" for name in names]
 
 
 class Record(Fields):

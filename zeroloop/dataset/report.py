@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from zeroloop.config import Settings, UserError, print_rank0
+from zeroloop.config.terminal import printable
 from zeroloop.dataset.images import ImageRef
-from zeroloop.dataset.quoting import printable
 from zeroloop.dataset.record import Json
 from zeroloop.dataset.row_counts import RowCounts
 from zeroloop.dataset.store import IGNORE_INDEX, TokenizedDataset, TokenSequence
@@ -31,14 +31,19 @@ def print_dataset_report(train_dataset: TokenizedDataset, eval_dataset: Tokenize
     """Print how many rows were kept, truncated and dropped, how long they are, and what share of tokens is trained."""
     lines = describe_sources(train_dataset)
     # An eval set that val_size split off the training set shares its metadata, and has no sources of its own.
-    if eval_dataset and eval_dataset.metadata is not train_dataset.metadata:
+    is_split_off = eval_dataset and eval_dataset.metadata is train_dataset.metadata
+    if eval_dataset and not is_split_off:
         lines += describe_sources(eval_dataset)
 
     lines.append(describe_lengths("Training", train_dataset))
-    lines += describe_parts(train_dataset)
+    not_held_out = np.array(train_dataset.stored_part_sizes)
+    if eval_dataset and is_split_off:
+        not_held_out -= eval_dataset.part_sizes()
+    lines += describe_parts(train_dataset, not_held_out.tolist())
     if eval_dataset:
         lines.append(describe_lengths("Held out", eval_dataset))
-        lines += describe_parts(eval_dataset)
+        available = eval_dataset.part_sizes() if is_split_off else eval_dataset.stored_part_sizes
+        lines += describe_parts(eval_dataset, available)
         num_leaked = int(np.isin(eval_dataset.entries["digest"], train_dataset.entries["digest"]).sum())
         if num_leaked:
             lines.append(f"  {num_leaked:,} of them also occur in training, which flatters eval_loss")
@@ -72,8 +77,8 @@ def describe_sources(dataset: TokenizedDataset) -> list[str]:
     return lines
 
 
-def describe_parts(dataset: TokenizedDataset) -> list[str]:
-    """Each named dataset's share of the rows and tokens, if there are several or if rows are repeated."""
+def describe_parts(dataset: TokenizedDataset, available_rows: list[int]) -> list[str]:
+    """Each named dataset's share of the rows and tokens, and how many of its `available_rows` make that share."""
     if len(dataset.parts) == 1 and not dataset.parts[0].num_samples:
         return []
     lines = []
@@ -91,6 +96,8 @@ def describe_parts(dataset: TokenizedDataset) -> list[str]:
         num_distinct = len(np.unique(dataset.first_sequence[is_own]))
         if num_distinct < is_own.sum():
             line += f", by repeating {num_distinct:,} rows"
+        if num_distinct < available_rows[index]:
+            line += f"; {available_rows[index] - num_distinct:,} more rows are never used"
         lines.append(line)
     return lines
 
@@ -153,14 +160,14 @@ def collapse_image_tokens(text: str) -> str:
 
 
 def json_default(value: np.ndarray | ImageRef) -> Json:
-    """The `default` that `json.dumps` needs for a sequence: an array becomes a list, and an image its name."""
+    """The `default` that `json.dumps` needs for a sequence: an array becomes a list, an image a path or a data URL."""
     if isinstance(value, ImageRef):
-        return value.name
+        return value.path or f"data:;base64,{value.content}"
     return value.tolist()
 
 
 def write_preview_file(dataset: TokenizedDataset, path: str) -> None:
-    """Write each sequence as a line of JSON."""
+    """Write each sequence as a line of JSON, which token_rows.py reads back as a row."""
     try:
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with open(path, "w") as file:

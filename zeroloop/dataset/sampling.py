@@ -102,7 +102,7 @@ def rows_per_epoch(
     weights = [float(count) for count in counts]
     total = float(sum(counts))
     if is_interleaved(settings):
-        weights = [float(probability) for probability in settings.interleave_probs] or [1.0] * len(parts)
+        weights = list(settings.interleave_probs) or [1.0] * len(parts)
         # For each part, the size of the mix in which that part's rows occur once each.
         totals = [count * sum(weights) / weight for count, weight in zip(counts, weights, strict=True) if weight]
         total = min(totals) if settings.mix_strategy == "interleave_under" else max(totals)
@@ -120,6 +120,8 @@ def rows_per_epoch(
             f"The mix would repeat more than the limit of {MAX_REPEATED_ROWS:,} rows in an epoch. "
             "Lower num_samples, set max_samples, or set mix_strategy to interleave_under."
         )
+    if round(total) < 1:
+        raise UserError("val_size holds out all that num_samples draws, which leaves no row to train on. Lower it.")
     return apportion(round(total), weights)
 
 

@@ -55,6 +55,8 @@ class Metadata(TypedDict):
     column_kinds: dict[str, str]  # keys of DTYPE_BY_KIND
     row_counts: dict[str, Json]  # the fields of a RowCounts, for the dataset report
     stop_ids: list[int]  # the tokens that end an answer
+    notices: list[str]  # what the readers said about the files, which each later start repeats
+    source_labels: list[str]  # the names that the files had then
     # What the tokens depend on besides the cache key. A cache entry is valid while these are unchanged.
     settings_read: dict[str, str]  # the repr of each setting that was read
     image_stamps: dict[str, FileStamp]
@@ -134,6 +136,7 @@ class TokenizedDataset:
         part_of_source = [index for index, part in enumerate(parts) for _ in part.source_labels]
         part_indices = np.repeat(np.array(part_of_source, np.int32), metadata["rows_by_source"])
         self.set_rows(entries, offsets_from_sizes(entries["num_sequences"])[:-1], part_indices)
+        self.stored_part_sizes = self.part_sizes()  # `select` leaves these as they are
 
     def set_rows(self, entries: np.ndarray, first_sequence: np.ndarray, part_indices: np.ndarray) -> None:
         """Set which of the stored rows this dataset holds, and everything that follows from that."""

@@ -186,7 +186,7 @@ def check_nothing_shortened(
     note: Callable[[str], None],
     allow_shortened_answer: bool,
 ) -> None:
-    """Raise if the template has dropped words from within the last answer. Report any other text that it has dropped."""
+    """Raise if the template has dropped words from within the last answer. Report any other text that it drops."""
     written = defaultdict(list)  # by tag: the text between it and the tag before, each time that it occurs
     previous_end = 0
     for tag in TAG.finditer(tagged_text):

@@ -24,7 +24,7 @@ def is_written(text: str, output: str) -> bool:
 
 def are_words_written(text: str, output: str) -> bool:
     """Like `is_written`, except that markers and punctuation may be missing."""
-    return occur_in_order(WORD.findall(MARKER.sub(" ", text)), output)
+    return text.strip() in output or occur_in_order(WORD.findall(MARKER.sub(" ", text)), output)
 
 
 def occur_in_order(pieces: list[str], output: str) -> bool:
@@ -44,3 +44,14 @@ def texts_in(value: Json) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from texts_in(item)
+
+
+def descriptions_in(schema: Json) -> Iterator[str]:
+    """The descriptions in a JSON schema, at any depth."""
+    if isinstance(schema, list):
+        for item in schema:
+            yield from descriptions_in(item)
+    elif isinstance(schema, dict):
+        if isinstance(schema.get("description"), str):
+            yield schema["description"]
+        yield from descriptions_in(list(schema.values()))

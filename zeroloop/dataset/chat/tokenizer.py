@@ -19,7 +19,7 @@ from zeroloop.dataset.chat.arguments import TemplateKwargs, as_key, kwargs_of_ro
 from zeroloop.dataset.chat.fallbacks import adapt_to_template
 from zeroloop.dataset.chat.markers import MarkerEscaper
 from zeroloop.dataset.chat.masks import THINK_END, Answer, find_answers
-from zeroloop.dataset.chat.omissions import is_written, texts_in
+from zeroloop.dataset.chat.omissions import are_words_written, descriptions_in, is_written, texts_in
 from zeroloop.dataset.chat.template import (
     FIRST_QUESTION,
     IMAGE_SENTINEL,
@@ -34,7 +34,7 @@ from zeroloop.dataset.image_files import read_image_header
 from zeroloop.dataset.image_placeholders import IMAGE_PLACEHOLDER, placeholder_mismatch
 from zeroloop.dataset.image_processor import Processor
 from zeroloop.dataset.images import ImageRef
-from zeroloop.dataset.messages import Message
+from zeroloop.dataset.messages import Message, Tool
 from zeroloop.dataset.record import WARNING, BadRow, Json, excerpt
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ class ChatTokenizer:
         added_tokens = self.backend.get_added_tokens_decoder()
         self.added_vocab: dict[str, int] = {token.content: token_id for token_id, token in added_tokens.items()}
         self.added_ids = set(self.added_vocab.values())
+        self.vocabulary_size = len(self.tokenizer)
         self.own_tokens = set(settings.add_special_tokens)
 
         # These two grow as rows are tokenized.
@@ -155,7 +156,7 @@ class ChatTokenizer:
         text, answers = find_answers(
             escaped_messages, escaped_tools, template, turn_format, conversation.note, allow_shortened_answer
         )
-        note_unwritten_inputs(escaped_messages, template, text, conversation.note)
+        note_unwritten_inputs(escaped_messages, escaped_tools, template, text, conversation.note)
         for marker in sorted(turn_format.stop_tokens - self.added_vocab.keys()):
             conversation.note(
                 f"{WARNING}end their answers with {marker}, which is no token of the tokenizer, so the trained model "
@@ -292,7 +293,7 @@ class ChatTokenizer:
 
 
 def note_unwritten_inputs(
-    messages: list[Message], template: ChatTemplate, text: str, note: Callable[[str], None]
+    messages: list[Message], tools: list[Tool], template: ChatTemplate, text: str, note: Callable[[str], None]
 ) -> None:
     """Report what the template was given besides the messages' text, and has made no use of."""
     for name in template.kwargs:
@@ -301,6 +302,9 @@ def note_unwritten_inputs(
     for document in template.kwargs.get("documents", ()):
         if not all(is_written(value, text) for value in texts_in(document)):
             note("have a document that the chat template leaves out, in part or in full")
+    # A schema's other strings, such as "object", are its syntax, which a template may write in its own way.
+    if not all(are_words_written(description, text) for description in descriptions_in(tools)):
+        note("have a description in their tools that the chat template leaves out, in part or in full")
     # A tool result's name only pairs it with its call.
     speakers = [str(message["name"]) for message in messages if "name" in message and message["role"] != "tool"]
     if any(speaker not in text for speaker in speakers):
