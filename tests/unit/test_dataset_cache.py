@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import json
 import multiprocessing
 import os
 import shutil
@@ -164,11 +165,45 @@ def test_the_fingerprint_keeps_its_definition(tmp_path):
     assert dataset.stop_ids == {257}
 
 
-def test_a_damaged_entry_is_made_again(tmp_path, path):
-    expected = texts(load(tmp_path, path)[0])
-    (column,) = tmp_path.glob(".cache/tokens/*/rows-*/column-labels")
-    column.write_bytes(column.read_bytes()[:-4])
-    assert texts(load(tmp_path, path)[0]) == expected
+DAMAGES = {
+    "cut short": lambda file: file.write_bytes(file.read_bytes()[:-4]),
+    "zeroed": lambda file: file.write_bytes(bytes(16) + file.read_bytes()[16:]),
+    "one bit changed": lambda file: file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:]),
+    "an empty object": lambda file: file.write_text("{}"),
+    "an empty list": lambda file: file.write_text("[]"),
+    "deleted": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("name", ["column-input_ids", "column-labels", "lengths", "index", "metadata.json"])
+def test_a_damaged_entry_is_made_again(tmp_path, path, name, cache_misses, capsys):
+    tokenizer = byte_tokenizer()
+    expected = texts(load(tmp_path, path, tokenizer=tokenizer)[0], tokenizer)
+    (file,) = tmp_path.glob(f".cache/tokens/*/rows-*/{name}")
+    for description, damage in DAMAGES.items():
+        damage(file)
+        assert texts(load(tmp_path, path, tokenizer=tokenizer)[0], tokenizer) == expected, description
+        assert "was damaged, so the rows were tokenized again" in capsys.readouterr().out, description
+    load(tmp_path, path, tokenizer=tokenizer)
+    assert len(cache_misses) == 1 + len(DAMAGES)
+
+
+def test_a_changed_value_in_the_metadata_is_not_believed(tmp_path, path):
+    expected = load(tmp_path, path)[0].stop_ids
+    (file,) = tmp_path.glob(".cache/tokens/*/rows-*/metadata.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"stop_ids": [1]}))
+    assert load(tmp_path, path)[0].stop_ids == expected
+
+
+def test_a_second_start_repeats_what_reading_the_files_had_to_say(tmp_path, cache_misses, capsys):
+    path = tmp_path / "first.csv"
+    path.write_text("My rows\nquestion,answer\nq,a\n")
+    load(tmp_path, path)
+    output = capsys.readouterr().out
+    assert f"note: {path}, line 1" in output
+    load(tmp_path, path.rename(tmp_path / "second.csv"))
+    assert capsys.readouterr().out == output.replace("first.csv", "second.csv")
+    assert len(cache_misses) == 1
 
 
 def test_a_cache_that_cannot_be_written_is_explained(tmp_path, path):

@@ -297,6 +297,15 @@ def test_preview_shows_the_limits_and_counts_image_tokens(tmp_path, load, capsys
     assert json.loads((tmp_path / "preview.jsonl").read_text())["images"] == [str(tmp_path / "a.png")]
 
 
+def test_the_preview_file_of_rows_with_images_is_valid_input(tmp_path, load):
+    embedded = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
+    rows = [row(), row(images=[embedded])]
+    load(rows, preview_file=str(tmp_path / "preview.jsonl"))
+    again = load(tmp_path / "preview.jsonl")
+    assert again.fingerprint == load(rows).fingerprint
+    assert first_image(again, 1).tokens == 6
+
+
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
 def test_qwens_own_templates_give_the_ids_of_apply_chat_template(load, name):
     template = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"

@@ -9,6 +9,7 @@ files: a damaged entry is made again.
 import hashlib
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 from importlib.metadata import version
@@ -19,10 +20,11 @@ from filelock import FileLock
 
 from zeroloop.checkpointing.atomic import commit_folder, draft_folder
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.terminal import printable
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
+from zeroloop.dataset.chat.turns import any_of
 from zeroloop.dataset.code_hashes import code_hashes
 from zeroloop.dataset.image_files import file_stamp
-from zeroloop.dataset.quoting import printable
 from zeroloop.dataset.record import Json
 from zeroloop.dataset.released_rules import tokenize_as_the_run_began
 from zeroloop.dataset.sampling import note_max_samples, with_num_samples_at_most
@@ -30,7 +32,7 @@ from zeroloop.dataset.sources import Source, find_sources
 from zeroloop.dataset.store import Metadata, Part, TokenizedDataset, has_intact_files, read_metadata
 from zeroloop.dataset.tokenization import EncodeFunction, TokenizationJob
 
-TOKENIZING_LIBRARIES = ("transformers", "tokenizers", "jinja2")
+TOKENIZING_LIBRARIES = ("transformers", "tokenizers", "jinja2", "chardet")
 
 
 class CacheEntry(NamedTuple):
@@ -82,15 +84,25 @@ def find_or_create_entry(job: TokenizationJob, settings: Settings) -> CacheEntry
     key_folder = cache_root(settings) / cache_key(job)
     try:
         entry = find_entry(key_folder, settings, job.media_folders)
-        if entry:
-            return entry
-        key_folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(key_folder / "lock"):  # several nodes may share this disk, and one may have made it meanwhile
-            return find_entry(key_folder, settings, job.media_folders) or create_entry(key_folder, job)
+        if not entry:
+            key_folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(key_folder / "lock"):  # several nodes may share this disk, and one may have made it meanwhile
+                entry = find_entry(key_folder, settings, job.media_folders)
+                if not entry:
+                    return create_entry(key_folder, job)
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {key_folder.parent}: {error}. Make room, or set token_cache_dir."
         ) from None
+    repeat_notices(entry.metadata, job.sources)
+    return entry
+
+
+def repeat_notices(metadata: Metadata, sources: list[Source]) -> None:
+    """Say again what reading the files had to say. They may have been moved or renamed since."""
+    new_labels = dict(zip(metadata["source_labels"], (source.label for source in sources), strict=True))
+    for text in metadata["notices"]:
+        notice(re.sub(any_of(new_labels), lambda match: new_labels[match[0]], text, count=1))
 
 
 def cache_root(settings: Settings) -> Path:

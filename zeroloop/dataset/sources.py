@@ -17,8 +17,7 @@ from typing import TYPE_CHECKING
 from zeroloop.config import Settings, UserError, notice
 from zeroloop.config.messages import did_you_mean
 from zeroloop.config.text import read_text
-from zeroloop.config.urls import refuse_url
-from zeroloop.dataset.quoting import printable, without_urls
+from zeroloop.config.urls import refuse_url, without_urls
 from zeroloop.dataset.readers.arrow_reader import number_rows
 from zeroloop.dataset.readers.files import data_suffix, read_file
 from zeroloop.dataset.readers.listing import list_data_files
@@ -168,7 +167,7 @@ def sources_from_dataset_info(name: str, entry: Json, dataset_dir: Path, release
         raise UserError(f"{entry_label} has num_samples {excerpt(num_samples)}. Give a whole number of rows, from 1.")
     refuse_url(entry.get("hf_hub_url", entry.get("file_name")), entry_label)
     if unused_keys := [key for key, value in entry.items() if key not in ENTRY_KEYS and value is not None]:
-        notice(printable(f"These keys of {entry_label} are not used: {', '.join(unused_keys)}."))
+        notice(f"These keys of {entry_label} are not used: {', '.join(unused_keys)}.")
 
     if "hf_hub_url" in entry:
         source = load_hf_dataset(

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from zeroloop.checkpointing.checksums import checksum
 from zeroloop.config import Settings, UserError
+from zeroloop.config.messages import record_notices
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.columns import known_columns
 from zeroloop.dataset.record import BadRow, FileStamp, Json, Record, check_limits
@@ -95,7 +96,7 @@ class TokenizationJob:
         progress = tqdm(desc="Tokenizing", unit=" rows", delay=1, leave=False, disable=not is_local_rank0)
         results = parallel_map(self.tokenize_chunk, self.read_chunks(), self.num_workers)
 
-        with StoreWriter(folder) as writer, closing(results), progress:
+        with StoreWriter(folder) as writer, closing(results), progress, record_notices() as notices:
             for result in results:
                 writer.write(result.buffer)
                 total.row_counts.merge(result.row_counts)
@@ -115,12 +116,14 @@ class TokenizationJob:
             column_kinds=writer.column_kinds,
             row_counts=asdict(total.row_counts),
             stop_ids=sorted(total.stop_ids),
+            notices=notices,
+            source_labels=[source.label for source in self.sources],
             settings_read=total.settings_read,
             image_stamps=total.image_stamps,
             media_folders=self.media_folders if total.image_stamps else None,
         )
         if not metadata["num_rows"]:
-            labels = [source.label for source in self.sources]
+            labels = metadata["source_labels"]
             lines = [f"No row of {', '.join(labels)} is left to use.", *total.row_counts.format_remarks(labels)]
             raise UserError("\n".join(lines))
         write_metadata(folder, metadata)
