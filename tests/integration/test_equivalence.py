@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.cli import zeroloop
-from support.harness import KINDS, conversations, final_weights, logged, run_train, write_ds_config, write_rows
-from support.reference import plain_loop
+from support.equivalence import RATE, STEPS, compare
+from support.harness import KINDS, final_weights
 from transformers import BitsAndBytesConfig
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
 
@@ -16,39 +16,6 @@ from zeroloop.memory import estimate as memory
 from zeroloop.memory import search
 from zeroloop.model.fusable import FUSED_ARCHITECTURES
 from zeroloop.model.log_prob_model import LogProbModel
-
-# Nine rows in steps of four: the third step has one row, fewer than the ranks, and the fourth starts an epoch.
-ROWS, STEPS, BATCH, RATE = conversations(9), 5, 4, 2e-4
-
-
-def compare(folder, model, tuning, ranks=1, stage=1, offload=False, before=None, reference=None, **settings):
-    outcome = run_train(
-        folder,
-        ranks,
-        before,
-        model_name_or_path=model,
-        dataset=write_rows(folder / "rows.jsonl", ROWS),
-        finetuning_type=tuning,
-        deepspeed=write_ds_config(folder, stage, offload),
-        precision="fp32",
-        max_steps=STEPS,
-        global_batch_size=BATCH,
-        learning_rate=RATE,
-        weight_decay=0.1,
-        warmup_steps=1,
-        logging_steps=1,
-        output_dir="out",
-        **settings,
-    ).succeeded()
-    options = {"lora": {} if tuning == "lora" else None, "decay": 0.1, "warmup": 1} | (reference or {})
-    losses, norms, trained = plain_loop(model, ROWS, STEPS, BATCH, RATE, **options)
-    assert logged(folder / "out") == pytest.approx(losses, abs=1e-5)
-    # Adam would hide a wrong scale of the gradient, which its norm shows.
-    assert logged(folder / "out", "grad_norm") == pytest.approx(norms, rel=1e-4)
-    trained.save_pretrained(folder / "expected")
-    (expected,) = map(load_file, (folder / "expected").glob("*.safetensors"))
-    torch.testing.assert_close(final_weights(folder / "out"), expected, atol=1e-5, rtol=0)
-    return outcome.output
 
 
 @pytest.mark.parametrize("tuning", ["full", "lora"])
@@ -83,13 +50,15 @@ def test_logit_scale_and_head_bias(tmp_path, models, kind, changes):
     assert "padded" not in compare(tmp_path, models(kind, **changes), "full")
 
 
+LLAMA4 = {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 4, "attention_chunk_size": 24}
+
+
 @pytest.mark.parametrize(
     ("kind", "changes", "stage", "reason"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 1, "not plain attention"),
+        ("llama4_text", LLAMA4, 1, "not plain attention"),
         ("bloom", {}, 1, "attention cannot be replaced"),
         ("gemma2", {"head_dim": 8}, 3, "attention"),
-        ("gpt_oss", {"head_dim": 8, "num_local_experts": 4, "output_router_logits": True}, 1, "attention"),
     ],
 )
 def test_other_models_are_padded_and_say_so(tmp_path, models, kind, changes, stage, reason):

@@ -94,6 +94,15 @@ class DecoderReplacement(ABC):
     def apply_plan(self, plan: MemoryPlan) -> None: ...
 
 
+def turn_off_hub_kernels(model: PreTrainedModel) -> None:
+    """Transformers 5.27 gives modules kernels from the Hub by default, and does so anew at every `train` and `eval`.
+
+    Each time it discards any `forward` that was set on such a module, as packing and the fused blocks do.
+    """
+    if model.use_kernels:
+        model.use_kernels = False
+
+
 class LogProbModel(nn.Module):
     def __init__(self, model: HFModel, settings: Settings, dist: DistContext, sharded: bool = False) -> None:
         """`sharded` says that ZeRO-3 partitions the model's weights."""
@@ -121,6 +130,7 @@ class LogProbModel(nn.Module):
             off = no_packing = "reference_mode is on"
         else:
             off = "train.py does not apply them" if settings.fast_paths else "fast_paths is off"
+            turn_off_hub_kernels(self.base)
             no_packing = probe.unpackable_structure(self.base)
         self.why_not = WhyNot(no_packing, fused_layers=off, kernels=off, cuda_graphs=off, async_step=off)
         if self.packs_sequences:
