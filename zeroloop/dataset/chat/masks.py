@@ -202,8 +202,9 @@ def check_nothing_shortened(
             loses_words = not any(are_words_written(text, output) for output in outputs)
             if is_last_answer and loses_words and not allow_shortened_answer:
                 raise BadRow(
-                    "the chat template leaves out a part of the answer, such as its reasoning. To train it, give a "
-                    "chat_template that keeps it; to train without it, set drop_reasoning."
+                    "the chat template leaves out a part of the answer, such as its reasoning. To train it, move it "
+                    "to reasoning_content, or give a chat_template that keeps it; to train without it, set "
+                    "drop_reasoning."
                 )
             note(f"lose a part of a message from the {message['role']}, which the chat template leaves out")
 
