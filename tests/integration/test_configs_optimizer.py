@@ -75,8 +75,8 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path, models):
     (adapter / "adapter_model.safetensors").unlink()
     assert "no readable adapter_model.safetensors" in job.refused()
     config = adapter / "adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_rslora": True}))
-    assert "not plain LoRA (use_rslora)" in job.refused()
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_bias": True}))
+    assert "not plain LoRA (lora_bias)" in job.refused()
 
 
 @pytest.mark.slow

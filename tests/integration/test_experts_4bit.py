@@ -7,7 +7,7 @@ from peft import get_peft_model_state_dict
 from support.cli import zeroloop
 from support.families import FAMILIES
 from support.harness import byte_tokenizer, final_weights, logged
-from support.reference import encode, mean_loss, plain_loop
+from support.reference import encode, plain_loop
 from support.runs import BATCH, RATE, ROWS, Job, stop_at
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -42,7 +42,7 @@ def load_in_4bit(folder):
     return loading.from_pretrained(str(folder), config, quantization_config=quantization, device_map="cpu")
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", ["qwen3-moe", pytest.param("gpt-oss", marks=pytest.mark.slow)])
 def test_it_trains_resumes_on_zero3_and_exports_as_a_plain_loop_on_the_rounded_weights(tmp_path, models, family):
     folder = models(**MIXTURES[family])
     rounded = rounded_copy(folder, tmp_path / "rounded")
@@ -66,6 +66,7 @@ def test_it_trains_resumes_on_zero3_and_exports_as_a_plain_loop_on_the_rounded_w
     torch.testing.assert_close(merged(input_ids).logits, expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_experts_without_adapters_pass_the_gradient_on(tmp_path, models):
     folder = models(**MIXTURES["qwen3-moe"])
     lora = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "target_parameters": None}
@@ -96,15 +97,6 @@ def test_the_backward_pass_keeps_no_dequantized_matrices(models):
         model(torch.arange(7)[None])
     assert (2 * 7, 2 * 16) in shapes  # the up projection's output
     assert not {(4, 32, 32), (32, 32), (4, 16, 32), (16, 32)} & set(shapes)
-
-
-def test_a_checkpoint_that_transformers_saved_in_4_bits_gets_its_experts_quantized(tmp_path, models):
-    folder = models(**MIXTURES["qwen3-moe"])
-    published = AutoModelForCausalLM.from_pretrained(folder, quantization_config=loading.four_bits(torch.float32))
-    published.save_pretrained(tmp_path / "published")
-    rows = [encode(byte_tokenizer(), ROWS[0])]
-    expected = mean_loss(AutoModelForCausalLM.from_pretrained(rounded_copy(folder, tmp_path / "rounded")), rows)
-    assert mean_loss(load_in_4bit(tmp_path / "published"), rows).item() == pytest.approx(expected.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize("is_random", [False, True])

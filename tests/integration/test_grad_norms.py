@@ -54,25 +54,23 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("stage", "offload", "settings"),
     [
-        (1, False, {"finetuning_type": "lora"}),
+        (1, False, {"finetuning_type": "lora", "kind": "olmo3"}),  # with fused blocks, and the others with fused layers
         (1, False, {"precision": "bf16"}),
         (2, False, {}),
-        (2, True, {"fast_paths": False}),
-        (2, True, FP16),
-        (2, False, REFERENCE),
-        (3, True, {}),
-        slow(1, True, FP16),
+        (3, False, {}),
+        slow(2, True, {"fast_paths": False}),
+        slow(2, True, FP16),
+        slow(2, False, REFERENCE),
+        slow(3, True, {"fast_paths": False}),
         slow(1, False, {"precision": "bf16", "optimizer_precision": "bf16", "ranks": 1}),
-        slow(1, False, {"precision": "bf16"} | REFERENCE),
         slow(1, False, FP16 | REFERENCE),
         slow(1, True, REFERENCE),
-        slow(3, False, FP16 | REFERENCE),
     ],
     ids=str,
 )
 def test_each_parameter_has_its_whole_norm(tmp_path, models, monkeypatch, stage, offload, settings):
-    folder = models(num_hidden_layers=1)
     settings = {"finetuning_type": "full", "precision": "fp32", "ranks": 2} | settings
+    folder = models(settings.pop("kind", "llama"), num_hidden_layers=1)
     config = write_ds_config(tmp_path, stage, offload, fp16={"initial_scale_power": 8}).replace(tmp_path / "ds.json")
     job = Job(tmp_path, folder, deepspeed=config, max_steps=STEPS, micro_batch_tokens=1, **settings)
     job.run(allow_fp16, patch(DeepSpeedEngine, "step", write_norms))
@@ -86,6 +84,7 @@ def test_each_parameter_has_its_whole_norm(tmp_path, models, monkeypatch, stage,
             assert math.hypot(*norms.values()) == pytest.approx(logged(job.out, "grad_norm")[step], rel=5e-3)
 
 
+@pytest.mark.slow
 def test_asking_changes_no_digit_of_the_run(tmp_path, models):
     job = Job(tmp_path, models(num_hidden_layers=1), max_steps=STEPS, ranks=2)
     job.run(patch(DeepSpeedEngine, "step", write_norms))

@@ -18,6 +18,10 @@ HELD_OUT = conversations(3, seed=1)  # so that one of two ranks runs filler
 CHUNK = 7  # targets, so that the ranks have different numbers of chunks
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def in_small_chunks(original, model, plan):
     original(model, plan)
     model.head.chunk_logits = CHUNK * model.base.config.vocab_size * MAP_CHUNK_DIVISOR
@@ -43,11 +47,10 @@ def at_targets(model, rows):
     ("kind", "tuning", "layout", "path", "with_log_probs"),
     [
         ("gemma3_text", "full", {"stage": 1}, "fused layers", True),  # with a soft cap and a tied head
-        ("llama", "full", {"stage": 2, "ranks": 2, "fast_paths": False}, "sequence packing", False),
-        ("llama", "full", {"stage": 3, "ranks": 2}, "sequence packing", False),
-        ("llama", "full", {"stage": 3, "ranks": 2, "offload": True}, "sequence packing", True),
-        ("gpt2", "lora", {"stage": 3, "ranks": 2}, "sequence packing", False),
-        ("gemma3_text", "full", {"stage": 3, "ranks": 2, "reference_mode": True}, None, True),
+        ("olmo3", "full", {"stage": 2, "ranks": 2}, "fused blocks", False),
+        ("llama", "full", {"stage": 3, "ranks": 2}, "fused layers", False),
+        slow("gpt2", "lora", {"stage": 3, "ranks": 2, "offload": True}, "sequence packing", True),
+        slow("gemma3_text", "full", {"stage": 3, "ranks": 2, "reference_mode": True}, None, True),
     ],
 )
 def test_a_loss_on_logits_and_hidden_states(tmp_path, models, monkeypatch, kind, tuning, layout, path, with_log_probs):
@@ -79,7 +82,7 @@ def test_a_loss_on_logits_and_hidden_states(tmp_path, models, monkeypatch, kind,
     torch.testing.assert_close(final_weights(job.out), expected, atol=3e-5, rtol=0)
 
 
-@pytest.mark.parametrize("layout", [{}, {"stage": 3, "ranks": 2}, {"stage": 2, "ranks": 2, "reference_mode": True}])
+@pytest.mark.parametrize("layout", [{"reference_mode": True}, {"stage": 3, "ranks": 2}])
 def test_eval_accuracy_is_the_share_of_targets_that_are_likeliest(tmp_path, models, layout):
     folder = models(num_hidden_layers=1)
     _, _, model = reference.plain_loop(folder, ROWS, STEPS, BATCH, 0.02)

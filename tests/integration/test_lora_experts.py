@@ -118,6 +118,44 @@ def test_half_of_the_experts_fused_projection_is_refused(models):
         adapted(models("qwen3_moe", **MIXTURES["qwen3_moe"]), lora_target=("q_proj", "up_proj"))
 
 
+def test_dora_works_beside_the_experts_and_is_refused_on_them(models):
+    folder = models("qwen3_moe", **MIXTURES["qwen3_moe"])
+    assert len(adapted_weights(adapted(folder, use_dora=True, lora_experts=False))) == 2 * 4
+    with pytest.raises(UserError, match="Set lora_experts to false"):
+        adapted(folder, use_dora=True)
+
+
+def test_disabling_one_projections_adapter_leaves_the_other(models):
+    model = adapted(models("qwen3_moe", **MIXTURES["qwen3_moe"]))
+    ids = torch.arange(20)[None]
+    outer = model.get_decoder().layers[0].mlp.experts
+    for wrapper in (outer, outer.base_layer):
+        wrapper.enable_adapters(False)
+        disabled = model(ids).logits
+        wrapper.enable_adapters(True)
+        assert not torch.allclose(model(ids).logits, disabled)
+        wrapper.set_scale("default", 0)
+        torch.testing.assert_close(model(ids).logits, disabled)
+        wrapper.set_scale("default", 1)
+
+
+def test_the_experts_save_one_wide_tensor_and_recompute_with_the_same_dropout(models):
+    model = adapted(models("gpt_oss", **MIXTURES["gpt_oss"]), lora_dropout=0.5).train().double()
+    experts = model.get_decoder().layers[0].mlp.experts
+    hidden = torch.randn(3, 32, dtype=torch.float64, requires_grad=True)
+    top_k_weights = torch.rand(3, 2, dtype=torch.float64, requires_grad=True)
+
+    def forward(hidden, top_k_weights):
+        torch.manual_seed(0)
+        return experts(hidden, torch.tensor([[0, 1], [3, 1], [1, 0]]), top_k_weights)
+
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: shapes.append(saved.shape) or saved, lambda x: x):
+        forward(hidden, top_k_weights)
+    assert [shape for shape in shapes if len(shape) == 2 and shape[0] == 6 and shape[1] >= 32] == [(6, 2 * 48)]
+    assert torch.autograd.gradcheck(forward, (hidden, top_k_weights), fast_mode=True)
+
+
 def test_a_delta_nets_out_proj_is_adapted_and_mambas_bypassed_weights_are_not(models):
     assert "model.layers.0.linear_attn.out_proj.weight" in adapted_weights(adapted(models("qwen3_5_text", **DELTA_NET)))
     assert {name.split(".")[-2] for name in adapted_weights(adapted(models("mamba")))} == {"in_proj", "x_proj"}

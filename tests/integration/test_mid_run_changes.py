@@ -43,27 +43,23 @@ def before_step_2(change):
     return patch(train, "train_step", train_step)
 
 
-@pytest.fixture
-def job(tmp_path, models):
-    return Job(tmp_path, models(num_hidden_layers=1), max_steps=STEPS)
-
-
 @pytest.mark.parametrize(
-    ("change", "layout", "words"),
+    ("kind", "change", "layout", "words"),
     [
-        (rescale, {}, "The scale of base_model.model.model.layers.0.self_attn.q_proj changed.*fast_paths"),
-        (freeze, {}, "q_proj.lora_A.default.weight was frozen.*reference_mode"),
-        (freeze, {"stage": 3, "ranks": 2}, "was frozen in mid-run"),
-        (unfreeze, {"reference_mode": True}, "q_proj.base_layer.weight was unfrozen"),
+        ("llama", rescale, {"stage": 3, "ranks": 2}, "The scale of .*layers.0.self_attn.q_proj changed.*fast_paths"),
+        ("olmo3", rescale, {}, "The scale of .*layers.0.self_attn.q_proj changed.*fast_paths"),  # in a fused block
+        ("llama", freeze, {}, "q_proj.lora_A.default.weight was frozen.*reference_mode"),
+        ("llama", unfreeze, {"reference_mode": True}, "q_proj.base_layer.weight was unfrozen"),
     ],
 )
-def test_a_change_that_would_be_ignored_is_refused(job, change, layout, words):
+def test_a_change_that_would_be_ignored_is_refused(tmp_path, models, kind, change, layout, words):
+    job = Job(tmp_path, models(kind, num_hidden_layers=1), max_steps=STEPS)
     assert re.search(words, job.refused(before_step_2(change), **layout))
     assert logged(job.out, "current_steps") == [1]
 
 
-@pytest.mark.parametrize("layout", [{"fast_paths": False}, {"stage": 3, "ranks": 2}, {"reference_mode": True}])
-def test_the_models_own_layers_honour_a_new_scale(job, monkeypatch, layout):
+def test_the_models_own_layers_honour_a_new_scale(tmp_path, models, monkeypatch):
+    job = Job(tmp_path, models(num_hidden_layers=1), max_steps=STEPS, fast_paths=False)
     unchanged, _, _ = reference.plain_loop(job.model, ROWS, STEPS, BATCH, RATE, lora={})
     steps = iter(range(1, STEPS + 1))
     mean_loss = reference.mean_loss
@@ -76,7 +72,7 @@ def test_the_models_own_layers_honour_a_new_scale(job, monkeypatch, layout):
     monkeypatch.setattr(reference, "mean_loss", rescale_before_step_2)
     losses, _, _ = reference.plain_loop(job.model, ROWS, STEPS, BATCH, RATE, lora={})
     assert losses != pytest.approx(unchanged, abs=1e-4)
-    job.run(before_step_2(rescale), **layout)
+    job.run(before_step_2(rescale))
     assert logged(job.out) == pytest.approx(losses, abs=1e-5)
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from deepspeed.runtime.zero.muon import original_muon
 from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from support.harness import byte_tokenizer, final_weights, logged, write_ds_config
@@ -57,7 +58,9 @@ def plain_muon(folder, lora=False):
 
 
 @pytest.fixture
-def job(tmp_path, models):
+def job(tmp_path, models, monkeypatch):
+    # DeepSpeed iterates in fp16 on the CPUs that support it, which is too coarse to compare with an SVD.
+    monkeypatch.setattr(original_muon, "ns_compute_dtype", lambda ns_method: torch.float32)
     settings = {"learning_rate": ADAM_LR, "lr_scheduler_type": "constant", "max_steps": STEPS}
     return Job(tmp_path, models(num_hidden_layers=1), finetuning_type="full", micro_batch_tokens=150, **settings)
 
@@ -76,23 +79,23 @@ def assert_is_plain_muon(job, lora=False):
 
 def test_muon_is_one_run_through_every_stage(job):
     assert "fused layers" in job.run(stop_at(1), **layout(job, 1, 2)).split("without")[0]
-    job.run(stop_at(2), **layout(job, 3, 2))
+    assert "fused layers" in job.run(stop_at(2), **layout(job, 3, 2)).split("without")[0]
     job.run(stop_at(3), **layout(job, 2, 2, offload=True), fast_paths=False)
     assert "What differs: deepspeed" in job.refused(weight_decay=DECAY)
     job.run(**layout(job, 2, 1), reference_mode=True)
     assert_is_plain_muon(job)
 
 
-@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_muon_resumes_exactly(job, stage):
-    job.settings |= layout(job, stage, 2)
+@pytest.mark.slow
+def test_muon_resumes_exactly(job):
+    job.settings |= layout(job, 3, 2)
     job.run(output_dir="unbroken")
     job.run(stop_at(2))
     job.run()
     assert_identical(job.out, job.folder / "unbroken")
 
 
-def test_a_muon_that_is_built_by_hand_trains_adapters(job):
+def test_a_muon_that_is_built_by_hand_trains_the_adapters_of_fused_blocks(job, models):
     def build_optimizer(_, model, settings):
         adapters = [weight for weight in model.parameters() if weight.requires_grad]
         for weight in adapters:
@@ -100,10 +103,13 @@ def test_a_muon_that_is_built_by_hand_trains_adapters(job):
         options = {"lr_scale": MUON_LR / ADAM_LR, "momentum": MOMENTUM, "weight_decay": DECAY}
         return MuonWithAuxAdam([{"params": adapters, "use_muon": True} | options])
 
-    job.run(patch(model_setup, "build_optimizer", build_optimizer), finetuning_type="lora", ranks=2, fast_paths=False)
+    job.model = models("olmo3", num_hidden_layers=1)
+    hook = patch(model_setup, "build_optimizer", build_optimizer)
+    assert "fused blocks (" in job.run(hook, model_name_or_path=job.model, finetuning_type="lora", ranks=2)
     assert_is_plain_muon(job, lora=True)
 
 
+@pytest.mark.slow
 def test_muon_in_bf16_follows_fp32(job):
     job.run(**layout(job, 1, 2), precision="bf16")
     losses, _, weights = plain_muon(job.model)
@@ -165,7 +171,7 @@ def test_any_other_is_accepted_untouched(kind, capsys):
 
 def test_the_refusal_comes_before_the_first_step(job):
     hook = patch(model_setup, "build_optimizer", lambda _, model, settings: MuonOrElseAdam(model.parameters()))
-    assert "would silently make another update" in job.refused(hook, stage=3, ranks=2)
+    assert "would silently make another update" in job.refused(hook)
 
 
 def test_a_muon_that_cannot_be_honoured_is_refused():

@@ -10,6 +10,7 @@ from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
 from zeroloop.ds_internals.optimizer_step import is_bf16_optimizer
+from zeroloop.ds_internals.stage3 import members_of
 from zeroloop.ds_internals.zero_state import Partition, Span, ZeroState
 
 SpanGradient = tuple[Span, Tensor]  # the tensor is flat, and the span says which of its elements count
@@ -85,11 +86,12 @@ def reduced_shards(engine: DeepSpeedEngine, partition: Partition) -> Iterator[Sp
 def stage3_shards(engine: DeepSpeedEngine, partition: Partition) -> Iterator[SpanGradient]:
     zero = engine.optimizer
     gradients = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-    for span in partition.spans:
-        sharded_id = span.parameter.ds_id  # type: ignore[attr-defined]
+    spans = {span.parameter: span for span in partition.spans}
+    for parameter in zero.fp16_groups[partition.index]:
         # Despite its name, this set holds all that had a gradient in this step. The others' buffers are stale.
-        if sharded_id in zero._offload_boundary_param_ids:
-            yield span._replace(offset=0), gradients[sharded_id]
+        if parameter.ds_id in zero._offload_boundary_param_ids:
+            for member, offset in members_of(parameter):
+                yield spans[member]._replace(offset=offset), gradients[parameter.ds_id]
 
 
 def in_whole_gradient(span: Span) -> Span:

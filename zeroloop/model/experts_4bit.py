@@ -32,7 +32,7 @@ MAX_ELEMENTS = 2**31 - 1  # in one parameter; bitsandbytes' kernels count them i
 
 
 def includes_experts(config: BitsAndBytesConfig | None) -> bool:
-    """`loading.four_bits` sets this attribute. Transformers would refuse a subclass for a checkpoint in 4 bits."""
+    """`loading.four_bits` sets this attribute."""
     return getattr(config, "with_experts", False)
 
 
@@ -86,19 +86,10 @@ class QuantizerWithExperts(Bnb4BitHfQuantizer):
         prepare_experts(model)
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
-        if is_expert_weight(model, param_name):
-            return not self.pre_quantized
-        return super().param_needs_quantization(model, param_name, **kwargs)
+        return is_expert_weight(model, param_name) or super().param_needs_quantization(model, param_name, **kwargs)
 
     def get_quantize_ops(self) -> ConversionOps:
         return QuantizeWithExperts(super().get_quantize_ops(), self.quantization_config)
-
-    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        # A checkpoint that Transformers saved in 4 bits has its experts in 16, and is loaded as it is.
-        for experts, name in quantizable_weights(model):
-            if not is_4bit(getattr(experts, name)):
-                setattr(experts, name, quantize(getattr(experts, name), self.quantization_config))
-        return super()._process_model_after_weight_loading(model, **kwargs)
 
 
 class QuantizeWithExperts(ConversionOps):

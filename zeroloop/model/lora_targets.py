@@ -56,6 +56,8 @@ def choose(model: PreTrainedModel, settings: Settings) -> LoraTargets:
     experts = set()
     if settings.lora_experts:
         experts = {shortest_name(name, named) for name in expert_weights if not named or names_weight(name, named)}
+    if experts and settings.use_dora:
+        raise UserError("PEFT has no DoRA for routed experts. Set lora_experts to false, or drop use_dora.")
     if not modules and not experts:
         raise UserError("lora_target names only the experts, and lora_experts leaves them out. Drop one of the two.")
     return LoraTargets(sorted(modules), excluded, sorted(experts))

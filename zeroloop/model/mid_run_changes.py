@@ -1,6 +1,6 @@
 """Refusing a change to the model that the rest of the run would ignore.
 
-ZeRO fixes the set of trained weights when it starts, and the fused layers copy each adapter's options. The check runs
+ZeRO fixes the set of trained weights when it starts, and fused layers and blocks copy each adapter's options. The check runs
 before every forward pass, so it compares flat lists, and looks for names only once it has found a difference.
 """
 
@@ -37,14 +37,15 @@ class ChangeGuard:
         self.dropout_rates: list[float] = []
 
     def start(self, fused_modules: nn.Module | None) -> None:
-        """Note the model's present state. `fused_modules` holds the modules that the fused layers stand in for."""
+        """Note the model's present state. `fused_modules` holds the modules that fused layers or blocks stand in for."""
         self.parameters = list(self.model.parameters())
         self.trained = [parameter.requires_grad for parameter in self.parameters]
         self.first_adapter = next((module for module in self.model.modules() if isinstance(module, LoraLayer)), None)
         modules = list(fused_modules.modules()) if fused_modules is not None else []
         self.fused_adapters = [module for module in modules if isinstance(module, LoraLayer)]
         self.options = copy.deepcopy([read_adapter_options(adapter) for adapter in self.fused_adapters])
-        self.fused_dropouts = [module for module in modules if isinstance(module, nn.Dropout)]
+        dropouts = [dropout for adapter in self.fused_adapters for dropout in adapter.lora_dropout.values()]
+        self.fused_dropouts = [dropout for dropout in dropouts if isinstance(dropout, nn.Dropout)]
         self.dropout_rates = [dropout.p for dropout in self.fused_dropouts]
 
     def check(self) -> None:
@@ -91,4 +92,6 @@ class ChangeGuard:
 
 
 def fused_layers_would_ignore(change: str) -> UserError:
-    return UserError(f"{change}, which the fused layers would ignore. Set fast_paths to false, which honours this.")
+    return UserError(
+        f"{change}, which fused layers and blocks would ignore. Set fast_paths to false, which honours this."
+    )

@@ -12,6 +12,7 @@ from zeroloop.dataset.released_rules import earlier_runs
 from zeroloop.distributed.context import DistContext
 from zeroloop.model.experts_4bit import quantizable_weights
 from zeroloop.model.loading import auto_class
+from zeroloop.model.quantized_checkpoints import published_format
 from zeroloop.run.folder import RECORD
 
 
@@ -39,6 +40,8 @@ def recorded_value(settings: Settings) -> bool | None:
 
 def new_run_quantizes_experts(settings: Settings, model_config: PreTrainedConfig) -> bool:
     if not settings.quantization_bit or settings.quantize_experts is False:
+        return False
+    if published_format(model_config) and not settings.random_weights:  # such a checkpoint is loaded as it is
         return False
     with torch.device("meta"):
         options = {"trust_remote_code": settings.trust_remote_code}
