@@ -174,7 +174,8 @@ class LogProbModel(nn.Module):
             self.why_not.packing = self.probe_current_path()
         if self.vision and self.sees_images:
             self.vision.check_inputs()
-        self.change_guard.start(fused_modules=self.decoder.layers if self.fused else None)
+        bypasses_adapters = self.fused or (self.blocks and self.blocks.has_weights)
+        self.change_guard.start(fused_modules=self.decoder if bypasses_adapters else None)
 
     def probe_current_path(self, with_images: bool = True, backward: bool | None = None) -> str | None:
         """How the packed or fused path differs from the model's own forward pass on any rank, if it does.
