@@ -1,5 +1,6 @@
 """The README.md of final/."""
 
+import json
 from pathlib import Path
 
 from zeroloop.config import Settings
@@ -33,4 +34,14 @@ def model_card(
         f"- Learning rate: {settings.learning_rate:g}, {settings.lr_scheduler_type}",
         f"- Precision: {settings.precision}",
     ]
-    return "\n".join(["---", *metadata, "---", "", title, "", *facts]) + "\n"
+    return "\n".join(["---", *metadata, "---", "", title, "", *how_to_prompt(settings), *facts]) + "\n"
+
+
+def how_to_prompt(settings: Settings) -> list[str]:
+    """The saved chat template holds none of these, so whoever serves the model must give them."""
+    names = ("default_system", "enable_thinking", "chat_template_kwargs")
+    values = {name: getattr(settings, name) for name in names if getattr(settings, name) is not None}
+    if not values:
+        return []
+    introduction = "Prompt it as it was trained, with this system message and these arguments of the chat template:"
+    return [introduction, "", f"    {json.dumps(values, ensure_ascii=False)}", ""]
