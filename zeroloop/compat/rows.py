@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from zeroloop.config import Settings
+from zeroloop.config import Settings, UserError
 from zeroloop.dataset import report as dataset_report
 from zeroloop.dataset.cache import tokenize_dataset
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer as Encoder
@@ -16,6 +16,7 @@ from zeroloop.dataset.formats import parse_example as recognise
 from zeroloop.dataset.packing import assign_micro_batches
 from zeroloop.dataset.prefetch import prefetch as ahead
 from zeroloop.dataset.record import BadRow, Record
+from zeroloop.dataset.sampling import asks_for_mix
 from zeroloop.dataset.shuffle import seeded_permutation as shuffled
 from zeroloop.dataset.store import IGNORE_INDEX as UNTRAINED
 from zeroloop.dataset.store import TokenizedDataset
@@ -55,6 +56,11 @@ class Rows(TokenizedDataset):
 
 def prepare(encode: EncodeFunction, encoder: Encoder, settings: Settings, held_out: bool = False) -> Rows:
     dataset = tokenize_dataset(encode, encoder, settings, is_eval=held_out)
+    if not held_out and (settings.stage == "pt" or asks_for_mix(dataset, settings)):
+        raise UserError(
+            "This data.py is that of zeroloop 0.1.0, which neither splits documents (stage pt) nor mixes datasets "
+            "(interleave_probs, mix_strategy, num_samples). Take the root files of a new `zeroloop init`."
+        )
     dataset.__class__ = Rows
     return cast(Rows, dataset)
 
