@@ -191,13 +191,9 @@ def scaled(place, stage, power):
 
 
 @slow
-def test_nvme_resumes_exactly_and_changes_layout(tmp_path, models, monkeypatch):
+def test_nvme_resumes_exactly_and_changes_layout(tmp_path, models):
     from deepspeed.ops.op_builder import AsyncIOBuilder
 
-    # Nearly all of the compiler's time goes to torch's headers, so DeepSpeed's sources are compiled as one file.
-    builder, unity = AsyncIOBuilder(), tmp_path / "async_io.cpp"
-    unity.write_text("".join(f'#include "{builder.deepspeed_src_path(source)}"\n' for source in builder.sources()))
-    monkeypatch.setattr(AsyncIOBuilder, "sources", lambda _: [str(unity)])
     if fork(lambda _: AsyncIOBuilder().load(), timeout=1800).statuses != [0]:
         pytest.skip("needs a compiler and libaio")
     # A shard is swapped only from 1 MiB up.
