@@ -29,6 +29,7 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "shared_expert_intermediate_size": 16,
     },
+    "qwen3-moe": {"kind": "qwen3_moe", "head_dim": 16, **EXPERTS, "num_experts_per_tok": 2, "norm_topk_prob": True},
     "gemma4-e2b": {  # the last two layers borrow their keys and values, and each layer has embeddings of its own
         "kind": "gemma4_text",
         **GEMMA4,
