@@ -186,7 +186,7 @@ def check_nothing_shortened(
     note: Callable[[str], None],
     allow_shortened_answer: bool,
 ) -> None:
-    """Raise if the template has dropped words from within the last answer. Report any other text that it has dropped."""
+    """Raise if the template has dropped words from within the last answer. Report any other text that it drops."""
     written = defaultdict(list)  # by tag: the text between it and the tag before, each time that it occurs
     previous_end = 0
     for tag in TAG.finditer(tagged_text):
@@ -202,8 +202,9 @@ def check_nothing_shortened(
             loses_words = not any(are_words_written(text, output) for output in outputs)
             if is_last_answer and loses_words and not allow_shortened_answer:
                 raise BadRow(
-                    "the chat template leaves out a part of the answer, such as its reasoning. To train it, give a "
-                    "chat_template that keeps it; to train without it, set drop_reasoning."
+                    "the chat template leaves out a part of the answer, such as its reasoning. To train it, move it "
+                    "to reasoning_content, or give a chat_template that keeps it; to train without it, set "
+                    "drop_reasoning."
                 )
             note(f"lose a part of a message from the {message['role']}, which the chat template leaves out")
 
