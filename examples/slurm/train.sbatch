@@ -2,7 +2,7 @@
 # sbatch examples/slurm/train.sbatch recipe.yaml [--setting value ...]
 #
 # Submit it from the folder of train.py, with the Python environment active. Before its time is up, the job saves and
-# requeues itself, until the run is finished. `scancel JOB` saves and ends it for good.
+# requeues itself, until the run is finished. `bash launch.sh stop OUTPUT_DIR` saves and ends it for good.
 #
 # One task for each GPU. Every task must see all of its node's GPUs, so do not use --gpus-per-task.
 #SBATCH --nodes=2
@@ -32,8 +32,9 @@ status() {
 }
 
 # Pass SIGUSR1 on to the ranks, which save after the current step and exit. They get SIGTERM from Slurm itself.
+warned=false
 terminated=false
-trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+trap 'warned=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 trap 'terminated=true' TERM
 
 # The same command starts the run and resumes it. It runs in the background, or bash would put off the traps.
@@ -49,6 +50,7 @@ case $(status state) in
     finished) exit 0 ;;
     refused) exit 2 ;;
     "out of memory") exit 3 ;;
+    stopped) $warned || $terminated || exit 0 ;;  # unless Slurm stopped it, the user did, or it was a dry run
     "") ((exit_status > 128)) || exit "$exit_status" ;;  # a preview, or train.py did not load; unless a signal ended it
 esac
 

@@ -121,6 +121,12 @@ def test_the_sbatch_example_saves_and_requeues_until_the_run_is_finished(project
     assert batch_job("--gate=gate").ends() == "step 4 on rank 0\nstep 5 on rank 0\n"
 
 
+def test_the_sbatch_example_ends_for_good_when_the_user_stops_the_run(project, batch_job):
+    job = batch_job("--gate=gate").shows("step 2 on")
+    (project.folder / "out/stop").touch()  # as `launch.sh stop` does
+    assert job.ends().endswith("Stopped at step 3.\n")
+
+
 @pytest.mark.parametrize(("reason", "is_requeued"), [("TimeLimit", True), ("None", False)])
 def test_the_sbatch_example_tells_the_time_limit_from_scancel(batch_job, reason, is_requeued):
     job = batch_job("--gate=gate", REASON=reason).shows("step 2 on")

@@ -7,6 +7,7 @@ from typing import cast
 
 from zeroloop.checkpointing.atomic import read_json
 from zeroloop.config.exit_states import FINISHED, RUNNING
+from zeroloop.config.terminal import printable
 from zeroloop.run import folder as run_folders
 from zeroloop.run.final import FINAL, final_fault
 from zeroloop.run.status import STATUS
@@ -74,7 +75,7 @@ def format_status(state: JobState, run_folder: Path | None) -> str:
     rows.append(("note", state.get("message")))
     if state.get("log_problem"):
         rows.append(("log", f"incomplete: {state['log_problem']}"))
-    return "\n".join(f"{label:<15}  {value}" for label, value in rows if value)
+    return printable("\n".join(f"{label:<15}  {value}" for label, value in rows if value))
 
 
 def describe_later_start(run: FoundRun) -> str:

@@ -21,6 +21,7 @@ from zeroloop.checkpointing.atomic import read_json, write_text
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import REFUSED, RUNNING
 from zeroloop.config.redaction import mask, secrets_in_environment, secrets_in_recipe
+from zeroloop.config.terminal import printable
 from zeroloop.tools.launch.arguments import recipe_text, without_start_over
 from zeroloop.tools.launch.attempt_folder import is_full, make_attempt_folder
 from zeroloop.tools.launch.connection import HEARTBEAT_SECONDS, READ_BYTES, ConnectionToLeader
@@ -138,7 +139,7 @@ class NodeAgent:
     def read_status(self, status_file: Path) -> RunStatus:
         """The last one that could be read."""
         if status := read_json(status_file):
-            status["message"] = mask(status["message"], self.secrets)
+            status["message"] = printable(mask(status["message"], self.secrets))  # as the ranks print it
             self.status = cast(RunStatus, status)
         if self.status and is_full(status_file.parent):
             self.status["progress_time"] = time.time()  # the ranks cannot report, so their silence is no hang

@@ -1,0 +1,87 @@
+"""The lowest Transformers, PEFT and Datasets that pyproject.toml allows train and save as the pinned ones do."""
+
+import json
+import site
+import sys
+import venv
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+from support import harness, images, reference
+from support.launch import ROOT, Project
+
+from zeroloop.tools.launch.install import read_requirements
+
+PACKAGES = ("transformers", "peft", "datasets")
+HUB_OF_LOWEST = "huggingface_hub<2"  # the one dependency that differs, which pip would be slow to work out
+
+
+def lowest_versions():
+    required, _ = read_requirements(ROOT, "start")
+    lowest = {}
+    for name in PACKAGES:
+        (lowest[name],) = [bound.version for bound in Requirement(required[name]).specifier if bound.operator == ">="]
+    return lowest
+
+
+@pytest.mark.slow
+def test_the_lowest_versions_train_like_a_plain_loop(tmp_path):
+    """They go into an environment that borrows all other packages from this one. This file then runs there."""
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    project = Project(tmp_path / "project")
+    pins = [f"{name}=={lowest}" for name, lowest in lowest_versions().items()]
+    try:
+        project.run(python, "-m", "pip", "install", "--quiet", "--no-deps", *pins, HUB_OF_LOWEST).ends()
+        project.run(python, __file__, tmp_path, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}").ends()
+    finally:
+        project.kill_everything()
+
+
+def check_full_tuning_of_a_text_model(folder):
+    """Many published models have a temperature without do_sample, which Transformers up to 5.20 refuses to save."""
+    model = harness.save_tiny_model(folder / "model")
+    (model / "generation_config.json").write_text(json.dumps({"temperature": 0.6}))
+    rows = harness.conversations(6)
+    harness.run_train(
+        folder,
+        model_name_or_path=model,
+        dataset=harness.write_rows(folder / "rows.jsonl", rows),
+        finetuning_type="full",
+        deepspeed=harness.write_ds_config(folder, 3),
+        max_steps=2,
+        global_batch_size=3,
+        learning_rate=1e-3,
+        logging_steps=1,
+        output_dir="out",
+    ).succeeded()
+    losses, _, _ = reference.plain_loop(model, rows, steps=2, batch=3, rate=1e-3)
+    assert harness.logged(folder / "out") == pytest.approx(losses, abs=1e-5)
+    assert json.loads((folder / "out/final/generation_config.json").read_text())["temperature"] == 0.6
+
+
+def check_lora_on_fused_qwen2_5_vl(folder):
+    """In Transformers 5.16, its rotary tables have an axis more."""
+    model = images.tiny_model(folder, "qwen2_5_vl")
+    rows = images.mixed_rows(folder)
+    images.write_jsonl(folder / "rows.jsonl", rows)
+    output = images.run(folder, model).succeeded().output
+    assert "fused" in output, output
+    inputs = [images.own_inputs(model, "qwen2_5_vl", row, folder) for row in rows]
+    losses, _, _ = images.plain_loop(
+        model, inputs, images.STEPS, images.BATCH, images.RATE, lora=True, tower=False, projector=False
+    )
+    assert harness.logged(folder / "out") == pytest.approx(losses, abs=1e-5)
+
+
+if __name__ == "__main__":
+    for name, lowest in lowest_versions().items():
+        assert Version(version(name)) == Version(lowest), name
+    for check in (check_full_tuning_of_a_text_model, check_lora_on_fused_qwen2_5_vl):
+        check_folder = Path(sys.argv[1], check.__name__)
+        check_folder.mkdir()
+        check(check_folder)
