@@ -98,15 +98,15 @@ def test_the_tools_open_the_adapter_and_its_base_model(tmp_path, job):
     zeroloop(tmp_path, "export", job.out / f"checkpoint-{STEPS}", "adapter").succeeded()
     assert_close(load_file(tmp_path / "adapter" / "adapter_model.safetensors"), final_weights(job.out), atol=0, rtol=0)
 
-    def evaluated(*arguments):
-        zeroloop(tmp_path, "evaluate", job.out, "--max_new_tokens", 2, "--output", "scores", *arguments).succeeded()
-        return json.loads((tmp_path / "scores" / "metrics.json").read_text())["metrics"]["loss"]
+    def evaluated(output, *arguments):
+        zeroloop(tmp_path, "evaluate", job.out, "--max_new_tokens", 2, "--output", output, *arguments).succeeded()
+        return json.loads((tmp_path / output / "metrics.json").read_text())["metrics"]["loss"]
 
-    assert [evaluated()] == pytest.approx(logged(job.out, "eval_loss"), abs=1e-5)
+    assert [evaluated("scores")] == pytest.approx(logged(job.out, "eval_loss"), abs=1e-5)
     prediction = json.loads((tmp_path / "scores" / "predictions.jsonl").read_text().splitlines()[0])
     assert prediction["reference"].startswith("<mark>")
     assert "<|im_end|>" not in prediction["reference"]
-    assert evaluated("--base") > logged(job.out, "eval_loss")[0]
+    assert evaluated("base-scores", "--base") > logged(job.out, "eval_loss")[0]
 
 
 def test_a_run_that_starts_from_the_adapter_has_its_tokens(tmp_path, job):
