@@ -1,13 +1,18 @@
 """An export goes through llama.cpp's own converter, and llama.cpp gives the trained answer and stops.
 
-It needs `convert_hf_to_gguf.py` and `llama-completion` on the PATH, and the package sentencepiece.
+It needs `convert_hf_to_gguf.py` and `llama-server` on the PATH, and the package sentencepiece.
 """
 
 import io
+import json
 import runpy
 import shutil
+import socket
 import subprocess
 import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -17,8 +22,8 @@ from support.runs import Job
 from transformers import AutoTokenizer, LlamaTokenizer
 
 CONVERTER = shutil.which("convert_hf_to_gguf.py")
-PROGRAM = shutil.which("llama-completion")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CONVERTER or not PROGRAM, reason="needs llama.cpp on the PATH")]
+SERVER = shutil.which("llama-server")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CONVERTER or not SERVER, reason="needs llama.cpp on the PATH")]
 
 ANSWERS = {"red": "<mark>one two", "blue": "<mark>three"}
 
@@ -55,9 +60,36 @@ def convert(export, gguf_file):
     fork(run_converter).succeeded()
 
 
+@contextmanager
+def serving(gguf_file):
+    """Yields a function that posts a request to llama.cpp's server. docs/serving.md explains the last two flags."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [SERVER, "--model", gguf_file, "--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--jinja"]
+    command += ["--special", "--override-kv", "tokenizer.ggml.add_space_prefix=bool:false"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(path, **fields):
+        with opener.open(f"http://127.0.0.1:{port}{path}", json.dumps(fields).encode(), timeout=60) as response:
+            return json.load(response)
+
+    with subprocess.Popen(command) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None, "the server has exited"
+                with suppress(OSError):  # until the model has loaded
+                    post("/tokenize", content="red")
+                    break
+                time.sleep(0.1)
+            yield post
+        finally:
+            server.kill()
+
+
 def test_llama_cpp_gives_the_trained_answer_and_stops(tmp_path):
     base = save_sentencepiece_base(tmp_path / "base")
-    settings = {"max_steps": 60, "global_batch_size": 2, "learning_rate": 0.01, "logging_steps": 60}
+    settings = {"max_steps": 60, "global_batch_size": 2, "learning_rate": 0.005, "logging_steps": 60}
     job = Job(tmp_path, base, chat_template="chatml", add_special_tokens="<mark>", **settings)
     rows = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()]
     write_rows(tmp_path / "rows.jsonl", rows)
@@ -65,10 +97,11 @@ def test_llama_cpp_gives_the_trained_answer_and_stops(tmp_path):
     zeroloop(tmp_path, "export", "out", "merged", "--merge").succeeded()
     convert(tmp_path / "merged", tmp_path / "model.gguf")
 
-    for question, answer in ANSWERS.items():
-        command = [PROGRAM, "--model", tmp_path / "model.gguf", "--jinja", "--single-turn", "--prompt", question]
-        command += ["--temp", "0", "--predict", "30", "--special", "--no-display-prompt", "--threads", "1"]
-        command += ["--override-kv", "tokenizer.ggml.add_space_prefix=bool:false"]  # see docs/serving.md
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
-        assert result.returncode == 0, result.stderr
-        assert result.stdout.strip() == f"{answer}<|im_end|> [end of text]"
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")
+    with serving(tmp_path / "model.gguf") as post:
+        for question, answer in rows:
+            reply = post("/v1/chat/completions", messages=[question], temperature=0, max_tokens=30)
+            prompt_ids = tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
+            assert reply["usage"]["prompt_tokens"] == len(prompt_ids)
+            assert reply["choices"][0]["finish_reason"] == "stop"
+            assert reply["choices"][0]["message"]["content"] == answer["content"] + "<|im_end|>"

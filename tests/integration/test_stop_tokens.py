@@ -1,11 +1,11 @@
 """A tuned base model stops in plain Transformers, and our tools stop only where the saved files say."""
 
 import json
-import re
 import shutil
 
 import pytest
 from support.base_models import END_OF_TEXT_ID, save_base_model
+from support.cards import run_code_of_card
 from support.cli import plain, zeroloop
 from support.harness import write_rows
 from support.runs import Job
@@ -36,12 +36,9 @@ def job(tmp_path_factory):
     return job
 
 
-def answer_by_the_card(folder, monkeypatch):
+def answer_by_the_card(folder):
     """Load the model with the code in its card, and generate with nothing but the defaults that were saved."""
-    (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
-    monkeypatch.chdir(folder)
-    names = {}
-    exec(code, names)
+    names = run_code_of_card(folder)
     inputs = names["tokenizer"].apply_chat_template([QUESTION], add_generation_prompt=True, return_tensors="pt")
     output_ids = names["model"].generate(**inputs, max_new_tokens=12)
     return names["tokenizer"].decode(output_ids[0])
@@ -52,25 +49,25 @@ def generated(folder):
     return output.strip()
 
 
-def assert_works_elsewhere(folder, monkeypatch):
-    assert answer_by_the_card(folder, monkeypatch) == f"<|endoftext|>u:red<end>a:{ANSWER}<end>"
+def assert_works_elsewhere(folder):
+    assert answer_by_the_card(folder) == f"<|endoftext|>u:red<end>a:{ANSWER}<end>"
     assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [END_ID, END_OF_TEXT_ID]
     assert AutoTokenizer.from_pretrained(folder).eos_token == "<end>"
     assert (folder / "tokenizer.model").read_bytes() == b"a SentencePiece model"
     assert "rows.jsonl" in (folder / "README.md").read_text()
 
 
-def test_the_adapter_stops_in_plain_peft_and_in_our_tools(job, monkeypatch):
-    assert_works_elsewhere(job.out / "final", monkeypatch)
+def test_the_adapter_stops_in_plain_peft_and_in_our_tools(job):
+    assert_works_elsewhere(job.out / "final")
     assert f"\nafter   {ANSWER}\n" in job.output
     assert generated(job.out) == ANSWER
 
 
 @pytest.mark.parametrize("arguments", [("final", "--merge"), (f"checkpoint-{STEPS}",)])
-def test_an_export_stops_in_plain_transformers(tmp_path, job, monkeypatch, arguments):
+def test_an_export_stops_in_plain_transformers(tmp_path, job, arguments):
     source, *flags = arguments
     zeroloop(job.out, "export", source, tmp_path, *flags).succeeded()
-    assert_works_elsewhere(tmp_path, monkeypatch)
+    assert_works_elsewhere(tmp_path)
     if flags:
         assert plain(tmp_path).config.eos_token_id == END_ID
 
@@ -83,7 +80,7 @@ def test_generate_does_not_hide_a_generation_config_that_lacks_the_token(tmp_pat
     assert output != ANSWER
 
 
-def test_a_final_of_the_first_release_stops_in_our_tools_and_its_export_is_repaired(tmp_path, job, monkeypatch):
+def test_a_final_of_the_first_release_stops_in_our_tools_and_its_export_is_repaired(tmp_path, job):
     final = shutil.copytree(job.out / "final", tmp_path / "final")
     for name in ("zeroloop.json", "generation_config.json", "tokenizer.model"):
         (final / name).unlink()
@@ -91,4 +88,4 @@ def test_a_final_of_the_first_release_stops_in_our_tools_and_its_export_is_repai
 
     assert generated(final) == ANSWER
     zeroloop(tmp_path, "export", "final", "repaired", "--merge").succeeded()
-    assert_works_elsewhere(tmp_path / "repaired", monkeypatch)
+    assert_works_elsewhere(tmp_path / "repaired")

@@ -81,7 +81,7 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
 
 def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Transformers' `from_pretrained`, except that missing weights are an error and are not initialized at random."""
-    options |= quantized_checkpoints.loading_options(config)
+    options = quantized_checkpoints.loading_options(config, options)
     with quantizing_experts(options.get("quantization_config")):
         model, loading_info = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
     missing = sorted(loading_info["missing_keys"])
@@ -89,6 +89,9 @@ def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreT
         raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Download it again.")
     keep_4bit_weights_trainable(model)
     model.unexpected_keys = set(loading_info["unexpected_keys"])  # an export keeps these weights
+    model.published_format = quantized_checkpoints.published_format(config)  # dequantizing erases it from the config
+    if model.published_format == quantized_checkpoints.BITSANDBYTES_4BIT:
+        compute_in_model_dtype(model)
     return model
 
 
@@ -143,6 +146,13 @@ def four_bits(dtype: torch.dtype, with_experts: bool | None = False) -> BitsAndB
     if with_experts:
         config.with_experts = True
     return config
+
+
+def compute_in_model_dtype(model: PreTrainedModel) -> None:
+    """A 4-bit checkpoint names a dtype for its matmuls, often fp32 or fp16, which would override `precision`."""
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype = model.dtype
 
 
 def keep_4bit_weights_trainable(model: nn.Module) -> None:

@@ -3,16 +3,18 @@
 import json
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from zeroloop.config import Settings
+from zeroloop.config import Settings, notice
 from zeroloop.model.loading import Tokenizer, text_tokenizer
+from zeroloop.model.quantized_checkpoints import dequantize_fp8
 from zeroloop.model.stop_tokens import TOKENIZER_CONFIG, edited_json
 
 SENTENCEPIECE_MODEL = "tokenizer.model"
@@ -64,12 +66,18 @@ def copy_unloaded_weights(
     if not patterns and not unexpected:
         return
     saved_files = file_of_each_weight(str(folder), None)
-    tensors = {}
-    for key, path in file_of_each_weight(name, revision).items():
-        is_unloaded = key in unexpected or any(re.search(pattern, key) for pattern in patterns)
-        if is_unloaded and key not in saved_files and not OBSOLETE_BUFFER.search(key):
-            with safe_open(path, framework="pt") as file:
-                tensors[key] = file.get_tensor(key)
+
+    def is_unloaded(key: str) -> bool:
+        is_passed_over = key in unexpected or any(re.search(pattern, key) for pattern in patterns)
+        return is_passed_over and key not in saved_files and not OBSOLETE_BUFFER.search(key)
+
+    try:
+        tensors = read_weights(name, revision, is_unloaded)
+    except (OSError, ValueError, SafetensorError):  # the trained weights must be saved all the same
+        notice(f"{name} cannot be read again, so any weights of it that Transformers does not load are left out.")
+        return
+    if any(key.endswith("_scale_inv") for key in tensors):  # the saved config announces no quantization
+        tensors = dequantize_fp8(tensors, model.config.dtype)
     if not tensors:
         return
 
@@ -82,6 +90,15 @@ def copy_unloaded_weights(
     total_size = sum((folder / file_name).stat().st_size for file_name in set(weight_map.values()))
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=1) + "\n")
+
+
+def read_weights(name: str, revision: str | None, is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    tensors = {}
+    for key, path in file_of_each_weight(name, revision).items():
+        if is_wanted(key):
+            with safe_open(path, framework="pt") as file:
+                tensors[key] = file.get_tensor(key)
+    return tensors
 
 
 def file_of_each_weight(name: str, revision: str | None) -> dict[str, Path]:

@@ -18,6 +18,7 @@ from zeroloop.model.model_files import (
     copy_sentencepiece_model,
     copy_unloaded_weights,
 )
+from zeroloop.model.quantized_checkpoints import DEQUANTIZED_FORMATS, published_format
 from zeroloop.model.saving import fix_safetensors_modes
 from zeroloop.model.stop_tokens import edited_json, end_of_turn_ids, write_stop_tokens
 
@@ -80,23 +81,29 @@ def name_base_class(folder: Path, base_model: PreTrainedModel) -> None:
 def usage(base_model: PreTrainedModel, is_adapter: bool) -> str:
     """The model card's last section."""
     has_processor = takes_images(base_model.config)
-    tokenizer_name, tokenizer_class = (
-        ("processor", "AutoProcessor") if has_processor else ("tokenizer", "AutoTokenizer")
-    )
+    tokenizer_name = "processor" if has_processor else "tokenizer"
+    tokenizer_class = "AutoProcessor" if has_processor else "AutoTokenizer"
+    from_transformers = [tokenizer_class]
+    lines = []
+    arguments = "name"
     if is_adapter:
         model_class = "AutoPeftModel" if has_processor else "AutoPeftModelForCausalLM"
-        lines = [
-            f"from peft import {model_class}",
-            f"from transformers import {tokenizer_class}, GenerationConfig",
-        ]
+        lines.append(f"from peft import {model_class}")
+        from_transformers.append("GenerationConfig")
+        format_name = getattr(base_model, "published_format", None) or published_format(base_model.config)
+        if format_name in DEQUANTIZED_FORMATS:  # the adapter is for plain layers
+            config_class = DEQUANTIZED_FORMATS[format_name].__name__
+            from_transformers.append(config_class)
+            arguments += f", quantization_config={config_class}(dequantize=True)"
     else:
         model_class = auto_class(base_model.config).__name__
-        lines = [f"from transformers import {model_class}, {tokenizer_class}"]
+        from_transformers.append(model_class)
     lines += [
+        f"from transformers import {', '.join(sorted(from_transformers))}",
         "",
         'name = "."  # this folder, or its name on the Hub',
         f"{tokenizer_name} = {tokenizer_class}.from_pretrained(name)",
-        f"model = {model_class}.from_pretrained(name)",
+        f"model = {model_class}.from_pretrained({arguments})",
     ]
     if is_adapter:
         lines += [

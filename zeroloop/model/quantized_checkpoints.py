@@ -8,6 +8,8 @@ any other format     is refused for training
 import shlex
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig
 
 from zeroloop.config.messages import UserError, require
@@ -42,15 +44,33 @@ def loads_whole(config: PreTrainedConfig, settings: Settings) -> bool:
     return bool(settings.quantization_bit or (published_format(config) and not settings.random_weights))
 
 
-def loading_options(config: PreTrainedConfig) -> dict[str, Any]:
-    """What `from_pretrained` needs for this format."""
+def loading_options(config: PreTrainedConfig, options: dict[str, Any]) -> dict[str, Any]:
+    """The `options` of `from_pretrained`, with the `quantization_config` that this format needs."""
     format_name = published_format(config)
     if format_name == BITSANDBYTES_4BIT:
         require("bitsandbytes", "4bit", f"A model in {BITSANDBYTES_4BIT}")
-        return {"quantization_config": None}  # the checkpoint's own applies
+        return {name: value for name, value in options.items() if name != "quantization_config"}  # its own applies
     if format_name in DEQUANTIZED_FORMATS:
-        return {"quantization_config": DEQUANTIZED_FORMATS[format_name](dequantize=True)}
-    return {}
+        return options | {"quantization_config": DEQUANTIZED_FORMATS[format_name](dequantize=True)}
+    return options
+
+
+def dequantize_fp8(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """For weights that were read straight from a checkpoint's files. Any that have no scales stay as they are."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize  # here, since it is slow to import
+
+    result = {}
+    for name, tensor in tensors.items():
+        scales = tensors.get(f"{name}_scale_inv")
+        if scales is not None:
+            result[name] = Fp8Dequantize(None)._dequantize_one(tensor, scales).to(dtype)
+        elif not name.endswith(("_scale_inv", ".activation_scale")):
+            result[name] = tensor
+    return result
+
+
+def is_supported(format_name: str) -> bool:
+    return format_name == BITSANDBYTES_4BIT or format_name in DEQUANTIZED_FORMATS
 
 
 def check_can_train(config: PreTrainedConfig, settings: Settings) -> None:
@@ -58,7 +78,7 @@ def check_can_train(config: PreTrainedConfig, settings: Settings) -> None:
     if not format_name or settings.random_weights or settings.loss_of:
         return
     name = settings.model_name_or_path
-    if format_name != BITSANDBYTES_4BIT and format_name not in DEQUANTIZED_FORMATS:
+    if not is_supported(format_name):
         raise UserError(
             f"{name} is quantized in {format_name}, which cannot be trained. Name the model that it was made from, "
             "with --quantization_bit 4 if memory is short."

@@ -30,6 +30,7 @@ from zeroloop.model.model_files import (
     copy_unloaded_weights,
 )
 from zeroloop.model.publishing import complete_folder
+from zeroloop.model.quantized_checkpoints import BITSANDBYTES_4BIT, is_supported, published_format
 from zeroloop.model.reshaping import reshape_to_fit
 from zeroloop.model.stop_tokens import GENERATION_CONFIG
 from zeroloop.tools import export_weights
@@ -167,10 +168,11 @@ def write_model(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype: t
     settings = source.settings
     needs_base_model = source.checkpoint or source.is_adapter
     name = settings.model_name_or_path if needs_base_model else source.name
-    model = load_memory_mapped(name, settings)
+    model = load_memory_mapped(name, settings, dtype)
     dtype = dtype or model.dtype
     if source.is_adapter:
-        quantized_from = DTYPES.get(settings.precision, model.dtype) if settings.quantization_bit else None
+        was_quantized_in_training = settings.quantization_bit and not model.published_format
+        quantized_from = DTYPES.get(settings.precision, model.dtype) if was_quantized_in_training else None
         adapted = add_trained_adapter(model, tokenizer, source)
         tensors = export_weights.merged_tensors(adapted, quantized_from, settings.quantize_experts)
     elif source.checkpoint:
@@ -179,11 +181,11 @@ def write_model(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype: t
     else:
         tensors = export_weights.model_tensors(model)
     write_shards(model, tensors, dtype, folder)
+    model.config.dtype = dtype
     extra_heads = () if needs_base_model else model.unexpected_keys
     copy_unloaded_weights(model, name, settings.model_revision, folder, extra_heads)
 
     # The config comes after the weights, since merging may untie the embeddings.
-    model.config.dtype = dtype
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     if model._auto_class:  # a model with remote code, whose config names those files
@@ -191,11 +193,23 @@ def write_model(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype: t
     return model
 
 
-def load_memory_mapped(name: str, settings: Settings) -> PreTrainedModel:
-    """Load in the dtype of the files, so that Transformers maps them instead of reading them into memory."""
+def load_memory_mapped(name: str, settings: Settings, export_dtype: torch.dtype | None) -> PreTrainedModel:
+    """Load in the dtype of the files, so that Transformers maps them instead of reading them into memory.
+
+    A quantized model cannot be mapped. It is dequantized to `export_dtype`, or else to the dtype in its config.
+    """
     model_config = load_config(name, settings)
+    format_name = published_format(model_config)
+    options: dict[str, object] = {"dtype": "auto", **hub_options(settings)}
+    if format_name:
+        if not is_supported(format_name):
+            raise UserError(f"{name} is quantized in {format_name}, which cannot be exported. Use its original.")
+        options |= {"dtype": export_dtype or "auto", "device_map": "cpu"}
     with explain_failure(name, "weights"):
-        return from_pretrained(name, model_config, dtype="auto", **hub_options(settings))
+        model = from_pretrained(name, model_config, **options)
+    if format_name == BITSANDBYTES_4BIT:
+        model.dequantize()
+    return model
 
 
 def build_on_meta_device(name: str, settings: Settings) -> PreTrainedModel:
