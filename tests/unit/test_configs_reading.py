@@ -54,6 +54,7 @@ def scheduler(scheduler_type="WarmupLR", **params):
         ("", {"bf16": {"enabled": False}, "fp16": {"enabled": False}}, {"precision": "fp32"}),
         ("", {"bfloat16": {"enabled": True}}, {"precision": "bf16"}),
         ("", '// mine\n{"train_batch_size": 8, # rows\n "fp16": {"enabled": true,},}', {"precision": "fp16"}),
+        ("", '```json\n{"train_batch_size": 8.0, "gradient_clipping": 1.000}\n```\n', {"global_batch_size": 8}),
         ("", scheduler(warmup_max_lr=3e-4), {"learning_rate": 3e-4, "warmup_steps": 1000}),
         ("", scheduler("WarmupDecayLR"), {"learning_rate": 1e-3, "lr_scheduler_type": "linear"}),
         ("--learning_rate 5e-5", scheduler("WarmupDecayLR", warmup_max_lr="auto"), {"learning_rate": 5e-5}),
@@ -99,7 +100,9 @@ def test_a_ds_config_overrides_the_defaults(read, flags, ds_config, expected):
         ("", {"checkpoint": {"writer": {"type": "python", "decoupled": True}}}, "checkpoint.writer.*whole"),
         ("", {"datastates_ckpt": {"host_cache_size": 8}}, "DataStates"),
         ("", scheduler("OneCycle"), "OneCycle. Choose WarmupLR"),
-        ("", {"optimizer": {"type": "Lamb"}}, "Lamb. Choose Adam, AdamW or Muon"),
+        ("", {"optimizer": {"type": "Lamb"}}, '"Lamb". Choose Adam, AdamW or Muon'),
+        ("", '{"train_batch_size": 1.024}', "train_batch_size in ds.json is 1.024, which is ambiguous"),
+        ("", '{"scheduler": {"params": {"warmup_num_steps": 2.000}}}', "warmup_num_steps .* Write 2000"),
         ("", {"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad.*not supported"),
         # The file cannot be parsed.
         ("", '{"train_batch_size": 8, "train_batch_size": 4}', "set twice"),

@@ -64,6 +64,15 @@ def test_a_pattern_names_the_matches_that_are_not_read(tmp_path, capsys):
     assert "more (not a file)" in output
 
 
+def test_files_that_differ_only_in_their_suffix_may_be_copies(tmp_path, capsys):
+    create(tmp_path, "part.1.csv", "part.2.csv", "more/part.1.csv")
+    list_data_files(tmp_path)
+    assert capsys.readouterr().out == ""
+    create(tmp_path, "part.2.jsonl.xz")
+    assert len(list_data_files(tmp_path)) == 4
+    assert f"part.2.csv and {tmp_path}/part.2.jsonl.xz are each read" in capsys.readouterr().out
+
+
 def test_a_folder_without_data_is_refused(tmp_path):
     create(tmp_path, "a.docx")
     with pytest.raises(UserError, match="holds no data"):

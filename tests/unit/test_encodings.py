@@ -1,5 +1,6 @@
 """Every kind of file is decoded alike, and a guess is said."""
 
+import re
 import subprocess
 import sys
 
@@ -65,16 +66,24 @@ def test_the_notice_quotes_a_dataset_and_never_a_config(tmp_path, capsys):
     assert "Poci" not in capsys.readouterr().out
 
 
+def test_utf8_with_an_early_stray_byte_is_not_misread_in_silence(tmp_path, capsys):
+    path = tmp_path / "a.txt"
+    path.write_bytes(POLISH.encode() + b"\nstray \xff\n")
+    misread, _ = texts_in(path)
+    assert re.search(f"not valid UTF-8.*as in '{re.escape(misread[:8])}", capsys.readouterr().out)
+
+
 def test_a_binary_file_is_no_config(tmp_path):
     (tmp_path / "a.yaml").write_bytes(bytes(range(256)))
     with pytest.raises(UserError, match="is not text"):
         read_text(tmp_path / "a.yaml", "recipe")
 
 
-def test_a_run_of_the_first_release_keeps_its_code_page(tmp_path):
+def test_a_run_of_the_first_release_keeps_its_code_page(tmp_path, capsys):
     path = tmp_path / "a.txt"
     path.write_bytes(POLISH.encode("cp1250"))
     assert texts_in(path, released_rules=True) == [POLISH.encode("cp1250").decode("cp1252")]
+    assert "read as cp1252" in capsys.readouterr().out
 
 
 def test_the_launcher_and_prefetch_import_no_reader_library_and_no_torch():

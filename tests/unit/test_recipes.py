@@ -128,7 +128,27 @@ def test_a_yaml_error_names_its_line(read):
         read("seed: 1: 2")
 
 
-@pytest.mark.parametrize("line", ["max_steps: 2.000", "cutoff_len: 4,096", "save_steps: 1.500", "val_size: 1.000"])
+def test_a_no_break_space_is_named(read):
+    with pytest.raises(UserError, match="line 3 has a no-break space"):
+        read("seed:\xa01\nmax_steps: 2")
+
+
+def test_a_recipe_may_stand_in_a_code_fence(read, tmp_path):
+    (tmp_path / "pasted.yaml").write_text("\n```yaml\nmodel_name_or_path: m\ndataset: d\n```\n")
+    assert read_settings(TypedSettings, ["pasted.yaml"]) == read("")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "max_steps: 2.000",
+        "cutoff_len: 4,096",
+        "save_steps: 1.500",
+        "val_size: 1.000",
+        "options: {num_decay_steps: 2.000}",
+        """options: '{"num_decay_steps": 2.000}'""",
+    ],
+)
 def test_a_count_that_may_have_a_thousands_separator_is_refused(read, line):
     with pytest.raises(UserError, match=r"ambiguous\. Write \d{4},"):
         read(line)

@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeAlias
 from zeroloop.config.limits import MAX_CONFIG_BYTES, check_depth, too_deep
 from zeroloop.config.messages import UserError
 from zeroloop.config.settings import Settings
-from zeroloop.config.text import read_text
+from zeroloop.config.text import read_text, without_code_fence
+from zeroloop.config.values import check_written_counts
 
 JsonValue: TypeAlias = Any
 DsConfig = dict[str, JsonValue]  # a whole config
@@ -128,7 +129,7 @@ def parse_ds_config(path: str) -> DsConfig:
 
     stage = zero_stage(explicit)
     if stage not in (0, 1, 2, 3):
-        raise UserError(f"{path} asks for ZeRO stage {stage!r}. Choose 1, 2 or 3.")
+        raise UserError(f"{path} asks for ZeRO stage {stage!r}. Choose 1, 2 or 3, without quotes.")
     return content
 
 
@@ -144,8 +145,10 @@ def check_refused_options(content: DsConfig, path: str) -> None:
 
 def load_json(path: str) -> JsonValue:
     label = f"The DeepSpeed config {path}"
+    text = without_code_fence(read_text(path, "DeepSpeed config", MAX_CONFIG_BYTES))
+    check_written_counts(text, f"in {path}")
     try:
-        content = parse_json(read_text(path, "DeepSpeed config", MAX_CONFIG_BYTES), path)
+        content = parse_json(text, path)
     except RecursionError:
         raise too_deep(label) from None
     check_depth(content, label)

@@ -126,7 +126,7 @@ def optimizer_overrides(section: Section, settings: Settings) -> Overrides:
         settings.sections["muon"], params = split_muon_params(params, str(path))
     elif optimizer_type.lower() not in ("adam", "adamw"):
         raise UserError(
-            f"optimizer.type in {path} is {optimizer_type}. Choose Adam, AdamW or Muon, "
+            f"optimizer.type in {path} is {json.dumps(section.get('type'))}. Choose Adam, AdamW or Muon, "
             "or remove the section and build another optimizer in model_setup.py."
         )
     for key, value in params.items():

@@ -7,12 +7,13 @@ import yaml
 
 from zeroloop.config.limits import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES, too_deep
 from zeroloop.config.messages import HF_TOKEN, UserError, without_secrets
-from zeroloop.config.text import read_text
-from zeroloop.config.values import RawValue, RawValues, SettingValues
+from zeroloop.config.text import read_text, without_code_fence
+from zeroloop.config.values import RawValue, RawValues, SettingValues, check_written_counts
 
 RECIPE_FORMAT = "Write one `setting: value` a line."
 SETTING_NAME = re.compile(r"[\w.<]+")
 EXPONENT_FORM = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$")
+NO_BREAK_SPACE = re.compile(r"^ *(?:[\w-]+:)?\xa0", re.MULTILINE)  # as in text that was copied from a web page
 # PyYAML's messages quote its own tokens, such as '<block end>', single characters, and the user's anchors and tags.
 USERS_WORD = re.compile(r"""(?<=alias|nchor|andle|e tag) ['"].*""")
 
@@ -51,6 +52,7 @@ def dump_recipe(values: SettingValues) -> str:
 def compose_recipe(text: str, path: Path) -> yaml.MappingNode:
     """The recipe's nodes, which keep duplicate keys and line numbers, if it is a YAML mapping within the limits."""
     label = f"The recipe {path}"
+    text = without_code_fence(text)
     try:
         check_written_size(text, label)
         root = yaml.compose(text, RecipeLoader)
@@ -72,6 +74,9 @@ def describe_error(error: yaml.YAMLError, text: str) -> str:
         if words:
             place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
             parts.append(USERS_WORD.sub("", words) + place)
+    if match := NO_BREAK_SPACE.search(text):
+        line_number = text.count("\n", 0, match.end()) + 1
+        parts.append(f"and line {line_number} has a no-break space where YAML needs a plain one")
     return ", ".join(parts)
 
 
@@ -149,6 +154,9 @@ def raw_value(node: yaml.Node, label: str) -> RawValue:
     keys = [str(key_node.value) for key_node, _ in node.value]
     if len(set(keys)) < len(keys):
         raise UserError(f"{label} has a key twice. Keep one of them.")
+    for key, (_, value_node) in zip(keys, node.value, strict=True):
+        if isinstance(value_node, yaml.ScalarNode):
+            check_written_counts(f"{key}: {value_node.value}", f"({label})")
     try:
         return RecipeLoader("").construct_document(node)
     except (yaml.YAMLError, ValueError, KeyError):

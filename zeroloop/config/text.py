@@ -12,6 +12,7 @@ MAX_TEXT_BYTES = 2**24  # of a file that is read whole
 SAMPLE_BYTES = 2**14  # chardet scores no more than this
 PIECE_BYTES = 256
 AROUND_NON_ASCII = re.compile(r".{0,20}[^\0-\x7f].{0,20}")
+FENCED = re.compile(r"(?P<above>\s*)```\w* *(?P<content>\n.*\n)```", re.DOTALL)
 
 
 def read_text(path: str | Path, what: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
@@ -27,29 +28,29 @@ def read_text(path: str | Path, what: str, max_bytes: int = MAX_TEXT_BYTES) -> s
     if len(content) > max_bytes:
         raise UserError(f"The {what} {path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
 
-    encoding = detect_encoding(io.BytesIO(content), f"The {what} {path}")
+    sample = read_sample(io.BytesIO(content))
+    encoding = detect_encoding(sample)
+    if encoding is None:
+        raise UserError(f"The {what} {path} is not text. Save it as UTF-8.")
+    note_guess(sample, encoding, f"The {what} {path}", quote_text=False)  # it may hold a secret
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeError:
         raise UserError(f"The {what} {path} has a damaged character. Save it as UTF-8.") from None
 
 
-def detect_encoding(file: BinaryIO, label: str, quote_text: bool = False) -> str:
-    """The name of the file's codec, as chardet finds it. Anything but Unicode is a guess, and gets a notice.
-
-    With `quote_text`, the notice shows a few words as they were read. A config is not quoted: it may hold a secret.
-    """
+def detect_encoding(sample: bytes) -> str | None:
+    """The name of the codec, as chardet finds it. None if the bytes are not text."""
     import chardet  # here, so that `launch.sh status` and `stop` work without it
 
-    sample = read_sample(file)
-    encoding = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)["encoding"]
-    if encoding is None:
-        raise UserError(f"{label} is not text. Save it as UTF-8.")
+    return chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)["encoding"]
 
+
+def note_guess(sample: bytes, encoding: str, label: str, quote_text: bool) -> None:
+    """Anything but Unicode is a guess. With `quote_text`, the notice shows a few words as they were read."""
     if not is_unicode(encoding) and (words := AROUND_NON_ASCII.search(sample.decode(encoding, errors="replace"))):
         example = f", as in {words[0].strip()!r}" if quote_text else ""
         notice(f"{label} is not valid UTF-8, so it is read as {encoding}{example}. If that is wrong, save it as UTF-8.")
-    return encoding
 
 
 def is_unicode(encoding: str) -> bool:
@@ -69,3 +70,9 @@ def read_sample(file: BinaryIO) -> bytes:
             sample += piece
         previous_is_plain = is_plain
     return sample
+
+
+def without_code_fence(text: str) -> str:
+    """A config that was pasted from a chat or a README may stand in a Markdown fence. Its lines keep their numbers."""
+    match = FENCED.fullmatch(text.rstrip())
+    return match["above"] + match["content"] if match else text

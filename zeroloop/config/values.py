@@ -28,6 +28,8 @@ MAPPING_TYPES = (dict, Mapping)
 STEP_COUNTS = ("warmup_steps", "logging_steps", "eval_steps", "save_steps")
 # 2.000 is two in English, and two thousand in German.
 GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+COUNT_KEY = r"\b\w{1,40}(?:_steps|_batch_size|_per_gpu)"
+GROUPED_COUNT = re.compile(rf"""({COUNT_KEY})["']?\s*:\s*["']?({GROUPED_NUMBER.pattern})(?![\deE])""")
 JSON_LIST = re.compile(r'\[\s*(".*"|[-+\d.,eE\s]*)\s*\]', re.DOTALL)  # of text or numbers; [ab].csv is a pattern
 
 
@@ -54,8 +56,9 @@ def convert(field: Field[SettingValue], hint: TypeHint, raw: RawValue, where: st
         problem = f"{field.name} {where} has no value"
     is_count = int in union_members(hint) or field.name in (*STEP_COUNTS, "val_size")
     if is_count and GROUPED_NUMBER.fullmatch(normalized(raw)):
-        without_separator = re.sub(r"[.,]", "", raw)
-        raise UserError(f"{problem}, which is ambiguous. Write {without_separator}, or a number without decimals.")
+        raise ambiguous_count(problem, raw)
+    if isinstance(raw, str) and any((get_origin(member) or member) in MAPPING_TYPES for member in union_members(hint)):
+        check_written_counts(raw, f"in {field.name} {where}")
 
     takes = describe_type(hint)
     if field.name in STEP_COUNTS:
@@ -79,6 +82,18 @@ def convert(field: Field[SettingValue], hint: TypeHint, raw: RawValue, where: st
     if takes == "a mapping":
         takes += ", which in a flag is JSON: '{\"name\": 1}'"
     raise UserError(f"{problem}. It takes {takes}.")
+
+
+def ambiguous_count(problem: str, number: str) -> UserError:
+    without_separator = re.sub(r"[.,]", "", number)
+    return UserError(f"{problem}, which is ambiguous. Write {without_separator}, or a number without decimals.")
+
+
+def check_written_counts(text: str, where: str) -> None:
+    """For the text of a mapping or a DeepSpeed config. Once that is parsed, 2.000 is 2.0."""
+    if match := GROUPED_COUNT.search(text):
+        name, number = match.groups()
+        raise ambiguous_count(f"{name} {where} is {number}", number)
 
 
 def parse_fraction(raw: RawValue) -> float | None:

@@ -46,7 +46,22 @@ def list_data_files(path: Path, released_rules: bool = False) -> list[Path]:
         notice(f"Passed over in {path}: {'; '.join(groups)}.")
     if is_folder and not files:
         raise UserError(f"The folder {path} holds no data. Its files must end in one of {', '.join(SUFFIXES)}.")
+    note_possible_copies(files)
     return sorted(files, key=str)
+
+
+def note_possible_copies(files: list[Path]) -> None:
+    """A workbook often lies beside its export, and a compressed file beside its content."""
+    files_by_stem = defaultdict(list)
+    for file in sorted(files):
+        if data_suffix(file) in SUFFIXES:  # a pattern's rows.1 and rows.2 are shards
+            stem = file.name.lower().rpartition(data_suffix(file))[0]
+            files_by_stem[file.parent, stem].append(file)
+    for same_stem in files_by_stem.values():
+        if len(same_stem) > 1:
+            names = " and ".join(quoted_if_unprintable(str(file)) for file in same_stem)
+            notice(f"{names} are each read. If they hold the same rows, name the files by a pattern such as '*.csv'.")
+            return
 
 
 def walk_folder(root: Path) -> Listing:

@@ -2,9 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import BinaryIO
 
-from zeroloop.config.text import read_sample
 from zeroloop.dataset.readers.table import Table, count_known
 
 RELEASED_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
@@ -17,9 +15,9 @@ def was_listed(file: Path, folder: Path) -> bool:
     return suffix in RELEASED_SUFFIXES and not any(subfolder.is_symlink() for subfolder in subfolders)
 
 
-def released_code_page(file: BinaryIO) -> str:
+def released_code_page(sample: bytes) -> str:
     """For a file that is not Unicode: UTF-8 all the same if most of its characters are valid, or else Windows-1252."""
-    text = read_sample(file).decode(errors="replace")
+    text = sample.decode(errors="replace")
     num_invalid = text.count("\ufffd")
     num_valid = sum(not character.isascii() for character in text) - num_invalid
     return "utf-8" if num_invalid <= num_valid else "cp1252"

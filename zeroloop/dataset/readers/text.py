@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from zeroloop.config import UserError
-from zeroloop.config.text import detect_encoding, is_unicode
+from zeroloop.config.text import detect_encoding, is_unicode, note_guess, read_sample
 from zeroloop.dataset.readers.released import released_code_page
 from zeroloop.dataset.record import MAX_ROW_CHARACTERS, BadRow, row_too_long
 
@@ -52,10 +52,13 @@ def read_errors() -> tuple[type[Exception], ...]:
 
 def open_text(path: Path, released_rules: bool = False) -> TextIO:
     with open_binary(path) as file:
-        encoding = detect_encoding(file, str(path), quote_text=True)
-        if released_rules and not is_unicode(encoding):
-            file.seek(0)
-            encoding = released_code_page(file)
+        sample = read_sample(file)
+    encoding = detect_encoding(sample)
+    if encoding is None:
+        raise UserError(f"{path} is not text. Export or unpack it as one of {', '.join(SUFFIXES)}, with that suffix.")
+    if released_rules and not is_unicode(encoding):
+        encoding = released_code_page(sample)
+    note_guess(sample, encoding, str(path), quote_text=True)
     # With surrogateescape, an invalid byte is reported later, with the row that holds it.
     return io.TextIOWrapper(open_binary(path), encoding, errors="surrogateescape")
 

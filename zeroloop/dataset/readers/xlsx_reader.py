@@ -81,7 +81,7 @@ def choose_sheets(sheets: list[Sheet], path: Path, known_columns: Collection[str
                 outcomes.append(f"{sheet.name!r} is passed over (hidden)")
             else:
                 outcomes.append(f"{sheet.name!r} is passed over (no known column)")
-        notice(f"Of the sheets in {path}, {', '.join(outcomes)}.")
+        notice(f"{path} has several sheets: {', '.join(outcomes)}.")
     return chosen
 
 
