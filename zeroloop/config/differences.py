@@ -36,7 +36,7 @@ def default_differences(settings: Settings) -> dict[str, str]:
         here_and_there["hub_private_repo"] = ("true", "the account's default")
 
     return {
-        name: f"not set, so it is {here} here, and {there} there"
+        name: f"the default is {here} here, and {there} there"
         for name, (here, there) in here_and_there.items()
         if name not in settings.given and name not in settings.stated_by and here != there
     }
