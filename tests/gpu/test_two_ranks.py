@@ -17,7 +17,9 @@ from support.families import QWEN3_5
 from support.harness import conversations, flags, logged, save_tiny_model, write_ds_config, write_rows
 from support.launch import LAYOUT_VARIABLES, Project, free_port
 from support.reference import plain_loop
-from transformers import BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from zeroloop.model.recurrent import keep_transformers_off_fla
 
 SIZES = {
     "hidden_size": 256,
@@ -47,7 +49,7 @@ LOSS_TOLERANCE = 0.005
 GRAD_NORM_TOLERANCE = 0.05
 TIMEOUT_SECONDS = 600
 
-# These runs are too short to get kernels and CUDA graphs otherwise.
+# These runs are too short to get kernels and CUDA graphs otherwise. Compiling them doubles a case's time.
 WARM_UP_ANYWAY = "import zeroloop.fast.setup; zeroloop.fast.setup.WORTH_A_WARM_UP = 0\n"
 KILL_RANK_1_ONCE = """
 def set_learning_rate(optimizer, step, run, original=set_learning_rate):
@@ -95,7 +97,7 @@ class Ranks:
     def train(self, folder, world_size=2, edit="", status=0, **settings):
         """Returns the ranks' output. `edit` is code that runs first in each rank."""
         port = free_port()
-        code = f"import train\n{WARM_UP_ANYWAY}{edit}\ntrain.main()"
+        code = f"import train\n{edit}\ntrain.main()"
         command = [sys.executable, "-c", code, *flags(**SETTINGS | settings)]
         with tempfile.TemporaryFile("a+") as log:
             processes = []
@@ -125,6 +127,7 @@ def prepare_text_job(folder, tuning, kind="qwen2", **loading):
     """Returns its settings, and the plain loop's result."""
     model = save_tiny_model(folder / "model", kind, **SIZES | (DELTA_NET if kind == "qwen3_5_text" else {}))
     write_rows(folder / "rows.jsonl", ROWS)
+    keep_transformers_off_fla(AutoModelForCausalLM.from_pretrained(model))  # the plain loop runs on the CPU
     expected = plain_loop(model, ROWS, STEPS, BATCH, RATE, lora={} if tuning == "lora" else None, **loading)
     return {"model_name_or_path": model, "finetuning_type": tuning}, expected
 
@@ -142,8 +145,10 @@ def one_layout(ranks, folder, tuning, stage, offload=False, kind="qwen2", fp16=F
     settings["quantization_bit"] = 4 if four_bits else None
 
     def train_and_check():
-        output = ranks.train(folder, eval_dataset="rows.jsonl", eval_steps=4, **settings)
-        if kind == "qwen2":
+        has_fused_layers = kind == "qwen2"
+        edit = WARM_UP_ANYWAY if has_fused_layers else ""
+        output = ranks.train(folder, edit=edit, eval_dataset="rows.jsonl", eval_steps=4, **settings)
+        if has_fused_layers:
             (fast_line,) = (line for line in output.splitlines() if line.startswith("fast "))
             assert "fused layers" in fast_line and "CUDA graphs" in fast_line, output
         assert "cannot be captured" not in output, output
@@ -193,7 +198,7 @@ def backing_off_together(ranks, folder):
     settings |= {"deepspeed": write_ds_config(folder, 3), "micro_batch_tokens": "auto"}
 
     def train_and_check():
-        output = ranks.train(folder, edit=OUT_OF_MEMORY_IN_FIRST_BACKWARD, **settings)
+        output = ranks.train(folder, edit=WARM_UP_ANYWAY + OUT_OF_MEMORY_IN_FIRST_BACKWARD, **settings)
         assert "ran out of memory, so training takes up to" in output, output
         assert_follows(folder / "out", expected)
 
@@ -231,6 +236,8 @@ def launch_sh_restarts_after_a_killed_rank(ranks, folder):
             for rank, project in enumerate(projects):
                 variables = ranks.variables_of(rank, port) | {"NNODES": 2, "NODE_RANK": rank, "NPROC_PER_NODE": 1}
                 commands.append(project.launch("start", *flags(**SETTINGS | settings), **variables))
+            for command in commands:
+                command.process.wait(TIMEOUT_SECONDS)
             outputs = [command.ends() for command in commands]
         finally:
             for project in projects:
