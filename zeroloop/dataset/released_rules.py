@@ -1,17 +1,20 @@
 """A run that release 0.1.0 began keeps its tokens.
 
-That release read none of a row's template arguments or token ids, and no mark on a message but its weight. It also
-accepted an answer of which the template drops a part. `Record.released_rules` turns those rules back on. They are used
-only where they give the very tokens that the run has recorded, and today's rules do not.
+That release read none of a row's template arguments or token ids, and no mark on a message but its weight. It accepted
+an answer of which the template drops a part, and trained on the copies of held-out rows in a file that was named twice.
+readers/released.py has how it read files. `released_rules` turns all that back on, but only where it gives the very
+tokens that the run has recorded, and today's rules do not.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 from zeroloop.checkpointing.atomic import read_json
 from zeroloop.checkpointing.manifest import checkpoint_steps, read_manifest
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.messages import record_notices
 from zeroloop.dataset.sampling import split
 from zeroloop.dataset.store import TokenizedDataset
 
@@ -29,17 +32,22 @@ def tokenize_as_the_run_began(
         return used_rows.fingerprint in recorded
 
     for released_rules in (False, True):
-        with suppress(UserError):  # if neither fits, the last line raises today's error
-            dataset = tokenize(released_rules)
+        try:
+            with redirect_stdout(StringIO()), record_notices() as notices:  # only those of the rules that fit are true
+                dataset = tokenize(released_rules)
             if not is_recorded(dataset):
                 continue
-            if released_rules:
-                notice(
-                    f"This run keeps the {'held-out' if is_eval else 'training'} tokens with which zeroloop 0.1.0 "
-                    "began it. A new run would read these rows differently; the report shows what this one leaves out."
-                )
-            return dataset
-    return tokenize(False)
+        except UserError:
+            continue
+        for text in notices:
+            notice(text)
+        if released_rules:
+            notice(
+                f"This run keeps the {'held-out' if is_eval else 'training'} tokens with which zeroloop 0.1.0 began "
+                "it. A new run would read these rows differently."
+            )
+        return dataset
+    return tokenize(False)  # the data has changed since, or it has an error, which this raises
 
 
 def recorded_fingerprints(settings: Settings, is_eval: bool) -> set[str]:
