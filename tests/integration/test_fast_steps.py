@@ -1,5 +1,8 @@
 """The fast paths' own ways to accumulate and to update give what autograd and DeepSpeed give."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.harness import final_weights, logged
@@ -7,6 +10,9 @@ from support.runs import Job, patch
 
 import train
 from zeroloop.ds_internals import offloaded_step, optimizer_step
+from zeroloop.fast import setup
+from zeroloop.fast.operations import TorchOps
+from zeroloop.model.head import score_in_torch
 
 
 def job_for(folder, model, **settings):
@@ -61,3 +67,23 @@ def test_layers_that_add_to_grad_themselves_give_autograds_sum(tmp_path, models)
     by_autograd.run()
     assert logged(in_place.out, "grad_norm") == pytest.approx(logged(by_autograd.out, "grad_norm"), rel=1e-5)
     torch.testing.assert_close(final_weights(in_place.out), final_weights(by_autograd.out), atol=1e-5, rtol=0)
+
+
+class KernelsThatDoNotCompile(TorchOps):
+    def rms_norm_backward(self, *arguments):
+        raise RuntimeError("out of resource: shared memory")
+
+
+def with_a_broken_backward_kernel(rank):
+    """A hook. The kernels' modules need a GPU, so stand-ins take their place."""
+    setup.why_no_warm_up = lambda *_: None
+    setup.why_no_kernels = lambda *_: None
+    sys.modules["zeroloop.fast.kernels.operations"] = SimpleNamespace(TritonOps=KernelsThatDoNotCompile)
+    sys.modules["zeroloop.fast.kernels.cross_entropy"] = SimpleNamespace(score_in_triton=score_in_torch)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_kernel_that_does_not_compile_turns_off_the_kernels_and_not_the_fused_layers(tmp_path, models, stage):
+    output = Job(tmp_path, models(), max_steps=1, stage=stage, save_nothing=True).run(with_a_broken_backward_kernel)
+    assert "fast     sequence packing, fused layers, flat parameters" in output
+    assert "kernels (they fail to run here (RuntimeError: out of resource: shared memory))" in output

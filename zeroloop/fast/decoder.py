@@ -107,15 +107,7 @@ class FusedDecoder(DecoderReplacement):
 
     def __call__(self, embeddings: Tensor, position_ids: Tensor, packing: Packing, positions: Tensor) -> Tensor:
         """From embeddings [T, hidden] to the final hidden states at `positions`: [N, hidden]."""
-        uses_dropout = self.has_dropout and self.decoder.training
-        context = Context(
-            ops=self.ops,
-            packing=packing,
-            rope_tables=self.rope_tables(embeddings, position_ids),
-            token_keys=random_keys([len(embeddings)], embeddings.device) if uses_dropout else None,
-            lora_enabled=bool(self.lora_layers) and not self.lora_layers[0].disable_adapters,
-            selective_recompute=self.plan.selective_recompute,
-        )
+        context = self.make_context(embeddings, position_ids, packing)
         hidden = embeddings
         if not torch.is_grad_enabled():
             return self.decoder.norm(self.forward_without_saving(hidden, context)[positions])
@@ -127,6 +119,17 @@ class FusedDecoder(DecoderReplacement):
         for forward_fn, segment in zip(forward_fns, self.segments, strict=True):
             hidden = self.apply_segment(segment, forward_fn, hidden, context)
         return self.decoder.norm(hidden.index_select(0, positions))
+
+    def make_context(self, embeddings: Tensor, position_ids: Tensor, packing: Packing) -> Context:
+        uses_dropout = self.has_dropout and self.decoder.training
+        return Context(
+            ops=self.ops,
+            packing=packing,
+            rope_tables=self.rope_tables(embeddings, position_ids),
+            token_keys=random_keys([len(embeddings)], embeddings.device) if uses_dropout else None,
+            lora_enabled=bool(self.lora_layers) and not self.lora_layers[0].disable_adapters,
+            selective_recompute=self.plan.selective_recompute,
+        )
 
     def forward_without_saving(self, hidden: Tensor, context: Context) -> Tensor:
         for layer in self.layers:

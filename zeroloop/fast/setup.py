@@ -1,6 +1,5 @@
 """Turning the fast paths on. Each applies only where it can, and otherwise leaves its reason in `model.why_not`."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -16,6 +15,7 @@ from zeroloop.fast.operations import TorchOps
 from zeroloop.fast.sharded_decoder import ShardedDecoder
 from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.log_prob_model import LogProbModel
+from zeroloop.model.probe import describe
 
 WORTH_A_WARM_UP = 50_000  # tokens; a shorter run ends before compiling kernels and capturing graphs have paid off
 
@@ -44,8 +44,13 @@ def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tok
         else:
             decoder = FusedDecoder(model.decoder, optimizer, ops)
         model.fused = decoder
-        with stage3.gathered_on_use(model) if model.sharded else nullcontext():
-            why_not.fused_layers = model.probe_current_path()
+        why_not.fused_layers = probe_fused_layers(model)
+        if why_not.fused_layers and not why_not.kernels:  # a kernel may be at fault, such as one that does not compile
+            decoder.ops = TorchOps()
+            if not probe_fused_layers(model):
+                why_not.kernels = why_not.fused_layers
+                why_not.fused_layers = None
+                model.head.kernel = None
         if why_not.fused_layers:
             model.fused = None
         else:
@@ -54,6 +59,15 @@ def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tok
     if not model.fused:
         fuse_blocks(model, optimizer, ops)
     why_not.cuda_graphs = why_not.fused_layers or no_warm_up
+
+
+def probe_fused_layers(model: LogProbModel) -> str | None:
+    """How they differ from the model's own layers, or fail, on any rank."""
+    if not isinstance(model.fused, ShardedDecoder):
+        return model.probe_current_path()
+    with stage3.gathered_on_use(model):
+        mismatch = model.probe_current_path()
+    return mismatch or model.dist.first_not_none(model.fused.why_backward_fails(model.vision))
 
 
 def speed_up_step(engine: DeepSpeedEngine, settings: Settings) -> None:
@@ -97,14 +111,13 @@ def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return "they need 16 bits on Ampere or later"
     try:
-        from zeroloop.fast.kernels.operations import TritonOps
+        from zeroloop.fast.kernels.self_check import launch_kernels_outside_layers
     except ImportError as error:
         return f'{error.name} is missing: pip install ".[kernels]"'
     try:  # Triton builds its launcher with the C compiler, which a slim image lacks
-        x = torch.ones(16, 64, device=device, dtype=dtype)
-        TritonOps().rms_norm(x, x[0], 1e-6, 0.0)
+        launch_kernels_outside_layers(device, dtype)
     except Exception as error:
-        return f"Triton cannot run here: {str(error).strip().splitlines()[0]}"
+        return f"Triton cannot run here: {describe(error)}"
     return None
 
 

@@ -11,10 +11,12 @@ its hooks cost more time for each parameter than a short micro-batch's matmuls d
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from zeroloop.dataset.collation import collate
 from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals import stage3
 from zeroloop.fast.blocks import BackwardFn, Context, ForwardFn
@@ -24,6 +26,10 @@ from zeroloop.fast.layer_gather import LayerGatherer
 from zeroloop.fast.operations import TorchOps
 from zeroloop.fast.shard_layout import ShardLayout
 from zeroloop.model.attention import Packing
+from zeroloop.model.probe import describe
+from zeroloop.model.vision import Vision
+
+PROBE_TOKENS = 32
 
 
 class ShardedDecoder(FusedDecoder):
@@ -58,6 +64,22 @@ class ShardedDecoder(FusedDecoder):
     def refresh_views(self) -> None:
         for flat in self.layouts:
             stage3.share_shard_with_members(flat)
+
+    @torch.no_grad()
+    def why_backward_fails(self, vision: Vision | None) -> str | None:
+        """Run one layer's backward pass. The probe cannot, since the model's own would keep every weight gathered."""
+        x = self.weights[0].data.new_ones(PROBE_TOKENS, self.decoder.config.hidden_size)
+        input_ids = np.arange(PROBE_TOKENS)
+        batch = collate([{"input_ids": input_ids, "labels": input_ids}]).to(x.device)
+        position_ids = vision.positions(batch) if vision else batch.position_ids[None]
+        context = self.make_context(x, position_ids, Packing(batch.cu_seqlens, PROBE_TOKENS, batch.lengths))
+        with self.gatherer.gathered(0, next_index=-1):
+            try:
+                output, backward_fn = self.layers[0].forward(x, context)
+                backward_fn(output)
+            except Exception as error:
+                return f"they fail to run here ({describe(error)})"
+        return None
 
     # The passes
 

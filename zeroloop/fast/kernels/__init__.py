@@ -10,6 +10,7 @@ lora_glu.py       the MLP's activation, with the LoRA matmuls on either side of 
 reduction.py      the sum of several programs' partial results
 cross_entropy.py  the head's log-probabilities and their gradient
 optimizer.py      AdamW and gradient accumulation
+self_check.py     launching some of them once, before training relies on them
 
 In the kernels, `offs_*` are the indices of a tile along one axis, and BLOCK_* are its sizes, which are powers of two.
 The axis m runs over tokens, and r over the LoRA rank. In attention n runs over keys, and elsewhere over features.
