@@ -1,9 +1,11 @@
 """A run that release 0.1.0 began goes on with the rows that it began with, and a new run gets today's."""
 
 import json
+from pathlib import Path
+from runpy import run_path
 
 import pytest
-from support.dataset import CHATML, assistant, byte_tokenizer, load, user, write_jsonl
+from support.dataset import CHATML, assistant, byte_tokenizer, load, settings_for, user, write_jsonl
 
 from zeroloop.config import UserError
 
@@ -110,3 +112,11 @@ def test_only_a_start_that_goes_on_with_that_run_gets_its_rules(tmp_path):
 
     write_jsonl(path, [CORRECTED, EXCHANGE])
     assert not load(tmp_path, path, output_dir=output_dir)[0].released_rules
+
+
+@pytest.mark.parametrize("settings", [{"stage": "pt"}, {"interleave_probs": (1.0,)}])
+def test_the_released_data_py_refuses_what_it_would_ignore(tmp_path, settings):
+    released_load = run_path(str(Path(__file__).parents[1] / "compat" / "released" / "data.py"))["load"]
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"text": "plain"}])
+    with pytest.raises(UserError, match=r"This data\.py is that of zeroloop 0\.1\.0"):
+        released_load(settings_for(tmp_path, path, **settings), byte_tokenizer())

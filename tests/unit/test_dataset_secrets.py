@@ -7,6 +7,7 @@ from support.dataset import assistant, byte_tokenizer, load, settings_for, user,
 
 from zeroloop.config import Settings, UserError, read_settings
 from zeroloop.config.messages import exit_on_user_error
+from zeroloop.config.urls import refuse_urls_in_flags
 from zeroloop.dataset.report import preview_rows
 
 SECRET = "s3cr3tvalue"
@@ -30,6 +31,14 @@ def test_a_url_is_refused_before_anything_is_saved_and_never_repeated(setting, c
         with pytest.raises(UserError, match=f"{setting} names a URL") as refusal:
             read_settings(Settings, [f"--{name}={value}" for name, value in flags.items()])
         assert SECRET not in str(refusal.value) + capsys.readouterr().out
+
+
+def test_the_launcher_refuses_a_url_only_where_data_is_named():
+    for url in URLS:
+        for arguments in (["--dataset", url], ["recipe.yaml", f"--eval-dataset={url}", "--seed", "1"]):
+            with pytest.raises(UserError, match="dataset names a URL"):
+                refuse_urls_in_flags(arguments)
+        refuse_urls_in_flags(["--dataset", "org/name:train[:5]", "--default_system", url])
 
 
 @pytest.mark.parametrize("key", ["file_name", "hf_hub_url", "script_url"])

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 from zeroloop.config.messages import UserError
 
@@ -9,6 +10,7 @@ URL = re.compile(r'(?<![\w+.-])([A-Za-z][\w+.-]+://)[^\s"]*')
 # host.org/rows.jsonl?key=... and user:password@host/rows.jsonl
 URL_WITHOUT_SCHEME = re.compile(r"[\w-]+\.[\w.:-]+/[^?]*\?[\w-]+=|[^/:\s]+:[^/@\s]+@[\w.-]+[:/]")
 HUB_PATH = re.compile(r"hf://[\w./-]+")  # `datasets` resolves these, and they have no place for a secret
+DATA_SETTINGS = ("dataset", "eval_dataset", "dataset_dir", "media_dir", "chat_template")
 
 
 def refuse_url(value: object, where: str) -> None:
@@ -19,6 +21,18 @@ def refuse_url(value: object, where: str) -> None:
             f"{where} names a URL, and nothing is fetched but from the Hugging Face Hub. Download the file and give "
             "its path. A dataset on the Hub is named org/name, with any token in HF_TOKEN."
         )
+
+
+def refuse_urls_in_flags(arguments: Sequence[str]) -> None:
+    """For launch.sh, which saves its arguments before train.py has read them."""
+    name = ""
+    for argument in arguments:
+        value = argument
+        if argument.startswith("--"):
+            flag, _, value = argument.partition("=")
+            name = flag.removeprefix("--").replace("-", "_")
+        if name in DATA_SETTINGS:
+            refuse_url(value, name)
 
 
 def is_url(name: str) -> bool:
