@@ -1,14 +1,16 @@
-"""The experts' adapters through torch's grouped matmul in bf16, against plain PEFT in fp32, on uneven routing."""
+"""The experts in bf16 and in 4 bits, with adapters, against plain PEFT in fp32, on uneven routing."""
 
-import copy
 import subprocess
 import sys
+import tempfile
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zeroloop.model.experts import route_adapters
+from zeroloop.model import loading
+from zeroloop.model.experts import dense_matrices, is_4bit, route_adapters
+from zeroloop.model.experts_4bit import unpacked_for_peft
 
 NUM_EXPERTS, TOKENS, HIDDEN = 8, 333, 64
 SIZES = {"vocab_size": 64, "hidden_size": HIDDEN, "num_hidden_layers": 1, "num_experts_per_tok": 2}
@@ -26,16 +28,38 @@ def output_and_gradients(model, hidden, top_k_index, top_k_weights, grad_output)
     return [output, *torch.autograd.grad(output, inputs + adapters, grad_output.to(model.dtype))]
 
 
-def check(kind, rank, device):
-    torch.manual_seed(0)
+def with_adapters(base, rank):
+    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
+    with unpacked_for_peft(base):
+        return get_peft_model(base, lora, autocast_adapter_dtype=False)
+
+
+def plain_and_routed(kind, rank, in_4bit, device):
+    """Two models with the same values in their experts."""
     config = AutoConfig.for_model(kind, **SIZES, **FAMILIES[kind])
     base = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
-    plain = get_peft_model(base, lora).to(device)
-    for parameter in plain.parameters():
-        parameter.data = (0.05 * torch.randn_like(parameter)).bfloat16().float()
-    routed = copy.deepcopy(plain).bfloat16()
+    for parameter in base.parameters():
+        parameter.data = 0.05 * torch.randn_like(parameter)
+    options = {"quantization_config": loading.four_bits(torch.bfloat16, with_experts=True)} if in_4bit else {}
+    with tempfile.TemporaryDirectory() as folder:
+        base.save_pretrained(folder)
+        loaded = loading.from_pretrained(folder, config, dtype=torch.bfloat16, device_map={"": device}, **options)
+    routed = with_adapters(loaded, rank)
     route_adapters(routed, dropout=0.0)
+
+    plain = with_adapters(base, rank).to(device)
+    for name, parameter in routed.named_parameters():
+        if "lora_" in name:
+            parameter.data = (0.05 * torch.randn_like(parameter)).bfloat16()
+        if ".experts." in name:
+            assert is_4bit(parameter) == (in_4bit and name.endswith("_proj")), name
+            plain.get_parameter(name).data = dense_matrices(parameter, True, torch.bfloat16).float()
+    return plain, routed
+
+
+def check(kind, rank, in_4bit, device):
+    torch.manual_seed(0)
+    plain, routed = plain_and_routed(kind, rank, in_4bit, device)
 
     # One expert gets every token, one gets a single token, and three get none.
     second = torch.randint(4, 7, (TOKENS,))
@@ -47,7 +71,7 @@ def check(kind, rank, device):
     results = output_and_gradients(routed, *arguments)
     for result, expected in zip(results, output_and_gradients(plain, *arguments), strict=True):
         error = (result.float() - expected).norm() / expected.norm()
-        assert error < 0.02, (kind, rank, tuple(result.shape), error)
+        assert error < 0.02, (kind, rank, in_4bit, tuple(result.shape), error)
 
 
 def test_grouped_matmul_on_uneven_routing(gpu_environment):
@@ -57,5 +81,5 @@ def test_grouped_matmul_on_uneven_routing(gpu_environment):
 
 if __name__ == "__main__":
     for kind in FAMILIES:
-        for rank in (3, 16):
-            check(kind, rank, device=sys.argv[1])
+        for rank, in_4bit in ((3, False), (16, False), (16, True)):
+            check(kind, rank, in_4bit, device=sys.argv[1])

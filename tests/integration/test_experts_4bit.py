@@ -18,10 +18,12 @@ from zeroloop.model.inspection import planned_shape, shape_of
 
 STEPS = 3
 CPU = torch.device("cpu")
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 MIXTURES = {
     # Its files have a matrix for each expert, which Transformers stacks as it loads them.
-    "qwen3-moe": {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "gpt-oss": FAMILIES["gpt-oss"],  # with transposed matrices and biases
+    "qwen3-moe": {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    | ONE_LAYER,
+    "gpt-oss": FAMILIES["gpt-oss"] | ONE_LAYER,  # with transposed matrices and biases
 }
 
 

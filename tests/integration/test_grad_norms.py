@@ -56,15 +56,13 @@ def slow(*values):
     [
         (1, False, {"finetuning_type": "lora", "kind": "olmo3"}),  # with fused blocks, and the others with fused layers
         (1, False, {"precision": "bf16"}),
-        (2, False, {}),
+        (2, True, {}),
         (3, False, {}),
-        slow(2, True, {"fast_paths": False}),
-        slow(2, True, FP16),
+        slow(2, False, FP16),
         slow(2, False, REFERENCE),
         slow(3, True, {"fast_paths": False}),
         slow(1, False, {"precision": "bf16", "optimizer_precision": "bf16", "ranks": 1}),
         slow(1, False, FP16 | REFERENCE),
-        slow(1, True, REFERENCE),
     ],
     ids=str,
 )

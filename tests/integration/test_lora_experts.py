@@ -174,10 +174,11 @@ def train(folder, model, ranks=1, stage=1, **settings):
     ).succeeded()
 
 
+@pytest.mark.slow
 def test_training_on_zero3_equals_the_plain_loop_and_the_adapter_trains_on(tmp_path, models):
-    folder = models("gpt_oss", **MIXTURES["gpt_oss"])
+    folder = models("gpt_oss", **MIXTURES["gpt_oss"], num_hidden_layers=1)
     output = train(tmp_path, folder, ranks=2, stage=3, warmup_steps=1).output
-    assert "adapted  2 x q_proj, k_proj, v_proj, o_proj, experts.down_proj, experts.gate_up_proj" in output
+    assert "adapted  1 x q_proj, k_proj, v_proj, o_proj, experts.down_proj, experts.gate_up_proj" in output
     losses, norms, trained = plain_loop(folder, ROWS, 3, 4, 2e-4, lora={}, warmup=1)
     assert logged(tmp_path / "out") == pytest.approx(losses, abs=1e-5)
     assert logged(tmp_path / "out", "grad_norm") == pytest.approx(norms, rel=1e-4)

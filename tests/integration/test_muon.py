@@ -80,9 +80,8 @@ def assert_is_plain_muon(job, lora=False):
 def test_muon_is_one_run_through_every_stage(job):
     assert "fused layers" in job.run(stop_at(1), **layout(job, 1, 2)).split("without")[0]
     assert "fused layers" in job.run(stop_at(2), **layout(job, 3, 2)).split("without")[0]
-    job.run(stop_at(3), **layout(job, 2, 2, offload=True), fast_paths=False)
     assert "What differs: deepspeed" in job.refused(weight_decay=DECAY)
-    job.run(**layout(job, 2, 1), reference_mode=True)
+    job.run(**layout(job, 2, 1, offload=True), reference_mode=True)
     assert_is_plain_muon(job)
 
 

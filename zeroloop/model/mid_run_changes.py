@@ -1,7 +1,7 @@
 """Refusing a change to the model that the rest of the run would ignore.
 
-ZeRO fixes the set of trained weights when it starts, and fused layers and blocks copy each adapter's options. The check runs
-before every forward pass, so it compares flat lists, and looks for names only once it has found a difference.
+ZeRO fixes the set of trained weights when it starts, and fused layers and blocks copy each adapter's options. The
+check runs before every forward pass, so it compares flat lists, and looks for names only once it has found a change.
 """
 
 import copy
@@ -37,7 +37,7 @@ class ChangeGuard:
         self.dropout_rates: list[float] = []
 
     def start(self, fused_modules: nn.Module | None) -> None:
-        """Note the model's present state. `fused_modules` holds the modules that fused layers or blocks stand in for."""
+        """Note the model's present state. `fused_modules` holds those that fused layers or blocks stand in for."""
         self.parameters = list(self.model.parameters())
         self.trained = [parameter.requires_grad for parameter in self.parameters]
         self.first_adapter = next((module for module in self.model.modules() if isinstance(module, LoraLayer)), None)
