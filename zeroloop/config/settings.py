@@ -11,7 +11,7 @@ from zeroloop.config.chatml import with_template_markers
 from zeroloop.config.messages import UserError
 from zeroloop.config.mixing import check_mix
 from zeroloop.config.positional import later_settings_by_keyword
-from zeroloop.config.urls import refuse_url
+from zeroloop.config.urls import DATA_SETTINGS, refuse_url
 
 S = TypeVar("S", bound="Settings")
 
@@ -360,7 +360,7 @@ class Settings:
             raise UserError("No model is named. Add --model_name_or_path, with a Hub model ID or a folder.")
         if not self.dataset:
             raise UserError("No data is named. Add --dataset, with a file, a folder or a Hub dataset ID.")
-        for name in ("dataset", "eval_dataset", "dataset_dir", "media_dir", "chat_template"):
+        for name in DATA_SETTINGS:
             refuse_url(getattr(self, name), name)
         check_mix(self.interleave_probs, self.mix_strategy, len(self.dataset))
         if self.quantization_bit and self.finetuning_type != "lora":

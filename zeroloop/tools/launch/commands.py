@@ -18,6 +18,7 @@ from typing import cast
 from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config import UserError
 from zeroloop.config.exit_states import EXIT_STATUS, FINISHED
+from zeroloop.config.urls import refuse_urls_in_flags
 from zeroloop.run import folder as run_folders
 from zeroloop.run import status as run_status
 from zeroloop.run.latest import relative_to_project
@@ -56,6 +57,7 @@ class LaunchOptions:
 def start(root: Path, train_arguments: list[str], options: LaunchOptions) -> int:
     if secrets_in_flags(train_arguments) or any(redact(argument) != argument for argument in train_arguments):
         raise UserError("An argument holds an access token, which `ps` and the log would show. Set HF_TOKEN instead.")
+    refuse_urls_in_flags(train_arguments)
     for job in list_jobs(Path.cwd()):
         if job.is_running() and job.arguments == train_arguments:
             raise UserError("This run is running already. See it with `bash launch.sh status` or `logs`, or `stop` it.")
