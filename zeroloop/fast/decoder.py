@@ -26,6 +26,7 @@ from zeroloop.fast.flat_parameters import (
 )
 from zeroloop.fast.layer import FusedLayer
 from zeroloop.fast.lora import active_adapter
+from zeroloop.fast.mrope import merge_mrope_axes
 from zeroloop.fast.operations import TorchOps
 from zeroloop.memory.estimate import SEGMENT_ELEMENTS
 from zeroloop.model.attention import Packing
@@ -142,7 +143,11 @@ class FusedDecoder(DecoderReplacement):
         if isinstance(rotary_emb.rope_type, dict):  # Gemma's sliding-window layers have their own RoPE frequencies
             tables = {layer_type: rotary_emb(embeddings, position_ids, layer_type) for layer_type in layer_types}
         else:
-            tables = dict.fromkeys(layer_types, rotary_emb(embeddings, position_ids))
+            cos, sin = rotary_emb(embeddings, position_ids)
+            if cos.ndim == 4:
+                sections = rotary_emb.config.rope_parameters["mrope_section"]
+                cos, sin = merge_mrope_axes(cos, sections), merge_mrope_axes(sin, sections)
+            tables = dict.fromkeys(layer_types, (cos, sin))
         return {layer_type: (cos[0], sin[0]) for layer_type, (cos, sin) in tables.items()}  # without the batch axis
 
     def forward_segment(
