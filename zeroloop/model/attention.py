@@ -29,7 +29,7 @@ LONG_SEQUENCE_TOKENS = 4096
 LONG_MAX_HEAD_DIM = 128
 CUDNN_LENGTH_MULTIPLE = 256  # cuDNN builds a plan for each new length, so sequences are padded to a multiple of this
 
-# FlashAttention needs more shared memory for a head dimension above 192 than other GPUs have.
+# On other GPUs, FlashAttention's backward pass lacks the shared memory for some head dimensions above 192.
 LARGE_SHARED_MEMORY_GPUS = ((8, 0), (9, 0), (10, 0))  # compute capabilities: A100, H100, B200
 
 # Arguments of Transformers' attention functions that `attend` does not implement.
@@ -60,15 +60,18 @@ class Packing:
         return window if window < self.max_seqlen else None
 
 
-def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int, dropout: float = 0.0) -> bool:
     """Whether torch's built-in FlashAttention kernel for variable-length (varlen) sequences can be used."""
     if device.type != "cuda" or dtype == torch.float32 or head_size % 8 != 0:
         return False
     if not torch.backends.cuda.is_flash_attention_available():
         return False
     capability = torch.cuda.get_device_capability(device)
-    max_head_size = 256 if capability in LARGE_SHARED_MEMORY_GPUS else 192
-    return capability >= (8, 0) and head_size <= max_head_size
+    if capability < (8, 0) or head_size > 256:
+        return False
+    if capability in LARGE_SHARED_MEMORY_GPUS or head_size <= 192:
+        return True
+    return head_size > 224 and not dropout  # the kernel for these heads has a variant with smaller tiles
 
 
 def attend(
@@ -90,7 +93,7 @@ def attend(
     lengths = packing.lengths
     window = packing.effective_window(window)
 
-    can_use_flash = has_varlen(query.device, query.dtype, head_dim) and value.shape[-1] == head_dim
+    can_use_flash = has_varlen(query.device, query.dtype, head_dim, dropout) and value.shape[-1] == head_dim
     sequences_are_long = lengths is not None and len(query) >= LONG_SEQUENCE_TOKENS * len(lengths)
     sdpa_is_faster = sequences_are_long and not window and head_dim <= LONG_MAX_HEAD_DIM
     if lengths is None or (can_use_flash and not sdpa_is_faster):
