@@ -273,7 +273,7 @@ def optimizer_step_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
         largest_shard = max(shape.trained_head_parameters, shape.trained / shape.layers) / layout.world_size
         return max(4 * min(shape.trained / layout.world_size, SUB_GROUP_ELEMENTS + largest_shard), 8 * largest_shard)
     is_16_bit_zero1 = layout.stage == 1 and layout.element_bytes == 2
-    if is_16_bit_zero1 and layout.world_size == 1 and layout.fused:
+    if is_16_bit_zero1 and layout.world_size == 1 and (layout.fused or layout.fused_blocks):
         return 0  # on one rank, the fast step skips the reduction, and copies nothing
     if is_16_bit_zero1 and layout.optimizer_element_bytes == 4:
         return (4 + 2) * largest_piece  # it is flattened in fp32, and then cast to 16 bits for the all-reduce
