@@ -161,6 +161,14 @@ def test_a_delta_nets_out_proj_is_adapted_and_mambas_bypassed_weights_are_not(mo
     assert {name.split(".")[-2] for name in adapted_weights(adapted(models("mamba")))} == {"in_proj", "x_proj"}
 
 
+def test_all_leaves_out_a_router_and_a_grouped_layer_that_look_like_projections(models):
+    assert {name.split(".")[-2] for name in adapted_weights(adapted(models("jetmoe", kv_channels=8)))} == {"kv_proj"}
+    sizes = {"head_dim": 8, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "n_routed_experts": 4}
+    model = adapted(models("deepseek_v4", **sizes, **TOP_2))
+    names = {name.split(".")[-2] for name in adapted_weights(model)}
+    assert "o_b_proj" in names and "o_a_proj" not in names
+
+
 def train(folder, model, ranks=1, stage=1, **settings):
     defaults = {"max_steps": 3, "global_batch_size": 4, "learning_rate": 2e-4, "logging_steps": 1, "output_dir": "out"}
     return run_train(

@@ -25,7 +25,7 @@ from zeroloop.config import notice
 from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.model.expert_routing import ALIGNMENT_BYTES, Combine, Dispatch, Routing, grouped_matmul
 
-ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+GATE_NAMES = ("gate", "shared_expert_gate")  # only beside experts does such a name mean a router
 
 
 def is_4bit(weight: Tensor) -> bool:
@@ -47,9 +47,10 @@ def expert_weight_names(model: nn.Module) -> list[str]:
 
 
 def is_router(model: nn.Module, name: str, module: nn.Module) -> bool:
-    """Whether this module weighs the experts beside it, by linear layers that `all-linear` would adapt."""
+    """Whether this module weighs experts, by linear layers that `all-linear` would adapt."""
     parent_name, _, own_name = name.rpartition(".")
-    if own_name not in ROUTER_NAMES or not hasattr(model.get_submodule(parent_name), "experts"):
+    is_gate_of_experts = own_name in GATE_NAMES and hasattr(model.get_submodule(parent_name), "experts")
+    if own_name != "router" and not is_gate_of_experts:
         return False
     return any(isinstance(member, nn.Linear) for member in module.modules())
 

@@ -37,7 +37,7 @@ def choose(model: PreTrainedModel, settings: Settings) -> LoraTargets:
     named = checked_names(model, settings, expert_weights)
     leave_to_peft = settings.peft_lora_targets and settings.lora_experts
 
-    unusable = without_gradient(model, every_convolution=leave_to_peft)
+    unusable = unadaptable_modules(model, every_convolution=leave_to_peft)
     if not named and not leave_to_peft:
         unusable += [name for name, module in model.named_modules() if is_router(model, name, module)]
     patterns = [frozen, *(rf"{re.escape(name)}(\..*)?" for name in unusable)]
@@ -68,8 +68,8 @@ def frozen_pattern(model: PreTrainedModel, settings: Settings) -> str:
     return "|".join(rf"{re.escape(part)}(\..*)?" for part in frozen_parts(model, settings))
 
 
-def without_gradient(model: PreTrainedModel, every_convolution: bool) -> list[str]:
-    """The names of the modules whose adapters would never get a gradient.
+def unadaptable_modules(model: PreTrainedModel, every_convolution: bool) -> list[str]:
+    """The names of the modules whose adapters would never get a gradient, or would not fit.
 
     With `every_convolution`, as under `peft_lora_targets`, any block with a `conv1d` counts as a Mamba block.
     """
@@ -83,6 +83,8 @@ def without_gradient(model: PreTrainedModel, every_convolution: bool) -> list[st
             # Mamba hands these weights straight to its scan. A delta net has no skip weight `D`, and calls its modules.
             names += [f"{name}.out_proj", f"{name}.dt_proj"]
         elif type(module).__name__.endswith("Indexer"):  # sparse attention uses only the indices that it picks
+            names.append(name)
+        elif type(module).__name__.endswith("GroupedLinear"):  # DeepSeek V4's is a Linear by class, but block-diagonal
             names.append(name)
     return names
 
