@@ -10,7 +10,10 @@ import data
 from zeroloop.config import UserError
 from zeroloop.dataset.cache import tokenize_dataset
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
+from zeroloop.dataset.record import Record
 from zeroloop.dataset.report import preview_rows, print_dataset_report
+from zeroloop.dataset.sources import Source
+from zeroloop.dataset.tokenization import TokenizationJob
 
 DOCUMENTS = ["".join(chr(97 + index % 26) for index in range(length)) for length in range(1, 31)]
 
@@ -92,6 +95,14 @@ def test_encode_can_make_several_rows_of_a_record(tmp_path, capsys):
     assert "Not used" not in report
 
 
+@pytest.mark.parametrize("copy", [lambda record: {**record}, lambda record: record | {}, Record])
+def test_columns_that_encode_reads_from_a_copy_are_not_called_unused(copy):
+    record = Record({"question": "q", "answer": "a"})
+    assert record.unused_fields() == ["column question", "column answer"]
+    assert copy(record) == {"question": "q", "answer": "a"}
+    assert record.unused_fields() == []
+
+
 # Rows of token ids
 
 
@@ -122,6 +133,12 @@ def test_token_rows_can_be_cells_of_a_table(tmp_path):
     dataset, _ = load(tmp_path, tmp_path / "rows.csv")
     assert [row["labels"] for row in sequences(dataset)[:2]] == [[-100, 6], [7, 8]]
     assert texts(dataset)[2] == "⟦ab<|im_end|>⟧"
+
+
+def test_long_token_rows_are_read_a_few_at_a_time(tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [5] * 10_000}] * 6)
+    job = TokenizationJob([Source(str(path))], data.encode, None, settings_for(tmp_path, path))
+    assert max(len(chunk) for chunk in job.read_chunks()) == 2
 
 
 def test_long_token_rows_are_cut_or_split_like_text(tmp_path):

@@ -7,7 +7,7 @@ in it remember which of their fields were read, and `Record.unused_fields` gives
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from zeroloop.config import UserError
@@ -22,6 +22,7 @@ FileStamp: TypeAlias = list[int] | None
 
 MAX_ROW_CHARACTERS = 2**24  # about four million tokens
 MAX_NESTING = 100
+BYTES_PER_LIST_ITEM = 8
 MAX_EXCERPT_CHARACTERS = 60
 PLAIN_NAME = re.compile(r"[\w.-]{1,60}")  # the report quotes any other
 WARNING = "note: "  # starts a remark that the report prints as a notice
@@ -47,12 +48,20 @@ class Fields(dict[str, Json]):
         self.names_read.add(name)
         return super().get(name, default)
 
+    def items(self) -> Any:
+        self.names_read.update(self)
+        return super().items()
+
+    def __iter__(self) -> Iterator[str]:
+        """With this defined, a copy such as `{**record}` goes through `__getitem__`, and so counts as reading."""
+        return super().__iter__()
+
     def peek(self, name: str) -> Json:
         """A field's value, to decide whether to use it. This does not count as reading it."""
         return super().__getitem__(name)
 
     def unread(self) -> list[str]:
-        names = [name for name, value in self.items() if name not in self.names_read and not is_empty_value(value)]
+        names = [name for name in self if name not in self.names_read and not is_empty_value(self.peek(name))]
         return [f"{self.kind} {name if PLAIN_NAME.fullmatch(name) else excerpt(name)}" for name in names]
 
 
@@ -167,7 +176,7 @@ def row_too_deep() -> BadRow:
 
 
 def check_limits(row: Json) -> int:
-    """Raise if a row is too long or too deeply nested. Returns its size: characters of text plus bytes of images."""
+    """Raise if a row is too long or too deeply nested. Returns about its size, with its images and its token ids."""
     num_characters = 0
     num_bytes = 0
     level = [row]  # the walk is breadth first, so that deep nesting cannot overflow the stack
@@ -181,6 +190,7 @@ def check_limits(row: Json) -> int:
             elif isinstance(item, dict):
                 containers.append(item.values())
             elif isinstance(item, list):
+                num_bytes += BYTES_PER_LIST_ITEM * len(item)
                 containers.append(item)
         if num_characters > MAX_ROW_CHARACTERS:
             raise row_too_long()
