@@ -26,6 +26,7 @@ from zeroloop.fast.flat_parameters import (
 )
 from zeroloop.fast.layer import FusedLayer
 from zeroloop.fast.lora import active_adapter
+from zeroloop.fast.mrope import merge_mrope_axes
 from zeroloop.fast.operations import TorchOps
 from zeroloop.memory.estimate import SEGMENT_ELEMENTS
 from zeroloop.model.attention import Packing
@@ -107,15 +108,7 @@ class FusedDecoder(DecoderReplacement):
 
     def __call__(self, embeddings: Tensor, position_ids: Tensor, packing: Packing, positions: Tensor) -> Tensor:
         """From embeddings [T, hidden] to the final hidden states at `positions`: [N, hidden]."""
-        uses_dropout = self.has_dropout and self.decoder.training
-        context = Context(
-            ops=self.ops,
-            packing=packing,
-            rope_tables=self.rope_tables(embeddings, position_ids),
-            token_keys=random_keys([len(embeddings)], embeddings.device) if uses_dropout else None,
-            lora_enabled=bool(self.lora_layers) and not self.lora_layers[0].disable_adapters,
-            selective_recompute=self.plan.selective_recompute,
-        )
+        context = self.make_context(embeddings, position_ids, packing)
         hidden = embeddings
         if not torch.is_grad_enabled():
             return self.decoder.norm(self.forward_without_saving(hidden, context)[positions])
@@ -127,6 +120,17 @@ class FusedDecoder(DecoderReplacement):
         for forward_fn, segment in zip(forward_fns, self.segments, strict=True):
             hidden = self.apply_segment(segment, forward_fn, hidden, context)
         return self.decoder.norm(hidden.index_select(0, positions))
+
+    def make_context(self, embeddings: Tensor, position_ids: Tensor, packing: Packing) -> Context:
+        uses_dropout = self.has_dropout and self.decoder.training
+        return Context(
+            ops=self.ops,
+            packing=packing,
+            rope_tables=self.rope_tables(embeddings, position_ids),
+            token_keys=random_keys([len(embeddings)], embeddings.device) if uses_dropout else None,
+            lora_enabled=bool(self.lora_layers) and not self.lora_layers[0].disable_adapters,
+            selective_recompute=self.plan.selective_recompute,
+        )
 
     def forward_without_saving(self, hidden: Tensor, context: Context) -> Tensor:
         for layer in self.layers:
@@ -142,7 +146,11 @@ class FusedDecoder(DecoderReplacement):
         if isinstance(rotary_emb.rope_type, dict):  # Gemma's sliding-window layers have their own RoPE frequencies
             tables = {layer_type: rotary_emb(embeddings, position_ids, layer_type) for layer_type in layer_types}
         else:
-            tables = dict.fromkeys(layer_types, rotary_emb(embeddings, position_ids))
+            cos, sin = rotary_emb(embeddings, position_ids)
+            if cos.ndim == 4:
+                sections = rotary_emb.config.rope_parameters["mrope_section"]
+                cos, sin = merge_mrope_axes(cos, sections), merge_mrope_axes(sin, sections)
+            tables = dict.fromkeys(layer_types, (cos, sin))
         return {layer_type: (cos[0], sin[0]) for layer_type, (cos, sin) in tables.items()}  # without the batch axis
 
     def forward_segment(
