@@ -1,6 +1,7 @@
 """The lowest Transformers, PEFT and Datasets that pyproject.toml allows train and save as the pinned ones do."""
 
 import json
+import re
 import site
 import sys
 import venv
@@ -70,7 +71,7 @@ def check_lora_on_fused_qwen2_5_vl(folder):
     rows = images.mixed_rows(folder)
     images.write_jsonl(folder / "rows.jsonl", rows)
     output = images.run(folder, model).succeeded().output
-    assert "fused" in output, output
+    assert re.search("^fast .*fused layers", output, re.MULTILINE), output
     inputs = [images.own_inputs(model, "qwen2_5_vl", row, folder) for row in rows]
     losses, _, _ = images.plain_loop(
         model, inputs, images.STEPS, images.BATCH, images.RATE, lora=True, tower=False, projector=False
