@@ -20,7 +20,7 @@ from support.harness import save_tiny_model, write_rows
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from zeroloop.fast import delta_net, setup
-from zeroloop.model import attention, recurrent
+from zeroloop.model import attention, recurrent, tiled_attention
 from zeroloop.model.attention import Packing
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -123,7 +123,9 @@ def attention_with_sinks():
 
 
 def attention_with_wide_heads():
-    compare_attention(512, None, with_sinks=False)
+    tiled_attention.MAX_TILE_QUERIES = 200
+    for window in (None, 128):
+        compare_attention(512, window, with_sinks=False)
 
 
 def training(family, tuning, **settings):
@@ -135,7 +137,7 @@ def training(family, tuning, **settings):
         if family.startswith("gemma4") and name.endswith("k_norm.weight"):
             weight.data /= len(weight) ** 0.5
     model.save_pretrained("model")
-    shared = {"finetuning_type": tuning, "max_steps": 3, "eval_steps": 3, "lora_dropout": 0.0}
+    shared = {"finetuning_type": tuning, "max_steps": 3, "eval_steps": 3, "lora_dropout": 0.0, "learning_rate": 2e-4}
     fast = run("fast", micro_batch_tokens=300, **shared, **settings)
     plain = run("plain", fast_paths=False, **shared)
     exact = run("exact", fast_paths=False, precision="fp32", **shared)
@@ -149,8 +151,10 @@ def training(family, tuning, **settings):
     plain_error = relative_error(plain.gradient, exact.gradient)
     print(f"gradient from fp32: {fast_error:.1e} beside the plain path's {plain_error:.1e}")
     assert fast_error <= 1.25 * plain_error
-    assert relative_error(fast.losses, exact.losses) < 0.005
-    assert relative_error(fast.eval_losses, exact.eval_losses) < 0.005
+    # Weights in bf16 round their first updates, so the later losses are compared with the plain path's, not fp32's.
+    print(f"losses: {fast.losses.tolist()} beside {plain.losses.tolist()}, and in fp32 {exact.losses.tolist()}")
+    assert relative_error(fast.losses, plain.losses) < 0.002
+    assert relative_error(fast.eval_losses, plain.eval_losses) < 0.002
 
 
 CASES = {case.__name__: case for case in (delta_net_kernels, attention_with_sinks, attention_with_wide_heads)}

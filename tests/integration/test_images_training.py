@@ -102,8 +102,15 @@ def test_tower_or_projector_alone_with_recomputation(tmp_path, root, tower, proj
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3"])
 def test_the_general_path(tmp_path, root, kind, tuning, ranks, stage, trained):
     output = compare(tmp_path, root, kind, tuning, ranks, stage, trained, trained)
-    assert ("rows are padded, as the tokens of an image see" in output) == (kind == "gemma3")
-    assert ("sequence packing" in fast_line(output)) == (kind != "gemma3")
+    assert "sequence packing" in fast_line(output)
+
+
+@slow
+@pytest.mark.parametrize(("tuning", "ranks", "stage"), [("lora", 1, 1), ("full", 2, 3)])
+@pytest.mark.parametrize("kind", ["qwen3_5", "mistral3", "gemma4-e2b", "gemma4-31b"])
+def test_recent_families(tmp_path, root, kind, tuning, ranks, stage):
+    output = compare(tmp_path, root, kind, tuning, ranks, stage, projector=tuning == "full")
+    assert "sequence packing" in fast_line(output)
 
 
 @slow
@@ -113,7 +120,7 @@ def test_zero3_with_everything_offloaded(tmp_path, root):
 
 
 @slow
-def test_text_alone_lies_end_to_end_in_a_model_whose_images_could_not(tmp_path, root):
+def test_text_alone_in_a_model_whose_images_look_ahead(tmp_path, root):
     rows = [row for row in mixed_rows(tmp_path) if not row["images"]]
     assert "sequence packing" in fast_line(compare(tmp_path, root, "gemma3", "lora", 2, 3, rows=rows))
 

@@ -11,6 +11,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, get_scheduler
 
 from data import rows_of_step
+from support.families import ALTERNATING_WINDOW, FAMILIES, QWEN3_5
 from support.harness import SIZES, byte_tokenizer, run_train, write_ds_config
 
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -21,7 +22,16 @@ TOWER = {"hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.1}
 QWEN_TOWER = TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "intermediate_size": 44}  # gets padded
 PLAIN_TOWER = TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 56, "patch_size": 14}
 THREE_AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-WRITTEN = {"qwen2_5_vl": QWEN_IMAGE, "qwen3_vl": QWEN_IMAGE, "idefics3": "<image>", "gemma3": "<start_of_image>"}
+WRITTEN = {
+    "qwen2_5_vl": QWEN_IMAGE,
+    "qwen3_vl": QWEN_IMAGE,
+    "qwen3_5": QWEN_IMAGE,
+    "idefics3": "<image>",
+    "gemma3": "<start_of_image>",
+    "gemma4-e2b": "<|image|>",
+    "gemma4-31b": "<|image|>",
+    "mistral3": "[IMG]",
+}
 
 
 def template(image):
@@ -54,8 +64,18 @@ def tiny_parts(kind):
         tokenizer._set_model_specific_special_tokens(names)
         images = transformers.Gemma3ImageProcessor(size={"height": 56, "width": 56})
         processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=4, **chat)
-        parts = {"text_config": TEXT | {"head_dim": 8}, "vision_config": PLAIN_TOWER | {"vision_use_head": False}}
+        text = TEXT | ALTERNATING_WINDOW | {"head_dim": 8}
+        parts = {"text_config": text, "vision_config": PLAIN_TOWER | {"vision_use_head": False}}
         return processor, parts | {"image_token_index": image, "mm_tokens_per_image": 4}
+    if kind == "mistral3":
+        image, *_ = add("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+        images = transformers.PixtralImageProcessor(size={"longest_edge": 112}, patch_size=14)
+        processor = transformers.PixtralProcessor(images, tokenizer, patch_size=14, spatial_merge_size=2, **chat)
+        text = TEXT | {"model_type": "ministral3", "head_dim": 8}
+        tower = PLAIN_TOWER | {"model_type": "pixtral", "image_size": 112, "head_dim": 16}
+        return processor, {"text_config": text, "vision_config": tower, "image_token_index": image}
+    if kind.startswith("gemma4"):
+        return gemma4_parts(kind, tokenizer, chat)
     names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
     ids = dict(zip(names, add("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"), strict=True))
     images, text = transformers.Qwen2VLImageProcessor(), TEXT | {"rope_parameters": dict(THREE_AXES)}
@@ -66,14 +86,45 @@ def tiny_parts(kind):
         processor = transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor(), **chat)
         tower = QWEN_TOWER | {"patch_size": 14, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}
         text |= {"head_dim": 8}
+        if kind == "qwen3_5":
+            text |= QWEN3_5
+            del tower["deepstack_visual_indexes"]
     return processor, {"text_config": text, "vision_config": tower, **ids}
+
+
+def gemma4_parts(kind, tokenizer, chat):
+    """E2B has an audio tower too. In 31B, the tokens of an image see one another."""
+    markers = {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>"}
+    markers |= {"audio": "<|audio|>", "boa": "<|audio>", "eoa": "<audio|>"}
+    tokenizer.add_tokens(list(markers.values()), special_tokens=True)
+    tokenizer._set_model_specific_special_tokens({f"{name}_token": text for name, text in markers.items()})
+    processor = transformers.Gemma4Processor(
+        feature_extractor=transformers.Gemma4AudioFeatureExtractor(),
+        image_processor=transformers.Gemma4ImageProcessor(patch_size=2, pooling_kernel_size=1, max_soft_tokens=70),
+        tokenizer=tokenizer,
+        video_processor=transformers.Gemma4VideoProcessor(),
+        **chat,
+    )
+    text = TEXT | FAMILIES[kind] | {"pad_token_id": 0, "vocab_size_per_layer_input": TEXT["vocab_size"]}
+    del text["kind"]
+    tower = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+    tower |= {"patch_size": 2, "pooling_kernel_size": 1, "position_embedding_size": 64}
+    config = {"text_config": text, "vision_config": tower, "video_token_id": processor.video_token_id}
+    for name in ("image", "audio"):
+        config[f"{name}_token_id"] = tokenizer.convert_tokens_to_ids(markers[name])
+    if kind == "gemma4-e2b":
+        config["audio_config"] = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config["audio_config"]["output_proj_dims"] = 32
+    else:
+        text["use_bidirectional_attention"] = "vision"
+    return processor, config
 
 
 @functools.cache
 def tiny_model(root, kind="qwen2_5_vl"):
     processor, arguments = tiny_parts(kind)
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **arguments))
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind.split("-")[0], **arguments))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1 or not parameter.any():  # ones and zeros would hide a mistake
@@ -114,6 +165,8 @@ def mixed_rows(folder):
 
 def own_processor(model, kind):
     processor = AutoProcessor.from_pretrained(model)
+    if kind.startswith(("gemma4", "mistral3")):  # their own limits are within MAX_PIXELS
+        return functools.partial(processor, return_tensors="pt"), processor.tokenizer
     sizes = {"idefics3": {"longest_edge": 112}, "gemma3": {"height": 56, "width": 56}}
     size = sizes.get(kind, {"shortest_edge": 32 * 32, "longest_edge": MAX_PIXELS})
     return functools.partial(processor, size=size, return_tensors="pt"), processor.tokenizer
@@ -144,9 +197,9 @@ def plain_loop(folder, rows, steps, batch, rate, lora, tower, projector):
     model = AutoModelForImageTextToText.from_pretrained(folder)
 
     def is_trained(name):
-        if any(word in name for word in ("merger", "connector", "projector")):
+        if any(word in name for word in ("merger", "connector", "projector", "embed_vision")):
             return projector
-        return tower or not any(word in name for word in ("visual", "vision"))
+        return tower or not any(word in name for word in ("visual", "vision", "audio"))
 
     if lora:
         linear = [name for name, each in model.named_modules() if type(each) is torch.nn.Linear and name != "lm_head"]

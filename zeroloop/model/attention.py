@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
 from zeroloop.model.attention_sinks import FlashAttentionWithSinks, attend_one_sequence_with_sinks
+from zeroloop.model.tiled_attention import MaskFn, TiledAttention, TiledMask
 
 ATTN_IMPLEMENTATION = "zeroloop"  # the name under which Transformers knows this attention
 
@@ -29,6 +30,7 @@ LONG_SEQUENCE_TOKENS = 4096
 LONG_MAX_HEAD_DIM = 128
 CUDNN_LENGTH_MULTIPLE = 256  # cuDNN builds a plan for each new length, so sequences are padded to a multiple of this
 
+MAX_FLASH_HEAD_DIM = 256
 # On other GPUs, FlashAttention's backward pass lacks the shared memory for some head dimensions above 192.
 LARGE_SHARED_MEMORY_GPUS = ((8, 0), (9, 0), (10, 0))  # compute capabilities: A100, H100, B200
 
@@ -51,6 +53,8 @@ class Packing:
     window_reduction: int = 0
     # Given the query, returns a kernel for Transformers' own layers to use, if there is one. The fast paths set it.
     choose_kernel: Callable[[Tensor], VarlenKernel | None] | None = None
+    # The model's own layers get the mask that the model describes, and not a causal one. See `Vision.looks_ahead`.
+    uses_model_mask: bool = False
 
     def effective_window(self, window: int | None) -> int | None:
         """None if the window masks nothing."""
@@ -67,7 +71,7 @@ def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int, dropout
     if not torch.backends.cuda.is_flash_attention_available():
         return False
     capability = torch.cuda.get_device_capability(device)
-    if capability < (8, 0) or head_size > 256:
+    if capability < (8, 0) or head_size > MAX_FLASH_HEAD_DIM:
         return False
     if capability in LARGE_SHARED_MEMORY_GPUS or head_size <= 192:
         return True
@@ -92,6 +96,9 @@ def attend(
     head_dim = query.shape[-1]
     lengths = packing.lengths
     window = packing.effective_window(window)
+
+    if head_dim > MAX_FLASH_HEAD_DIM and lengths is not None and not dropout:
+        return TiledAttention.apply(query, key, value, TiledMask(lengths, packing.cu_seqlens, window), scale)
 
     can_use_flash = has_varlen(query.device, query.dtype, head_dim, dropout) and value.shape[-1] == head_dim
     sequences_are_long = lengths is not None and len(query) >= LONG_SEQUENCE_TOKENS * len(lengths)
@@ -203,6 +210,7 @@ _current_packing: ContextVar[Packing | None] = ContextVar("packing", default=Non
 class PackedMask:
     packing: Packing
     window: int | None
+    mask_fn: MaskFn | None = None  # if the mask is more than causal with a window
 
     def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
         """Gemma 4 slices its masks down to the positions whose logits are wanted, which in training are all."""
@@ -245,6 +253,9 @@ def make_mask(own_mask: Callable[..., Tensor | None], *args: Any, **kwargs: Any)
     packing = _current_packing.get()
     if packing is None:
         return own_mask(*args, **kwargs)
+    mask_function = kwargs["mask_function"]
+    if packing.uses_model_mask and mask_function is not causal_mask_function:
+        return PackedMask(packing, window=None, mask_fn=partial(mask_function, 0, 0))  # of batch 0 and head 0
     return PackedMask(packing, window=kwargs.get("local_size"))
 
 
@@ -274,6 +285,10 @@ def attention_forward(
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     window = attention_mask.window
     dropout = kwargs.get("dropout", 0.0)
+    if attention_mask.mask_fn and packing.lengths:  # the probe has ruled out dropout
+        mask = TiledMask(packing.lengths, packing.cu_seqlens, mask_fn=attention_mask.mask_fn)
+        return TiledAttention.apply(query, key, value, mask, scale).unsqueeze(0), None
+
     sinks = kwargs.get("s_aux")
     if sinks is not None:
         return attend_with_sinks(query, key, value, sinks, packing, window, scale, dropout).unsqueeze(0), None

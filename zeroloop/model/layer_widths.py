@@ -9,9 +9,9 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from zeroloop.model.attention import MAX_FLASH_HEAD_DIM
 from zeroloop.model.recurrent import convolution_of
 
-MAX_FLASH_HEAD_DIM = 256
 
 
 @dataclass(frozen=True)

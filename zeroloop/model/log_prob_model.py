@@ -172,6 +172,10 @@ class LogProbModel(nn.Module):
             self.fused.refresh_views()
         elif self.packs_sequences:
             self.why_not.packing = self.probe_current_path()
+            if self.why_not.packing and self.blocks and self.sharded:  # its blocks could not be probed before
+                self.why_not.fused_blocks = self.why_not.packing
+                self.blocks = None
+                self.why_not.packing = self.probe_current_path()
         if self.vision and self.sees_images:
             self.vision.check_inputs()
         bypasses_adapters = self.fused or (self.blocks and self.blocks.has_weights)
@@ -263,6 +267,7 @@ class LogProbModel(nn.Module):
             return self.fused(embeddings, position_ids, packing, batch.target_positions), None
 
         input_ids = batch.input_ids[None]  # [1, T]
+        packing.uses_model_mask = bool(self.vision and batch.images and self.vision.looks_ahead)
         with packed(packing), self.blocks_active(packing):
             output = self.base.base_model(
                 input_ids=input_ids,

@@ -124,8 +124,8 @@ def mismatch(
     inputs = {"input_ids": torch.from_numpy(input_ids)[None].to(device)}
     pixels = {}
     if vision:
-        if "token_type_ids" in vision.sample or getattr(config, "use_bidirectional_attention", None):
-            return "the tokens of an image see one another in both directions"
+        if vision.looks_ahead and getattr(config, "attention_dropout", 0):
+            return "the tokens of an image see one another in both directions, with dropout"
         inputs = vision.to_device(vision.sample)
         input_ids = vision.sample["input_ids"][0].numpy()
         pixels = vision.sample_pixels
@@ -137,6 +137,10 @@ def mismatch(
         if reference is None or head_differs(head, reference):
             return "it changes its logits in a way that the chunked head does not"
 
+        # A mask that the model describes has its window from the config, where the others have it from the packing.
+        uses_model_mask = vision is not None and vision.looks_ahead
+        if uses_model_mask:
+            window_reduction = 0
         packed_passes = []
         for neighbour in neighbours:
             sequences = [
@@ -145,7 +149,8 @@ def mismatch(
             ]
             batch = replace(collate(sequences), images=pixels).to(device)
             packing = Packing(batch.cu_seqlens, max(batch.lengths), batch.lengths, window_reduction=window_reduction)
-            packed_passes.append(run_pass(model, partial(packed_forward, batch, packing), len(input_ids)))
+            with short_window(config) if uses_model_mask else nullcontext():
+                packed_passes.append(run_pass(model, partial(packed_forward, batch, packing), len(input_ids)))
             if packing.unsupported:
                 return f"its attention needs {' and '.join(sorted(packing.unsupported))}"
 

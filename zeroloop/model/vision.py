@@ -79,6 +79,12 @@ class Vision:
         per_token_inputs = (*TEXT_INPUTS, *IMAGE_TOKEN_MASKS)
         return {name: tensor for name, tensor in self.sample.items() if name not in per_token_inputs}
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether the tokens of an image see one another in both directions, as in Gemma."""
+        text_config = self.model.config.get_text_config()
+        return "token_type_ids" in self.sample or bool(getattr(text_config, "use_bidirectional_attention", None))
+
     def check_inputs(self) -> None:
         """Refuse a model whose inputs zeroloop cannot build, before its first step."""
         _ = self.sample
@@ -113,6 +119,8 @@ class Vision:
 
     def inputs(self, batch: Batch, input_ids: Tensor) -> ModelInputs:
         """What the model's own forward pass takes besides `input_ids`, which are the batch's, packed or padded."""
+        if self.looks_ahead and not batch.images:  # without the masks, the model builds its plain causal one
+            return {}
         masks = {name: (input_ids == self.image_token_id).long() for name in IMAGE_TOKEN_MASKS if name in self.sample}
         return self.to_device(batch.images) | masks
 
