@@ -1,7 +1,6 @@
 """What speed.py times: the models' shapes, the workloads, and the tools and settings that each is run with."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,6 +72,8 @@ LARGE_GEMMA4 = GEMMA4 | {
     "max_position_embeddings": 262144,
 }
 
+SMOLLM3_SIZES = qwen2(hidden=2048, intermediate=11008, layers=36, heads=16, kv_heads=4) | {"vocab_size": 128256}
+
 SHAPES: dict[str, Config] = {
     "qwen2.5-0.5b": qwen2(hidden=896, intermediate=4864, layers=24, heads=14, kv_heads=2),
     "qwen2.5-1.5b": qwen2(hidden=1536, intermediate=8960, layers=28, heads=12, kv_heads=2),
@@ -92,6 +93,8 @@ SHAPES: dict[str, Config] = {
         "vocab_size": 262144,
         "max_position_embeddings": 32768,
     },
+    "smollm3-3b": SMOLLM3_SIZES | {"model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"]},
+    "qwen3-3b": SMOLLM3_SIZES | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]},  # not a published one
     # From here on only the language model is stated, without any vision or audio tower.
     "qwen3.5-9b": {
         "model_type": "qwen3_5_text",
@@ -323,7 +326,6 @@ def lora_on_plain_text(
     layers: int | None = None,
     global_batch_size: int = 2,
     cutoff_len: int = 4096,
-    extra_entries: Sequence[Entry] = (),
 ) -> Workload:
     """The job on which recent architectures are timed, beside Unsloth."""
     return Workload(
@@ -338,9 +340,17 @@ def lora_on_plain_text(
         global_batch_size=global_batch_size,
         warmup_steps=4,
         window_steps=3,
-        entries=[ZEROLOOP_DEFAULT, *extra_entries, *UNSLOTH_ENTRIES],
+        entries=[ZEROLOOP_DEFAULT, *UNSLOTH_ENTRIES],
     )
 
+
+def whole_model(title: str, shape: str, *entries: Entry) -> Workload:
+    """The same job on a model of its full depth, for a few steps, to show that it fits."""
+    return replace(lora_on_plain_text(title, shape), warmup_steps=1, window_steps=1, entries=list(entries))
+
+
+IN_80_GB = Entry("zeroloop", "80 GB", 77, {"max_memory_gib": 74.5})
+IN_4_BITS = {"quantization_bit": 4}
 
 WORKLOADS = {
     "A": Workload(
@@ -468,12 +478,7 @@ WORKLOADS = {
         entries=[Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75})],
     ),
     # Recent architectures: linear attention, mixtures of experts, attention sinks, and shared keys and values.
-    "H": lora_on_plain_text(
-        "Qwen3.5-9B, 16 layers",
-        "qwen3.5-9b",
-        layers=16,
-        extra_entries=[Entry("zeroloop", "micro-batches of 4,096", 56, {"micro_batch_tokens": 4096})],
-    ),
+    "H": lora_on_plain_text("Qwen3.5-9B, 16 layers", "qwen3.5-9b", layers=16),
     "H-short": Workload(
         title="Qwen3.5-9B, 16 layers, LoRA, short rows",
         shape="qwen3.5-9b",
@@ -486,11 +491,7 @@ WORKLOADS = {
         global_batch_size=16,
         warmup_steps=15,
         window_steps=5,
-        entries=[
-            ZEROLOOP_DEFAULT,
-            Entry("zeroloop", "micro-batches of 2,048", 36, {"micro_batch_tokens": 2048}),
-            *UNSLOTH_ENTRIES,
-        ],
+        entries=[ZEROLOOP_DEFAULT, *UNSLOTH_ENTRIES],
     ),
     "I": lora_on_plain_text(
         "Qwen3-30B-A3B, 12 layers", "qwen3-30b-a3b", layers=12, global_batch_size=4, cutoff_len=2048
@@ -499,6 +500,18 @@ WORKLOADS = {
     "K": lora_on_plain_text("Gemma 4 E2B", "gemma-4-e2b"),
     "K-26B": lora_on_plain_text("Gemma 4 26B-A4B, 12 layers", "gemma-4-26b-a4b", layers=12),
     "K-31B": lora_on_plain_text("Gemma 4 31B, 12 layers", "gemma-4-31b", layers=12),
+    "H-whole": whole_model("Qwen3.5-9B", "qwen3.5-9b", IN_80_GB),
+    "I-whole": whole_model(
+        "Qwen3-30B-A3B",
+        "qwen3-30b-a3b",
+        Entry("zeroloop", "4-bit, 32 GiB", 34, IN_4_BITS | {"max_memory_gib": 32}),
+        Entry("zeroloop", "4-bit, 24 GiB", 26, IN_4_BITS | {"max_memory_gib": 24, "lora_experts": False}),
+    ),
+    "J-whole": whole_model("gpt-oss-20b", "gpt-oss-20b", IN_80_GB),
+    "K-31B-whole": whole_model("Gemma 4 31B", "gemma-4-31b", IN_80_GB),
+    # Two architectures of the same sizes, on L's rows. Qwen3 has fused layers, and SmolLM3 no code of its own.
+    "P-qwen3": lora_on_plain_text("Qwen3 in SmolLM3's sizes", "qwen3-3b", global_batch_size=4),
+    "P-smollm3": lora_on_plain_text("SmolLM3-3B", "smollm3-3b", global_batch_size=4),
     # ZeRO stages and large batches. There is one rank, so only offload moves data over a link.
     "A-zero3": Workload(
         title="1.5B LoRA, short rows, no dropout, in 19 GiB",

@@ -98,6 +98,7 @@ def gemma4_parts(kind, tokenizer, chat):
     markers |= {"audio": "<|audio|>", "boa": "<|audio>", "eoa": "<audio|>"}
     tokenizer.add_tokens(list(markers.values()), special_tokens=True)
     tokenizer._set_model_specific_special_tokens({f"{name}_token": text for name, text in markers.items()})
+    tokenizer.pad_token = tokenizer.eos_token
     processor = transformers.Gemma4Processor(
         feature_extractor=transformers.Gemma4AudioFeatureExtractor(),
         image_processor=transformers.Gemma4ImageProcessor(patch_size=2, pooling_kernel_size=1, max_soft_tokens=70),

@@ -12,8 +12,10 @@ from importlib.util import find_spec
 from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_stage
 from zeroloop.config.settings import Settings
 from zeroloop.memory.optimizer_groups import SUB_GROUP_ELEMENTS
+from zeroloop.model.attention import MAX_FLASH_HEAD_DIM
 from zeroloop.model.inspection import ModelShape
 from zeroloop.model.recomputation import MemoryPlan
+from zeroloop.model.tiled_attention import TILE_SCORES
 
 # Sizes that the fused layers use, and that the estimate must therefore know.
 TILE_TOKENS = 4096  # a checkpointed layer runs its MLP on this many tokens at a time
@@ -25,6 +27,8 @@ NF4_BYTES = 0.52  # for each weight: half a byte, and its share of the quantizat
 # What a recurrent block saves for each token, in multiples of `LayerWidths.recurrent`.
 SAVED_BY_DELTA_NET_KERNELS = 3
 SAVED_BY_TORCH_SCAN = 20  # it keeps every intermediate result, in fp32
+
+OWN_LAYER_MARGIN = 1.04  # a model's own layers also save small tensors that no formula lists, such as a router's
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,12 @@ class TrainingLayout:
     delta_net_kernels: bool = False  # gated delta nets use fla-core, and not a scan in plain torch
 
     @classmethod
-    def of(cls, ds_config: DsConfig, settings: Settings, world_size: int, fused: bool) -> "TrainingLayout":
+    def of(
+        cls, ds_config: DsConfig, settings: Settings, world_size: int, fused: bool, shape: ModelShape | None = None
+    ) -> "TrainingLayout":
         """The layout as far as it is known before the model is loaded. `fused` says whether it can be fused."""
         stage = max(1, zero_stage(ds_config))  # stage 0 is run as stage 1
+        padded = settings.reference_mode or (shape is not None and shape.padded)
         is_lora = settings.finetuning_type == "lora"
         targets = set(settings.lora_target)
         adapts_whole_mlp = targets <= {"all", "all-linear"} or targets >= {"gate_proj", "up_proj", "down_proj"}
@@ -61,10 +68,11 @@ class TrainingLayout:
             offload_parameters=stage == 3 and offloads(ds_config, "param"),
             element_bytes=4 if settings.precision == "fp32" else 2,
             optimizer_element_bytes=2 if settings.optimizer_precision == "bf16" else 4,
-            quantized=bool(settings.quantization_bit),
+            quantized=shape.in_4bit if shape else bool(settings.quantization_bit),
             lora_dropout=is_lora and settings.lora_dropout > 0,
             fused=fused,
-            fused_blocks=settings.fast_paths and not fused and stage < 3,
+            whole_logits=padded,
+            fused_blocks=settings.fast_paths and not fused and not padded and stage < 3,
             delta_net_kernels=settings.fast_paths and settings.precision != "fp32" and find_spec("fla") is not None,
             fuses_mlp_adapters=is_lora and adapts_whole_mlp and settings.lora_rank <= GATE_RANK,
         )
@@ -158,7 +166,7 @@ def micro_batch_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPla
 def saved_per_token(shape: ModelShape, layout: TrainingLayout, selective_recompute: bool) -> float:
     """What one layer without gradient checkpointing saves for the backward pass, for each token."""
     if not layout.fused:
-        return saved_by_own_layer(shape, layout)
+        return OWN_LAYER_MARGIN * saved_by_own_layer(shape, layout)
 
     hidden = shape.hidden
     attention = 2 * (shape.q_dim + shape.kv_dim)  # the query, the key, the value and attention's output
@@ -178,21 +186,23 @@ def saved_by_own_layer(shape: ModelShape, layout: TrainingLayout) -> float:
     """The same for one of Transformers' own layers, with or without fused blocks in it."""
     widths = shape.widths
     # The query, the key, the value and the output. An output gate adds its sigmoid, and the gated output.
-    attention = 2 * (widths.q_dim + widths.kv_dim + widths.attention_gate) + widths.wide_heads
-    # Each routed token's input and output, and what an MLP saves.
-    experts = 2 * widths.routed_tokens * shape.hidden + 4 * widths.routed_mlp
+    attention = 2 * (widths.q_dim + widths.kv_dim + widths.attention_gate)
+    if shape.recomputing_experts and not layout.whole_logits:
+        experts = shape.hidden + 2 * widths.routed_mlp  # their input, and gate and up
+    else:  # each routed token's input and output, and what an MLP saves
+        experts = 2 * widths.routed_tokens * shape.hidden + 4 * widths.routed_mlp
     recurrent = widths.recurrent * (SAVED_BY_DELTA_NET_KERNELS if layout.delta_net_kernels else SAVED_BY_TORCH_SCAN)
 
     if layout.fused_blocks:
         norms = widths.norms + 2 * shape.hidden  # their inputs, and the outputs that linear layers read
         mlp = (2 if layout.fuses_mlp_adapters else 3) * widths.mlp
-        return norms + attention + mlp + experts + recurrent
+        return norms + attention + mlp + experts + recurrent + widths.side_linears
 
     norms = 4 * widths.norms  # they work in fp32, so autograd saves about four times their input
     mlp = 4 * widths.mlp  # gate, up, the activated gate, and its product with up
     # With dropout, each of the seven adapters saves its own copy of its input, and a mask of half that size.
     dropout = 1.5 * (6 * shape.hidden + widths.mlp) if layout.lora_dropout else 0
-    return norms + attention + mlp + experts + recurrent + dropout
+    return norms + attention + mlp + experts + recurrent + widths.side_linears + dropout
 
 
 def saved_activations(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
@@ -203,7 +213,8 @@ def saved_activations(shape: ModelShape, layout: TrainingLayout, plan: MemoryPla
     # A checkpointed layer saves only its input. If those are offloaded, two at most are on the GPU, in transit.
     checkpointed_inputs = min(plan.recomputed_layers, 2) if plan.offload_inputs else plan.recomputed_layers
     hidden_states = (checkpointed_inputs + 2) * shape.hidden  # also the embeddings and the last layer's output
-    return plan.tokens * (in_plain_layers + hidden_states)
+    final_norm = 0 if layout.fused else 3 * shape.hidden  # Transformers' own saves its input in fp32
+    return plan.tokens * (in_plain_layers + hidden_states + final_norm)
 
 
 def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
@@ -225,7 +236,11 @@ def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan)
         # Unless all layers are checkpointed, a recomputed layer reuses the memory that a later, plain layer has freed.
         recomputed = tokens * per_token if all_checkpointed else 0
         mlp_backward = tokens * (3 * hidden + 2 * intermediate)
-    workspace = recomputed + max(attention_backward, mlp_backward)
+    # The gradients of the routed tokens' inputs and outputs, and of the activation's parts.
+    experts_backward = tokens * (2 * shape.widths.routed_tokens * hidden + 6 * shape.widths.routed_mlp)
+    if shape.head_size > MAX_FLASH_HEAD_DIM:  # a tile's scores, their softmax and both gradients, in fp32
+        attention_backward += 4 * TILE_SCORES * 4 // layout.element_bytes
+    workspace = recomputed + max(attention_backward, mlp_backward, experts_backward)
 
     if (layout.fused or layout.fused_blocks) and not layout.kernels:
         workspace += 4 * intermediate * mlp_tokens  # plain torch materializes what a kernel keeps in registers

@@ -281,7 +281,8 @@ def attention_forward(
 
     query = query.squeeze(0).transpose(0, 1)  # [T, heads, head_dim]
     key = key.squeeze(0).transpose(0, 1)
-    value = value.squeeze(0).transpose(0, 1)
+    # As a view of the fused projections' output, the value would keep all of that until the backward pass.
+    value = value.squeeze(0).transpose(0, 1).contiguous()
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     window = attention_mask.window
     dropout = kwargs.get("dropout", 0.0)
@@ -295,6 +296,7 @@ def attention_forward(
 
     kernel = packing.choose_kernel(query) if packing.choose_kernel and not dropout else None
     if kernel:
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        query = query.contiguous()
+        key = key.contiguous()
     attn_out = attend(query, key, value, packing, window, scale, dropout, kernel)
     return attn_out.unsqueeze(0), None

@@ -4,19 +4,22 @@ import copy
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import ParamWrapper
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.parameters import full_shape
-from zeroloop.model import lora_targets
+from zeroloop.model import lora_targets, quantized_checkpoints
+from zeroloop.model.experts import has_standard_layout
 from zeroloop.model.experts_4bit import weights_in_4bit
 from zeroloop.model.layer_widths import LayerWidths, config_size, mean_layer_widths
 from zeroloop.model.loading import auto_class, frozen_parts, is_inside, takes_images, vision_parts
+from zeroloop.model.probe import unpackable_structure
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class ModelShape:
     sliding_layers: int = 0  # how many layers use that window
     expert_parameters: int = 0  # the part of `linear` that is in stacked experts and is not quantized
     largest_4bit_experts: int = 0  # the largest quantized parameter of stacked experts, which is dequantized whole
+    recomputing_experts: bool = False  # they have adapters or are in 4 bits, and so run through model/experts.py
+    in_4bit: bool = False  # the frozen linear layers are, whether by the settings or as they were published
+    loads_whole: bool = False  # ZeRO-3 can shard it only after each rank has loaded all of it
+    padded: bool = False  # its structure rules out packing; known only before it is loaded
 
     # A vision tower's activations, for each image token
     tower_peak: int = 0  # the most that exist at one time
@@ -78,6 +85,8 @@ def shape_of(model: PreTrainedModel, quantize_experts: bool | None = False) -> M
     experts_in_4bit = weights_in_4bit(model, quantize_experts)
     unquantized_experts = {weight for weight in expert_weights if len(full_shape(weight)) == 3} - experts_in_4bit
 
+    adapted_experts = [module.get_base_layer() for module in model.modules() if isinstance(module, ParamWrapper)]
+
     tower_peak, tower_saved = tower_activations(model)
     return ModelShape(
         parameters=sum(full_numel(parameter) for parameter in model.parameters()),
@@ -97,6 +106,8 @@ def shape_of(model: PreTrainedModel, quantize_experts: bool | None = False) -> M
         sliding_layers=layer_types.count("sliding_attention"),
         expert_parameters=sum(map(full_numel, unquantized_experts)),
         largest_4bit_experts=max(map(full_numel, experts_in_4bit), default=0),
+        recomputing_experts=bool(experts_in_4bit) or any(map(has_standard_layout, adapted_experts)),
+        in_4bit=any(hasattr(parameter, "quant_state") for parameter in model.parameters()),
         widths=widths,
         tower_peak=tower_peak,
         tower_saved=tower_saved,
@@ -112,7 +123,12 @@ def planned_shape(config: PreTrainedConfig, settings: Settings) -> ModelShape:
             parameter.requires_grad_(settings.finetuning_type == "full" and not is_inside(name, frozen))
         if settings.finetuning_type == "lora":
             add_planned_adapters(model, settings)
-    return shape_of(model, settings.quantize_experts)
+    return replace(
+        shape_of(model, settings.quantize_experts),
+        in_4bit=quantized_checkpoints.trains_in_4bit(config, settings),
+        loads_whole=quantized_checkpoints.loads_whole(config, settings),
+        padded=unpackable_structure(model) is not None,
+    )
 
 
 def add_planned_adapters(model: PreTrainedModel, settings: Settings) -> None:

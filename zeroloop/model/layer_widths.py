@@ -9,9 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from zeroloop.model.attention import MAX_FLASH_HEAD_DIM
 from zeroloop.model.recurrent import convolution_of
-
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class LayerWidths:
     mlp: int  # the intermediate size of the MLPs that every token passes through
     norms: int  # the inputs of all norms together
     attention_gate: int = 0  # the gate on attention's output, as in Qwen3.5
-    wide_heads: int = 0  # the keys and values, repeated for each query head, where FlashAttention cannot take the heads
+    side_linears: int = 0  # the inputs and outputs of linear layers outside any block, as for Gemma 4's layer inputs
     routed_tokens: int = 0  # how many experts a token is routed to
     routed_mlp: int = 0  # the intermediate sizes of those experts together
     recurrent: int = 0  # the channels of a recurrent block's convolution, plus those of its output
@@ -89,6 +87,9 @@ def widths_of_layer(layer: nn.Module, config: PreTrainedConfig) -> LayerWidths:
             widths["routed_mlp"] += routed_tokens * config_size(
                 config, "moe_intermediate_size", "intermediate_size", default=config.hidden_size
             )
+    for name, child in layer.named_children():
+        if name != "experts" and has_linear(layer, name):
+            widths["side_linears"] += child.in_features + child.out_features
     # The norms inside attention and recurrent blocks are counted with those.
     widths["norms"] += config.hidden_size * sum("Norm" in type(child).__name__ for child in layer.children())
     return LayerWidths(**{field.name: widths[field.name] for field in fields(LayerWidths)})
@@ -109,5 +110,4 @@ def attention_widths(attention: nn.Module) -> dict[str, int]:
         "head_size": attention.head_dim,
         "norms": sum(width for name, width in norm_widths.items() if hasattr(attention, name)),
         "attention_gate": max(0, attention.q_proj.out_features - q_dim),
-        "wide_heads": 2 * q_dim if attention.head_dim > MAX_FLASH_HEAD_DIM else 0,
     }

@@ -159,4 +159,10 @@ class TiledAttention(torch.autograd.Function):
         if ctx.scale != 1:
             grad_query.mul_(ctx.scale)
             grad_key.mul_(ctx.scale)
-        return by_token(grad_query), grad_key.transpose(0, 1).to(dtype), grad_value.transpose(0, 1).to(dtype), None, None
+        return (
+            by_token(grad_query),
+            grad_key.transpose(0, 1).to(dtype),
+            grad_value.transpose(0, 1).to(dtype),
+            None,
+            None,
+        )

@@ -72,7 +72,7 @@ class Estimate:
 def estimate(ds_config: DsConfig, workload: Workload, hardware: Hardware) -> Estimate:
     shape = workload.shape
     budget = gpu_budget(workload.settings, hardware)
-    layout = TrainingLayout.of(ds_config, workload.settings, hardware.world_size, workload.fusable)
+    layout = TrainingLayout.of(ds_config, workload.settings, hardware.world_size, workload.fusable, shape)
 
     smallest_plan = fit_plan(workload, layout, budget=0)
     min_gpu_bytes = gpu_memory.peak_bytes(shape, layout, smallest_plan, workload.target_share)

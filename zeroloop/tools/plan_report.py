@@ -16,7 +16,7 @@ def format_summary(workload: Workload, hardware: Hardware, total_steps: int | No
     settings = workload.settings
     shape = workload.shape
     model = f"{settings.model_name_or_path}, {settings.precision}"
-    if settings.quantization_bit:
+    if shape.in_4bit:
         model += " over 4-bit weights"
     steps = f"{total_steps:,}" if total_steps else "each"
     lines = {
