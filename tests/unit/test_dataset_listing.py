@@ -1,6 +1,7 @@
 """Each file of a folder is read, or named as passed over."""
 
 import lzma
+import os
 
 import openpyxl
 import pytest
@@ -71,6 +72,12 @@ def test_files_that_differ_only_in_their_suffix_may_be_copies(tmp_path, capsys):
     create(tmp_path, "part.2.jsonl.xz")
     assert len(list_data_files(tmp_path)) == 4
     assert f"part.2.csv and {tmp_path}/part.2.jsonl.xz are each read" in capsys.readouterr().out
+
+
+def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "a.jsonl")
+    with pytest.raises(UserError, match="is a pipe"):
+        list_data_files(tmp_path / "a.jsonl")
 
 
 def test_a_folder_without_data_is_refused(tmp_path):

@@ -118,6 +118,13 @@ def test_no_error_shows_a_secret(read, capsys, recipe, secret):
     assert secret[-8:].lower() not in (str(caught.value) + capsys.readouterr().out).lower()
 
 
+@pytest.mark.parametrize("start", ["--deepspeed", "--adapter_name_or_path", "--model_name_or_path", "recipe.yaml", ""])
+def test_no_error_shows_a_url_that_was_given_for_a_file(start):
+    with pytest.raises(UserError) as caught:
+        read_settings(Settings, [*start.split(), "https://me:s3cr3t@localhost/s3cr3t/a.json"])
+    assert "s3cr3t" not in str(caught.value)
+
+
 def test_a_token_does_not_become_part_of_the_value_above_it(read):
     with pytest.raises(UserError, match="line 3: run_name runs on into an indented line with a token"):
         read(f"run_name: first\n  hf_hub_token:{TOKEN}")
@@ -161,7 +168,15 @@ def test_other_ways_to_write_a_number_work(read):
 
 @pytest.mark.parametrize(
     ("key", "suggestion"),
-    [("lerning_rate", "learning_rate"), ("epochs", "num_train_epochs"), ("use_magic", None), ("hub_owner", None)],
+    [
+        ("lerning_rate", "learning_rate"),
+        ("learningrate", "learning_rate"),
+        ("lora_rnak", "lora_rank"),
+        ("grad_norm", "max_grad_norm"),
+        ("epochs", "num_train_epochs"),
+        ("use_lora", "finetuning_type"),
+        *((key, None) for key in ("use_magic", "hub_owner", "image_column", "eval_total_limit", "dataset_test_split")),
+    ],
 )
 def test_a_suggestion_is_near_or_absent(read, key, suggestion):
     with pytest.raises(UserError, match="Unknown setting") as caught:
@@ -170,6 +185,7 @@ def test_a_suggestion_is_near_or_absent(read, key, suggestion):
 
 
 def test_a_shared_folder_does_not_make_two_files_alike():
+    assert did_you_mean("a/folder", ["a/folder"]) == ""
     assert did_you_mean("/a/long/shared/folder/train.csv", ["/a/long/shared/folder/notes.md"]) == ""
 
 

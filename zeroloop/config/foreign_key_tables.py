@@ -240,7 +240,7 @@ ALTERNATIVES = {
 }
 
 # A recipe is copied into the run's folder, so it is no place for these. Their values are never printed.
-TOKEN_KEYS = ("hf_hub_token", "hub_token", "ms_hub_token", "om_hub_token")
+TOKEN_KEYS = ("hf_hub_token", "hub_token", "hf_token", "ms_hub_token", "om_hub_token")
 
 # The same meaning under another name.
 RENAMED_KEYS = {
@@ -277,5 +277,14 @@ NEAREST_SETTINGS = {
     "lora_r": "lora_rank",
     "target_modules": "lora_target",
     "lora_target_modules": "lora_target",
+    "use_lora": "finetuning_type",
+    "use_peft": "finetuning_type",
+    "use_qlora": "quantization_bit",
+    "val_set_size": "val_size",
+    "sequence_len": "cutoff_len",
+    "train_on_inputs": "train_on_prompt",
+    "dataset_text_field": "text_column",
+    "chat_template_path": "chat_template",
+    "early_stopping_patience": "early_stopping_steps",
     "load_in_4bit": "quantization_bit",
 }

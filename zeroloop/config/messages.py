@@ -63,7 +63,8 @@ def record_notices() -> Iterator[list[str]]:
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, with a leading space, that suggests the closest known word. It may be empty."""
     # Paths are compared by their last part. The folders that they share would make any two look alike.
-    by_name = {os.path.basename(candidate).lower(): candidate for candidate in reversed(list(known))}
+    others = [candidate for candidate in known if candidate != word]
+    by_name = {os.path.basename(candidate).lower(): candidate for candidate in reversed(others)}
     matches = difflib.get_close_matches(os.path.basename(word).lower(), by_name, n=1, cutoff=MIN_SIMILARITY)
     return f" Did you mean {by_name[matches[0]]}?" if matches else ""
 

@@ -5,10 +5,11 @@ DeepSpeed config or an adapter's config, the user's recipe, a flag. If one of th
 flag, that is an error.
 """
 
+import difflib
 import glob
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar, get_type_hints
@@ -23,9 +24,12 @@ from zeroloop.config.output_dir import default_output_dir
 from zeroloop.config.overrides import adapter_overrides, apply_overrides, ds_config_overrides
 from zeroloop.config.recipe import load_recipe
 from zeroloop.config.settings import Settings
+from zeroloop.config.urls import refuse_url, without_urls
 from zeroloop.config.values import RawValues, SettingValues, convert
 
 S = TypeVar("S", bound=Settings)
+
+MIN_WORD_SIMILARITY = 0.75  # a word of four letters may have two of them swapped
 
 
 def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_start: Path | None = None) -> S:
@@ -38,6 +42,7 @@ def read_settings(kind: type[S], arguments: Sequence[str] | None = None, quick_s
         print_rank0(help_text(kind))
         raise SystemExit(0)
 
+    refuse_url(recipe, "The recipe's argument")
     recipe_keys = load_recipe(Path(recipe)) if recipe else {}
     given = convert_recipe(kind, recipe_keys, Path(recipe)) if recipe else {}
     given |= convert_all(kind, flags, "on the command line", recipe=given)
@@ -107,7 +112,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, RawValues]:
             recipe = argument
         else:
             raise UserError(
-                f"Unexpected argument {without_secrets(repr(argument))}. "
+                f"Unexpected argument {without_secrets(without_urls(repr(argument)))}. "
                 "Give one recipe, then --setting value; join a list with commas."
             )
     flags.pop("local_rank", None)  # DeepSpeed's launcher adds this flag, but it sets LOCAL_RANK as well
@@ -146,7 +151,19 @@ def convert_all(
     values = {}
     for name, raw in raw_values.items():  # in order, so that `stage: dpo` is reported, and not that stage's options
         if name not in fields_by_name:
-            suggestion = did_you_mean(NEAREST_SETTINGS.get(name, name), fields_by_name)
+            suggestion = suggest_setting(name, fields_by_name)
             raise UserError(f"Unknown setting {without_secrets(name)} {where}.{suggestion} --help lists them all.")
         values[name] = convert(fields_by_name[name], hints[name], raw, where)
     return values
+
+
+def suggest_setting(name: str, setting_names: Iterable[str]) -> str:
+    """A setting that lacks one of the words is no suggestion, however many letters it shares: image_column, say."""
+
+    def has_each_word(setting_name: str) -> bool:
+        spellings = [*setting_name.split("_"), setting_name.replace("_", "")]
+        return all(difflib.get_close_matches(word, spellings, cutoff=MIN_WORD_SIMILARITY) for word in name.split("_"))
+
+    if name in NEAREST_SETTINGS:
+        return f" Did you mean {NEAREST_SETTINGS[name]}?"
+    return did_you_mean(name, filter(has_each_word, setting_names))

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
 
 from zeroloop.config.limits import check_depth, too_deep
 from zeroloop.config.messages import UserError, without_secrets
+from zeroloop.config.urls import refuse_url
 
 TypeHint: TypeAlias = Any  # a setting's annotation, such as `int | Literal["auto"]`
 RawValue: TypeAlias = Any  # text, a list or mapping from YAML, or True for a flag that has no value
@@ -78,7 +79,10 @@ def convert(field: Field[SettingValue], hint: TypeHint, raw: RawValue, where: st
         for item in value if isinstance(value, LIST_TYPES) else [value]:
             if isinstance(item, int | float):
                 check_bounds(field, item, problem)
-        return expand_home(value) if field.metadata.get("path") else value
+        if field.metadata.get("path"):
+            refuse_url(value, field.name)  # or the error that the file is missing would print it
+            return expand_home(value)
+        return value
     if takes == "a mapping":
         takes += ", which in a flag is JSON: '{\"name\": 1}'"
     raise UserError(f"{problem}. It takes {takes}.")

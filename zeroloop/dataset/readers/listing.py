@@ -31,6 +31,8 @@ def list_data_files(path: Path, released_rules: bool = False) -> list[Path]:
     if path.is_file():
         return [path]
     is_folder = path.is_dir()
+    if path.exists() and not is_folder:
+        raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
     files = []
     passed_over = defaultdict(list)
     for found, reason in walk_folder(path) if is_folder else match_pattern(path):
