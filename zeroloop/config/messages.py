@@ -12,6 +12,7 @@ from types import ModuleType
 
 from tqdm import tqdm
 
+from zeroloop.config.redaction import redact
 from zeroloop.config.terminal import printable
 
 MIN_SIMILARITY = 0.8  # of a suggestion. At this ratio, a word of five letters may have two of them swapped.
@@ -87,7 +88,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 def print_error(text: str) -> None:
     """Print to stderr, on whichever rank calls it."""
-    tqdm.write(f"error: {printable(text)}", file=sys.stderr)
+    tqdm.write(f"error: {printable(redact(text))}", file=sys.stderr)
     sys.stderr.flush()
 
 

@@ -35,6 +35,7 @@ from typing import Any
 
 from zeroloop.checkpointing.atomic import write_text
 from zeroloop.config.exit_states import RUNNING
+from zeroloop.config.redaction import redact
 
 StatusFields = dict[str, Any]  # the content of status.json
 
@@ -89,7 +90,7 @@ class Status:
     def end(self, state: str, message: str) -> None:
         """Stop the writer thread, and flush the final status to the disk."""
         self.ended.set()
-        self.update(state=state, message=message, phase="ended")
+        self.update(state=state, message=redact(message), phase="ended")
         self.write(durable=True)
 
     def write_periodically(self) -> None:
