@@ -12,6 +12,7 @@ from types import ModuleType
 
 from tqdm import tqdm
 
+from zeroloop.config.redaction import redact
 from zeroloop.config.terminal import printable
 
 MIN_SIMILARITY = 0.8  # of a suggestion. At this ratio, a word of five letters may have two of them swapped.
@@ -63,7 +64,8 @@ def record_notices() -> Iterator[list[str]]:
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, with a leading space, that suggests the closest known word. It may be empty."""
     # Paths are compared by their last part. The folders that they share would make any two look alike.
-    by_name = {os.path.basename(candidate).lower(): candidate for candidate in reversed(list(known))}
+    others = [candidate for candidate in known if candidate != word]
+    by_name = {os.path.basename(candidate).lower(): candidate for candidate in reversed(others)}
     matches = difflib.get_close_matches(os.path.basename(word).lower(), by_name, n=1, cutoff=MIN_SIMILARITY)
     return f" Did you mean {by_name[matches[0]]}?" if matches else ""
 
@@ -86,7 +88,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 def print_error(text: str) -> None:
     """Print to stderr, on whichever rank calls it."""
-    tqdm.write(f"error: {printable(text)}", file=sys.stderr)
+    tqdm.write(f"error: {printable(redact(text))}", file=sys.stderr)
     sys.stderr.flush()
 
 
