@@ -103,6 +103,12 @@ def turn_off_hub_kernels(model: PreTrainedModel) -> None:
         model.use_kernels = False
 
 
+def forget_longest_sequence(rotary: nn.Module) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest sequence so far, so a row's loss would depend on the others."""
+    rotary.max_seq_len_cached = rotary.original_max_seq_len
+    rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq.device)
+
+
 class LogProbModel(nn.Module):
     def __init__(self, model: HFModel, settings: Settings, dist: DistContext, sharded: bool = False) -> None:
         """`sharded` says that ZeRO-3 partitions the model's weights."""
@@ -116,6 +122,7 @@ class LogProbModel(nn.Module):
         self.has_router_loss = bool(getattr(text_config, "output_router_logits", False))
         self.vision = Vision(self.base, settings, dist.device) if takes_images(self.base.config) else None
         self.sees_images = self.vision is not None
+        self.dynamic_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
 
         # `fast.fuse_layers` fills these.
         self.fused: DecoderReplacement | None = None
@@ -232,6 +239,8 @@ class LogProbModel(nn.Module):
     def forward(self, batch: Batch, map_logits: LogitsFn | None = None) -> LogProbOutput:
         """`map_logits(logits, chunk)` is called on the targets' logits, a chunk at a time, with gradients."""
         self.change_guard.check()
+        for rotary in self.dynamic_ropes:
+            forget_longest_sequence(rotary)
         # Gathering the tower's weights and reducing its gradients are collectives, so every rank must run it.
         if self.vision and self.sees_images and not batch.images and (self.sharded or self.trains_vision):
             batch = self.vision.with_an_image(batch)
