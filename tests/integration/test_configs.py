@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import lr_schedules
 from support.harness import ROOT, SHARED, final_weights, logged, run_train, write_ds_config, write_rows
 from support.runs import RATE, ROWS, STEPS, Job, assert_identical, patch, stop_at
@@ -95,7 +96,7 @@ def test_final_is_the_best_checkpoint_which_is_never_pruned(tmp_path, models, la
     losses = scripted({2: 3.0, 4: 1.0, 6: 2.0, 8: float("nan")})
     job.run(losses, stop_at(5))
     assert "weights of step 4" in job.run(losses)
-    assert job.checkpoints() == [4, 5, 8]
+    assert job.checkpoints() == [4, 5, 6, 8]  # the best, the stop's, the newest with a finite eval_loss, the last
     short = Job(tmp_path / "short", models(), max_steps=4, **common)
     short.run()
     torch.testing.assert_close(final_weights(job.out), final_weights(short.out), atol=0, rtol=0)
@@ -155,7 +156,8 @@ def test_a_config_from_the_field_runs_as_it_is(tmp_path, models, monkeypatch, te
     (tmp_path / "ds.json").write_text(text)
     job = Job(tmp_path, models(), deepspeed="ds.json", global_batch_size=None, learning_rate=None, max_steps=4)
     output = job.run()
-    assert ("This device has no fp16" in output) == ('"fp16"' in text)
+    lacks_fp16 = not get_accelerator().is_fp16_supported()  # some CPUs have it
+    assert ("This device has no fp16" in output) == ('"fp16"' in text and lacks_fp16)
     assert ("no effect: gradient_checkpointing" in output) == ("gradient_checkpointing" in text)
     assert all(logged(job.out)) and len(logged(job.out)) == 4
     assert all(weight.any() for weight in final_weights(job.out).values())

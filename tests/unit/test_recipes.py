@@ -244,6 +244,7 @@ def test_a_fraction_in_warmup_steps_is_the_ratio(read):
         ("use_swanlab: false\nuse_muon: false\nuse_llama_pro: false\ninclude_num_input_tokens_seen: true", ""),
         ("double_quantization: true\nquantization_method: bnb\nvideo_min_pixels: 256\ngalore_rank: 16", ""),
         ("hub_token: null\neval_steps: null\nfsdp: []", ""),
+        ("use_dora: null\nuse_rslora:\npush_to_hub: none\npure_bf16: null", ""),
         ("pure_bf16: true", "precision: bf16\noptimizer_precision: bf16"),
         ("disable_gradient_checkpointing: true", "gradient_checkpointing: false"),
         ("train_from_scratch: true", "random_weights: true"),

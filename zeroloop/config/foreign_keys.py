@@ -11,6 +11,7 @@ from zeroloop.config.foreign_key_tables import (
     COMPACT_ADAMW,
     IGNORED_KEYS,
     IGNORED_PREFIXES,
+    OFF,
     RENAMED_KEYS,
     TOKEN_KEYS,
     UNSET,
@@ -91,9 +92,14 @@ def translate_values(raw_values: RawValues) -> None:
     for name in ("eval_steps", "gradient_checkpointing", "warmup_ratio"):  # null is the Trainer's default
         if name in raw_values and normalized(raw_values[name]) in ("null", "none", "~"):
             del raw_values[name]
+    for name in ("use_dora", "use_rslora", "push_to_hub"):  # an empty value or null is off, as for the foreign keys
+        if name in raw_values and normalized(raw_values[name]) in OFF:
+            raw_values[name] = "false"
 
 
 def parse_switch(name: str, raw: RawValue, where: str) -> bool:
+    if normalized(raw) in OFF:
+        return False
     if normalized(raw) not in BOOLEANS:
         raise UserError(f"{name} {where} is {without_secrets(repr(raw))}. It takes true or false.")
     return BOOLEANS[normalized(raw)]

@@ -28,7 +28,7 @@ class RecipeDumper(yaml.SafeDumper):
 
 RecipeLoader.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT_FORM, "-+.0123456789")
 RecipeDumper.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT_FORM, "-+.0123456789")
-RecipeLoader.add_constructor("tag:yaml.org,2002:timestamp", RecipeLoader.construct_yaml_str)
+RecipeLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def load_recipe(path: Path) -> RawValues:

@@ -45,6 +45,11 @@ def union_members(hint: TypeHint) -> tuple[TypeHint, ...]:
     return get_args(hint) if is_union else (hint,)
 
 
+def plain_type_of(hint: TypeHint) -> TypeHint:
+    """`tuple` for `tuple[str, ...]`."""
+    return get_origin(hint) or hint
+
+
 def convert(field: Field[SettingValue], hint: TypeHint, raw: RawValue, where: str) -> SettingValue:
     """The value as the first type in `hint` that accepts it. `where` says in an error where the value was written."""
     # The Hugging Face Trainer spells "no limit" as max_steps -1.
@@ -58,7 +63,7 @@ def convert(field: Field[SettingValue], hint: TypeHint, raw: RawValue, where: st
     is_count = int in union_members(hint) or field.name in (*STEP_COUNTS, "val_size")
     if is_count and GROUPED_NUMBER.fullmatch(normalized(raw)):
         raise ambiguous_count(problem, raw)
-    if isinstance(raw, str) and any((get_origin(member) or member) in MAPPING_TYPES for member in union_members(hint)):
+    if isinstance(raw, str) and any(plain_type_of(member) in MAPPING_TYPES for member in union_members(hint)):
         check_written_counts(raw, f"in {field.name} {where}")
 
     takes = describe_type(hint)
@@ -133,7 +138,7 @@ def parse_as(hint: TypeHint, raw: RawValue) -> SettingValue:
     """`hint` is a single type, not a union. Raises ValueError or KeyError if the value is not of that type."""
     if hint is bool:
         return BOOLEANS[normalized(raw)]
-    plain_type = get_origin(hint) or hint  # `tuple` for `tuple[str, ...]`
+    plain_type = plain_type_of(hint)
     if plain_type in LIST_TYPES:
         return plain_type(parse_as(item_type(hint), item) for item in split_list(raw))
     if plain_type in MAPPING_TYPES:
@@ -205,7 +210,7 @@ def describe_type(hint: TypeHint) -> str:
     """What a setting takes, in words: `int | Literal["auto"]` gives "a whole number or auto"."""
     alternatives: list[str] = []
     for member in union_members(hint):
-        plain_type: TypeHint = get_origin(member) or member
+        plain_type = plain_type_of(member)
         if plain_type is Literal:
             alternatives += [str(option) for option in get_args(member)]
         elif plain_type in LIST_TYPES:
