@@ -60,7 +60,8 @@ def test_a_mix_that_is_stopped_under_zero3_and_resumed_on_one_rank_equals_a_plai
 
     out = tmp_path / "out"
     zero3 = write_ds_config(tmp_path, stage=3)
-    run_train(tmp_path, ranks=2, before=stop_at(2), output_dir=out, deepspeed=zero3, **settings)
+    stopped = run_train(tmp_path, ranks=2, before=stop_at(2), output_dir=out, deepspeed=zero3, **settings)
+    assert (out / "checkpoint-2").is_dir(), stopped.output
     assert len(logged(out)) == 2
     assert "Resuming from" in run_train(tmp_path, arguments=resume_arguments(out)).succeeded().output
     assert logged(out) == pytest.approx(plain_losses(models("llama"), tmp_path / "rows.jsonl"), abs=1e-5)

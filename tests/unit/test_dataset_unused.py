@@ -66,6 +66,22 @@ def test_a_mark_that_is_neither_true_nor_false_is_refused(prepare, value):
         prepare([corrected(loss=value)])
 
 
+def test_marks_on_an_answers_parts_hold_if_they_agree_and_are_refused_if_not(prepare):
+    def with_parts(*marks):
+        row = corrected()
+        row["messages"][1]["content"] = [{"text": text, "train": mark} for text, mark in zip("41", marks, strict=True)]
+        return row
+
+    marked, _ = prepare([with_parts(False, False), with_parts(True, True)])
+    assert marked == [WRONG_THEN_RIGHT, chat("q", "41", "again", "42")]
+    for row in (
+        with_parts(True, False),
+        corrected(train_detail=[{"begin_offset": 0, "end_offset": 0, "train": False}]),
+    ):
+        with pytest.raises(UserError, match="line 1: only a part of message 2 is marked as untrained"):
+            prepare([row])
+
+
 def test_a_mark_on_a_question_that_cannot_hold_is_reported(prepare):
     marked, report = prepare([{"messages": [user("q", loss=True), assistant("a")]}])
     assert marked == [chat("q", "a")]

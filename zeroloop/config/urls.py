@@ -11,6 +11,7 @@ URL = re.compile(r'(?<![\w+.-])([A-Za-z][\w+.-]+://)[^\s"]*')
 URL_WITHOUT_SCHEME = re.compile(r"[\w-]+\.[\w.:-]+/[^?]*\?[\w-]+=|[^/:\s]+:[^/@\s]+@[\w.-]+[:/]")
 HUB_PATH = re.compile(r"hf://[\w./-]+")  # `datasets` resolves these, and they have no place for a secret
 DATA_SETTINGS = ("dataset", "eval_dataset", "dataset_dir", "media_dir", "chat_template")
+MODEL_SETTINGS = ("model_name_or_path", "adapter_name_or_path", "deepspeed")
 
 
 def refuse_url(value: object, where: str) -> None:
@@ -31,7 +32,7 @@ def refuse_urls_in_flags(arguments: Sequence[str]) -> None:
         if argument.startswith("--"):
             flag, _, value = argument.partition("=")
             name = flag.removeprefix("--").replace("-", "_")
-        if name in DATA_SETTINGS:
+        if name in (*DATA_SETTINGS, *MODEL_SETTINGS):
             refuse_url(value, name)
 
 

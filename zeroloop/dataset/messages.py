@@ -75,6 +75,7 @@ class ContentParts:
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
     images: list[Json] = field(default_factory=list)  # one per <image>; None takes the next of the row's image column
+    sources: list[Fields] = field(default_factory=list)  # of each part
 
 
 def as_text(value: Json, description: str) -> str:
@@ -136,6 +137,7 @@ def parse_message(item: Json, description: str, record: Record) -> Message:
     tool_calls = first_present(fields, "tool_calls", "function_call")
     reasoning = first_present(fields, "reasoning_content", "thinking", "reasoning")
     images: list[Json] = []
+    part_fields: list[Fields] = []
 
     if role == "function":  # ShareGPT's tool call, whose content is the call
         tool_calls = content
@@ -150,6 +152,7 @@ def parse_message(item: Json, description: str, record: Record) -> Message:
         tool_calls = tool_calls or parts.tool_calls
         reasoning = reasoning or parts.reasoning
         images = parts.images
+        part_fields = parts.sources
 
     tool_calls = parse_if_string(tool_calls, f"the tool call of {description}")
     if content is None:
@@ -161,6 +164,8 @@ def parse_message(item: Json, description: str, record: Record) -> Message:
     message["role"] = OPENAI_ROLES.get(role, role)
     message["content"] = as_text(content, f"the content of {description}")
     message["weight"] = read_weight(fields, description, record.released_rules)
+    if message["role"] == "assistant" and message["weight"] and not record.released_rules:
+        message["weight"] = message["weight"] if are_parts_trained(fields, part_fields, description) else 0.0
     is_marked = fields.keys() & {*WEIGHT_KEYS, *UNTRAINED_WHEN} & fields.names_read
     if is_marked and message["weight"] and message["role"] != "assistant":
         record.note("mark a message other than an answer as trained, which only train_on_prompt can do")
@@ -201,6 +206,7 @@ def parse_content_parts(items: list[Json], description: str, record: Record) -> 
     images_by_placeholder: dict[int, Json] = {}  # a text part may hold placeholders too, so they are counted
     for item in items:
         fields = record.fields_of({"text": item} if isinstance(item, str) else item, part_description, "part key")
+        parts.sources.append(fields)
         default_type = "image" if fields.keys() & IMAGE_PART_TYPES else "text"
         part_type = normalize_name(fields.get("type", default_type))
         if part_type in IMAGE_PART_TYPES:
@@ -239,6 +245,21 @@ def read_weight(fields: Fields, description: str, released_rules: bool) -> float
     if 0 in weights:
         return 0.0
     return weights[0] if weights else 1.0
+
+
+def are_parts_trained(fields: Fields, part_fields: list[Fields], description: str) -> bool:
+    """Axolotl marks an answer's content parts, or its spans under `train_detail`. An answer is trained whole or not."""
+    part_description = f"a part of {description}"
+    spans = [Fields(span, part_description, "span key") for span in as_list(fields.get("train_detail") or [])]
+    is_trained = [read_weight(part, part_description, released_rules=False) > 0 for part in (*part_fields, *spans)]
+    if all(is_trained):
+        return True
+    if any(is_trained) or spans:  # spans need not cover the text
+        raise BadRow(
+            f"only a part of {description} is marked as untrained, and an answer is trained whole or not at all. "
+            "Mark the whole message, or give the row as input_ids and labels."
+        )
+    return False
 
 
 def parse_switch(value: Json, description: str) -> bool:

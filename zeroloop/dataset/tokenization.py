@@ -106,6 +106,8 @@ class TokenizationJob:
                 total.image_stamps |= result.image_stamps
                 progress.update(result.row_counts.num_read)
             file_sizes = writer.file_sizes()
+            if notices:  # printing one draws the bar even within its delay, and then closing it would not clear it
+                progress.clear()
 
         metadata = Metadata(
             num_rows=total.rows_by_source.total(),
