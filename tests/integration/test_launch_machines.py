@@ -172,6 +172,7 @@ def test_nccl_gets_the_interface_unless_its_config_names_one(tmp_path, monkeypat
 def test_a_download_outlasts_ddp_timeout_which_reaches_deepspeeds_own_group(job):
     def late_download(original, *arguments):
         time.sleep(4)
+        print("the download is done")
         return original(*arguments)
 
     def stall_in_step_2(original, engine, step, *arguments):
@@ -182,7 +183,7 @@ def test_a_download_outlasts_ddp_timeout_which_reaches_deepspeeds_own_group(job)
 
     hooks = patch(identity, "weight_files", late_download, ranks=[1]), patch(train, "train_step", stall_in_step_2, [1])
     outcome = job.start(*hooks, ranks=2, ddp_timeout=3)
-    assert "step 1 is done" in outcome.output
+    assert outcome.output.index("the download is done") < outcome.output.index("step 1 is done")
     assert outcome.statuses == [1, 1]
     assert "Timed out waiting 3000ms" in outcome.output
 

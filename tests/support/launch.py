@@ -42,6 +42,15 @@ def is_alive(pid):
     return False
 
 
+def attempt_folder_of(process):
+    """The folder in which a supervised rank reports its status. None for any other process."""
+    with suppress(psutil.Error, KeyError):
+        folder = Path(process.environ()["ZEROLOOP_STATUS"]).parent
+        if folder.name.startswith("zeroloop-"):
+            return folder
+    return None
+
+
 class Command:
     """A running command, in a session of its own. Its stdout and stderr can be read while it runs."""
 
@@ -145,8 +154,11 @@ class Project:
     def kill_everything(self):
         """Simulate a power cut. All are suspended first, so that none can react to another's death."""
         while processes := self.processes():
+            attempt_folders = {folder for process in processes if (folder := attempt_folder_of(process))}
             for action in (psutil.Process.suspend, psutil.Process.kill):
                 for process in processes:
                     with suppress(psutil.Error):
                         action(process)
             time.sleep(POLL_SECONDS)
+            for folder in attempt_folders:  # a power cut would empty /dev/shm too
+                shutil.rmtree(folder, ignore_errors=True)
