@@ -202,10 +202,10 @@ def test_variables_are_forwarded_but_secret_ones_are_not_saved(tmp_path, monkeyp
     secret = {"HF_TOKEN": "abcdefgh1", "WANDB_API_KEY": "abcdefgh2", "https_proxy": "http://me:pass@proxy.example"}
     for name, value in (plain | secret | {"HOME": str(tmp_path), "EDITOR": "ed"}).items():
         monkeypatch.setenv(name, value)
-    (tmp_path / ".deepspeed_env").write_text("# mine\n\nexport MINE='a b'\nOTHER=x=y\n")
+    (tmp_path / ".deepspeed_env").write_text("# mine\n\nexport MINE='a #b'\nOTHER=x=y#z  # why\n")
 
     forwarded = forwarded_variables()
-    assert forwarded.items() >= (plain | secret | {"MINE": "a b", "OTHER": "x=y"}).items()
+    assert forwarded.items() >= (plain | secret | {"MINE": "a #b", "OTHER": "x=y#z"}).items()
     assert "EDITOR" not in forwarded
     saved = variables_to_save()
     assert saved.items() >= plain.items()

@@ -15,7 +15,10 @@ FORWARDED_NAME = re.compile(
     r"|PYTHON\w+|PATH|LD_LIBRARY_PATH|XDG_CACHE_HOME"
     r"|(?i:(https?|all|no)_proxy)"
 )
-ENV_FILE_LINE = re.compile(r"""(?:export\s+)?(?P<name>\w+)\s*=\s*(?P<quote>["']?)(?P<value>.*)(?P=quote)""")
+ENV_FILE_LINE = re.compile(
+    r"""(?:export\s+)?(?P<name>\w+)\s*=\s*(?P<quote>["']?)(?P<value>.*?)(?P=quote)"""
+    r"(?:\s+#.*)?"  # a comment, as in a shell
+)
 
 
 def forwarded_variables() -> dict[str, str]:
