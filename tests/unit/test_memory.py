@@ -4,6 +4,7 @@ import itertools
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support.harness import ROOT, conversations, final_weights, run_train, write_ds_config, write_rows
@@ -15,6 +16,10 @@ from zeroloop.config.units import GIB
 from zeroloop.memory import estimate, search, stages
 from zeroloop.memory.estimate import TrainingLayout
 from zeroloop.memory.search import RowLengths
+from zeroloop.memory.planning import MicroBatchPlan
+from zeroloop.memory.trial import heaviest_micro_batch
+from zeroloop.model.head import CHUNK_LOGITS
+from zeroloop.model.recomputation import MemoryPlan
 from zeroloop.model.inspection import planned_shape
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -138,3 +143,36 @@ def test_the_trial_leaves_no_trace_on_a_run_or_its_resume(tmp_path, models, stag
             **settings,
         ).succeeded()
         torch.testing.assert_close(final_weights(tmp_path / output_dir), expected, rtol=0, atol=0)
+
+
+def test_a_trained_head_gets_one_chunk_only_if_memory_is_ample():
+    shape = model_shape("qwen2.5-0.5b", finetuning_type="full")
+    lengths = RowLengths(1024, 1024, 8192)
+    assert plan_for(shape, lengths, gib=79).chunk_logits == 8192 * shape.vocab_size
+    assert plan_for(shape, lengths, gib=19).chunk_logits <= CHUNK_LOGITS
+    assert plan_for(model_shape("qwen2.5-0.5b"), lengths, gib=79).chunk_logits == CHUNK_LOGITS  # LoRA's is frozen
+
+
+def test_weights_that_cross_a_slow_link_get_large_micro_batches_and_recomputation():
+    shape = model_shape("qwen2.5-7b")
+    offloaded = TrainingLayout(stage=3, offload_optimizer=True, offload_parameters=True)
+    plan = search.fit(shape, offloaded, Settings(), 24 * GIB, RowLengths(4096, 4096, 16384))
+    assert plan.tokens == 16384
+    assert 0 < plan.recomputed_layers < shape.layers
+
+
+def test_the_trial_counts_a_padded_batchs_padding():
+    lengths = [100, 10, 10, 10, 10, 10]
+    dataset = RowsOfLength(lengths)
+    plan = MicroBatchPlan(200, False, MemoryPlan(200), TrainingLayout(), 0, None)
+    assert heaviest_micro_batch(dataset, plan).lengths == lengths
+    assert heaviest_micro_batch(dataset, replace(plan, padded=True)).lengths == [100, 10]
+
+
+class RowsOfLength:
+    def __init__(self, lengths):
+        self.lengths = np.array(lengths)
+
+    def __getitem__(self, row):
+        input_ids = np.arange(self.lengths[row])
+        return [{"input_ids": input_ids, "labels": input_ids}]
