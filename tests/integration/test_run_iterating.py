@@ -6,17 +6,22 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
 from support.harness import conversations, final_weights, logged, run_train, write_rows
 from support.runs import ROWS, Job, assert_identical, contents, patch, resume_arguments, stop_at
 
 import data
 from zeroloop import config
+from zeroloop.checkpointing.manifest import read_manifest, with_checksum, write_manifest
 from zeroloop.dataset.images import DamagedImage
 from zeroloop.run import folder, identity, inputs
+from zeroloop.run.refusals import Refusal
+from zeroloop.run.released_adapters import recorded_value
 from zeroloop.run.start_over import move_everything_aside, should_start_over
 from zeroloop.tools import cli
 
@@ -95,7 +100,8 @@ def test_start_over_moves_everything_aside_once(stopped, finished):
     assert "out/previous-1" in stopped.run(stop_at(1), start_over=True)
     assert contents(stopped.out / "previous-1") == {name: v for name, v in before.items() if name != Path(".lock")}
     assert stopped.checkpoints() == [1]
-    assert not any(b"start_over" in content for name, content in contents(stopped.out).items() if name.suffix != ".py")
+    assert '"start_over"' not in (stopped.out / "run.json").read_text()
+    assert "start_over" not in yaml.safe_load((stopped.out / "recipe.yaml").read_text())
 
     (stopped.out / "recipe.yaml").write_text("")
     output = run_train(stopped.folder, arguments=resume_arguments(Path("out"))).succeeded().output
@@ -136,7 +142,9 @@ def test_redrawn_rows_of_the_base_model_are_refused(stopped):
     weights["model.embed_tokens.weight"][256:258] = torch.randn(2, 32)
     save_file(weights, stopped.folder / "model/model.safetensors")
     assert identity.model_fingerprint(settings) == sampled  # so only the whole checksum can tell
-    assert "What differs: the model's config or weights." in stopped.refused()
+    error = stopped.refused()
+    assert "What differs: the model's config or weights. Since its last start, model has changed." in error
+    assert "put that back as it was" in error and "--resume_from_checkpoint" not in error
     assert "another model" in stopped.refused(resume_from_checkpoint="out/checkpoint-2", output_dir="other")
 
 
@@ -170,20 +178,66 @@ def test_edited_code_and_other_held_out_rows_are_reported(stopped, tmp_path):
     assert "continues with an edited zeroloop/model/head.py, other held-out rows in held.jsonl" in output
 
 
-def test_the_user_s_own_modules_are_recorded(tmp_path, monkeypatch):
-    (tmp_path / "my_loss.py").write_text("WEIGHT = 1\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    __import__("my_loss")
-    before = inputs.code_checksums(tmp_path, config.Settings())["my_loss.py"]
-    (tmp_path / "my_loss.py").write_text("WEIGHT = 2\n")
-    assert inputs.code_checksums(tmp_path, config.Settings())["my_loss.py"] != before
-    del sys.modules["my_loss"]
+@pytest.mark.parametrize(
+    "name", ["my_loss.py", "ds_configs/zero2.json", "model/modeling_mine.py", "model/preprocessor_config.json"]
+)
+def test_an_edit_to_any_file_that_shapes_the_run_is_recorded(tmp_path, monkeypatch, name):
+    file = tmp_path / name
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("{}")
+    monkeypatch.setitem(sys.modules, "my_loss", SimpleNamespace(__file__=str(tmp_path / "my_loss.py")))
+    settings = config.Settings(model_name_or_path=str(tmp_path / "model"))
+    before = inputs.code_checksums(tmp_path, settings)
+    file.write_text("{ }")
+    ((edited, _),) = inputs.code_checksums(tmp_path, settings).items() - before.items()
+    assert file.name in edited
+
+
+def test_the_weights_checksum_is_that_of_the_revision(models, monkeypatch):
+    folders = {"v1": models(), "v2": models(num_hidden_layers=1)}
+    monkeypatch.setattr(identity, "weight_files", lambda _, revision: [folders[revision] / "model.safetensors"])
+    first, second = (inputs.model_checksum(config.Settings(model_revision=revision)) for revision in folders)
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    ("now", "changes", "words"),
+    [
+        ({"root_files": {"data.py": "edited"}}, ["dataset"], "data.py has changed. To continue it, put that back"),
+        ({}, ["dataset"], "or the model's tokenizer has changed. To continue it, put that back"),
+        ({}, ["dataset", "cutoff_len"], "To continue it, give its settings again"),
+        ({"data_files": {"dataset": {"rows.jsonl": "1", "b.csv": "2"}}}, ["dataset"], "b.csv was added"),
+    ],
+)
+def test_a_refusal_names_what_has_changed_under_the_same_settings(runs, now, changes, words):
+    saved = runs[0].read("run.json") | {"data_files": {"dataset": {"rows.jsonl": "1"}}}
+    refusal = Refusal(Path("out"), saved, saved | now, False, {name: name for name in changes}, None, "python train.py")
+    assert words in refusal.message()
+
+
+def test_a_run_without_a_checkpoint_is_extended_from_final(runs):
+    saved = runs[1].read("run.json")
+    refusal = Refusal(Path("out"), saved, saved, True, {"max_steps": "max_steps"}, None, "python train.py")
+    assert "give --adapter_name_or_path out/final and another --output_dir" in refusal.message()
+
+
+def test_a_checkpoint_says_how_its_run_chose_its_adapters(stopped, tmp_path):
+    """It has been copied out of its run's folder. Release 0.1.0 wrote no such key, and left the choice to PEFT."""
+    copied = shutil.copytree(stopped.out / "checkpoint-2", tmp_path / "checkpoint-2")
+    settings = config.Settings(resume_from_checkpoint=str(copied))
+    assert recorded_value(settings) is False
+    content = read_manifest(copied)
+    del content["checksum"], content["peft_lora_targets"]
+    write_manifest(copied, with_checksum(content))
+    assert recorded_value(settings) is True
+    assert recorded_value(config.Settings(output_dir=str(tmp_path))) is True
+    assert recorded_value(config.Settings(output_dir=str(tmp_path), start_over=True)) is None
 
 
 def test_a_changed_data_file_is_named_with_both_fixes(stopped):
     write_rows(stopped.folder / "rows.jsonl", ROWS + conversations(1, seed=3))
     error = stopped.refused()
-    assert "rows.jsonl has changed. To continue it, put the data back as it was." in error
+    assert "rows.jsonl has changed. To continue it, put that back as it was." in error
     assert "Resuming from out/checkpoint-2" in run_the_command_in(error, stopped)
 
 
@@ -195,7 +249,11 @@ def test_a_run_from_gpus_resumes_on_the_cpu_only_when_asked(stopped):
     assert "resume_on_cpu" not in (stopped.out / "run.json").read_text()
 
 
-@pytest.mark.parametrize("damaged", [b"", b"\0" * 200, b"\xff\xfe", b"# nothing\n", b"dataset: [", 40, None])
+@pytest.mark.parametrize(
+    "damaged",
+    [b"", b"\0" * 200, b"\xff\xfe", b"# nothing\n", b"dataset: [", b"[" * 5000, 40, None],
+    ids=lambda value: repr(value)[:12],
+)
 def test_a_damaged_recipe_comes_back_from_the_record(stopped, damaged):
     recipe = stopped.out / "recipe.yaml"
     original = recipe.read_text()
@@ -205,8 +263,16 @@ def test_a_damaged_recipe_comes_back_from_the_record(stopped, damaged):
     folder.check_holds_a_run(stopped.out)
     folder.restore_recipe(recipe)
     assert recipe.read_text() == original
-    recipe.write_text(original + "save_steps: 7\n")
-    assert folder.saved_recipe(stopped.out).endswith("save_steps: 7\n")
+    assert (stopped.out / "replaced-recipe.yaml-1").exists() == bool(damaged)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_edited_recipe_stays(stopped, encoding):
+    recipe = stopped.out / "recipe.yaml"
+    edited = recipe.read_text() + "save_steps: 7\n"
+    recipe.write_text(edited, encoding, newline="\r\n")
+    folder.restore_recipe(recipe)
+    assert folder.saved_recipe(stopped.out) == edited == recipe.read_text(encoding)
 
 
 def test_a_later_setting_enters_the_identity_only_with_another_value(models):

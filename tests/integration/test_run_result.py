@@ -1,15 +1,27 @@
 """A finished run has a usable model in a whole final/. Early stopping and a full disk are other ways to its end."""
 
+import ctypes
 import errno
 import json
 import os
 import shutil
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
-from support.harness import byte_tokenizer, conversations, final_weights, logged, write_ds_config, write_rows
+from support.harness import (
+    byte_tokenizer,
+    conversations,
+    final_weights,
+    flags,
+    fork,
+    logged,
+    write_ds_config,
+    write_rows,
+)
 from support.reference import encode, mean_loss
 from support.runs import Job, assert_identical, at_step, die, patch, stop_at
 from transformers import AutoModelForCausalLM
@@ -19,9 +31,13 @@ import train
 from zeroloop.checkpointing import write_errors
 from zeroloop.metrics.skipped_steps import SkippedSteps
 from zeroloop.run import divergence, final, folder
+from zeroloop.run.training_run import TrainingRun
 
 slow = pytest.mark.slow
 HELD_OUT = conversations(3, seed=5)
+CLONE_NEWNS = 0x20000
+CLONE_NEWUSER = 0x10000000
+CANNOT_MOUNT = 77
 
 
 @pytest.fixture
@@ -78,6 +94,13 @@ def test_an_eval_loss_that_is_not_finite_and_the_checkpoint_that_pruning_spares(
     error = job.refused(losses, val_size=2, eval_steps=1, save_steps=1, save_total_limit=1)
     assert_diverged(job, error, "eval_loss is not finite. The last good checkpoint is out/checkpoint-2.")
     assert job.checkpoints() == [2, 4]
+
+
+def test_the_best_step_of_a_run_that_diverged_later_is_usable(job):
+    output = job.run(
+        scripted({1: 2.0, 2: torch.nan}), max_steps=2, val_size=2, eval_steps=1, load_best_model_at_end=True
+    )
+    assert "diverged after its best step" in output and "final/ gets the weights of step 1" in output
 
 
 @pytest.mark.parametrize(
@@ -162,10 +185,12 @@ def test_an_early_stop_is_exact_across_resumes_and_reports_its_step(job):
     """The loss on start is no candidate, and an equal loss is no improvement."""
     losses = scripted({0: 0.1, 1: 3.0, 2: 3.5, 3: 2.0, 4: 2.0, 5: 2.5})
     job.settings |= {"max_steps": 9, "val_size": 2, "eval_steps": 1, "early_stopping_steps": 2, "eval_on_start": True}
+    job.settings["logging_steps"] = 3
     job.run(losses, stop_at(4))
     assert job.start(losses, patch(checkpoint, "model_card", die)).statuses == [-9]
     assert "Stopped early at step 5 of 9" in job.run(losses)
     assert logged(job.out, "eval_loss") == [0.1, 3.0, 3.5, 2.0, 2.0, 2.5] and job.checkpoints() == [4, 5]
+    assert logged(job.out, "percentage") == [33.33, 55.56] and logged(job.out, "remaining_time")[-1] == "0:00:00"
     assert "- Steps: 5, of 4 rows; stopped early, of 9 planned\n" in (job.out / "final/README.md").read_text()
     assert "This run is finished" in job.run()
     status = job.read("status.json")
@@ -234,6 +259,65 @@ def test_a_run_waits_for_space_and_loses_nothing(job, finished, monkeypatch):
             (job.out / f"checkpoint-{step}" / name).stat().st_size == entry["bytes"] > 10
             for name, entry in job.read(f"checkpoint-{step}/manifest.json")["files"].items()
         )
+
+
+def mount_small_disk(path):
+    """In namespaces of this process's own. Returns whether the system allows that."""
+    libc = ctypes.CDLL(None)
+    user, group = os.getuid(), os.getgid()
+    try:
+        if libc.unshare(CLONE_NEWUSER | CLONE_NEWNS):
+            return False
+        for name, text in {"setgroups": "deny", "uid_map": f"0 {user} 1", "gid_map": f"0 {group} 1"}.items():
+            Path("/proc/self", name).write_text(text)
+    except (AttributeError, OSError):
+        return False
+    return libc.mount(b"tmpfs", bytes(path), b"tmpfs", 0, b"size=8m") == 0
+
+
+def test_a_disk_that_really_fills_up_costs_no_step(job, finished):
+    """It is full from step 1 to the first checkpoint, and again when final/ is due. The output goes there too."""
+    disk = job.folder / "disk"
+    disk.mkdir()
+    waits = []
+
+    def fill_disk(*_):
+        with suppress(OSError), (disk / "ballast").open("wb", buffering=0) as ballast:
+            while True:
+                ballast.write(bytes(4096))
+
+    def free_space(announce, *arguments):
+        announce(*arguments)
+        waits.append(arguments[1])
+        (disk / "ballast").unlink()
+
+    def fill_before_final(check_usable, *arguments):
+        check_usable(*arguments)
+        fill_disk()
+
+    def send_output_to_the_full_disk(_):
+        os.dup2(os.open(disk / "output", os.O_WRONLY | os.O_CREAT), 1)
+        fill_disk()
+
+    def work(rank):
+        if not mount_small_disk(disk):
+            sys.exit(CANNOT_MOUNT)
+        write_errors.FIRST_PAUSE_SECONDS = 0.0
+        at_step(1, send_output_to_the_full_disk)(rank)
+        patch(write_errors, "announce_wait", free_space)(rank)
+        patch(TrainingRun, "check_usable", fill_before_final)(rank)
+        os.chdir(job.folder)
+        settings = {"output_dir": "disk/out", "deepspeed": write_ds_config(job.folder, 1), "save_steps": 3}
+        train.main(flags(**job.settings | settings))
+        assert waits == [errno.ENOSPC] * 2
+        shutil.copytree(disk / "out", job.out)
+
+    outcome = fork(work)
+    if outcome.statuses == [CANNOT_MOUNT]:
+        pytest.skip("needs user namespaces")
+    outcome.succeeded()
+    assert_identical(job.out, finished.out)
+    assert job.checkpoints() == [3, 4] and folder.is_finished(job.out)
 
 
 def test_when_no_space_comes_the_message_says_what_is_lost(job, monkeypatch):

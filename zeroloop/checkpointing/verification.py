@@ -108,5 +108,5 @@ def check_same_parameters(checkpoint: SavedCheckpoint, shards: Shards) -> None:
         raise UserError(
             f"{checkpoint.path} trains other parameters than this model: {len(differing)} differ, such as {example} "
             f"(shape {saved.get(example)} there, {current.get(example)} here). Undo the change to the model, "
-            "or start afresh in another output_dir."
+            "or begin again with --start_over."
         )

@@ -1,8 +1,10 @@
 """The log's own fields, and the checks on the metrics that a user adds to them."""
 
+import math
 from collections.abc import Mapping
 from typing import SupportsFloat
 
+import numpy as np
 from torch import Tensor
 
 from zeroloop.config import UserError
@@ -34,7 +36,7 @@ def check_metrics(metrics: Mapping[str, Scalar]) -> None:
     for name, value in metrics.items():
         if name in OWN_FIELDS:
             raise UserError(f"{name} is one of the log's own fields. Give your metric another name, such as my_{name}.")
-        if isinstance(value, Tensor) and value.numel() != 1:
+        if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) != 1:
             raise UserError(f"The metric {name} has shape {list(value.shape)}. Log one number, such as its sum.")
         if not isinstance(value, SupportsFloat):
             raise UserError(f"The metric {name} is a {type(value).__name__}. Log one number.")

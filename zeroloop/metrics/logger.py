@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -63,6 +63,7 @@ class MetricsLogger:
         self.lr: float | None = saved_state.get("lr")  # of the last step
         self.unwritten: list[str] = []  # the lines that a full disk has not taken yet
         self.has_evaluation = False
+        self.read_grad_norm: Callable[[], Scalar | None] = lambda: None  # of the last step; it may be a host sync
 
         self.truncate_after(start_step)
         disable = None if show_bar and self.dist.rank == 0 else True  # None: unless the output is a terminal
@@ -82,6 +83,7 @@ class MetricsLogger:
     ) -> None:
         """It causes a host sync only on a step that gets a log line."""
         self.skipped.add(engine.was_step_applied())
+        self.read_grad_norm = engine.get_global_grad_norm
         group = engine.optimizer.param_groups[0]
         self.lr = float(group["lr"]) / (group.get("lr_scale") or 1.0)
         for name, value in metrics.items():
@@ -92,10 +94,16 @@ class MetricsLogger:
         if step % self.logging_steps == 0 or step == self.total_steps:
             self.reduce_pending()  # the host sync comes first, so that the line's time covers all its steps
             self.throughput.end_step()
-            self.write_step_line(step, engine)
+            self.write_step_line(step, steps_left=self.total_steps - step)
         else:
             self.throughput.end_step()
         self.bar.update()
+
+    def end_early(self, step: int) -> None:
+        """Give the last step a line, unless it has one."""
+        self.reduce_pending()
+        if self.sums:
+            self.write_step_line(step, steps_left=0)
 
     def log_evaluation(self, step: int, shares: Mapping[str, Scalar]) -> dict[str, float]:
         """Returns each field's sum over the ranks."""
@@ -131,13 +139,13 @@ class MetricsLogger:
                 if name == "loss":
                     self.non_finite_losses.add(math.isfinite(values[step]))
 
-    def write_step_line(self, step: int, engine: DeepSpeedEngine) -> None:
+    def write_step_line(self, step: int, steps_left: int) -> None:
         means = {name: total / steps for name, (total, steps) in self.sums.items()}
         self.sums = {}
         own_figures = (self.throughput.take_window(), self.throughput.peak_flops, peak_memory_bytes(self.dist.device))
         windows, peak_flops, peak_memory = zip(*self.dist.all_gather_object(own_figures), strict=True)
         work = over_all_ranks(windows)
-        grad_norm = engine.get_global_grad_norm()
+        grad_norm = self.read_grad_norm()
 
         line: LogLine = {
             "current_steps": step,
@@ -147,7 +155,7 @@ class MetricsLogger:
             "epoch": round(step / self.steps_per_epoch, 4),
             "percentage": round(100 * step / self.total_steps, 2),
             "elapsed_time": format_duration(self.throughput.elapsed_seconds),
-            "remaining_time": format_duration(work.seconds / work.steps * (self.total_steps - step)),
+            "remaining_time": format_duration(work.seconds / work.steps * steps_left),
             "grad_norm": None if grad_norm is None else float(grad_norm),
             "tokens_per_second": round(work.tokens / work.seconds, 1),
             "num_input_tokens_seen": self.tokens_seen,

@@ -14,6 +14,8 @@ from zeroloop.checkpointing.atomic import atomic_file, fsync, read_json, unused_
 from zeroloop.checkpointing.manifest import check_format, checkpoint_steps, read_manifest
 from zeroloop.config import UserError, notice
 from zeroloop.config.exit_states import FINISHED
+from zeroloop.config.recipe import load_recipe
+from zeroloop.config.text import read_text
 from zeroloop.metrics import LOG, PLOT, TENSORBOARD
 from zeroloop.run.final import FINAL, FINAL_LISTING, final_fault
 from zeroloop.run.latest import LATEST, latest, remember_as_latest, through_latest  # noqa: F401  (released names)
@@ -65,7 +67,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def check_holds_a_run(folder: Path) -> None:
-    if saved_recipe(folder) is None:
+    if not (folder / RECIPE).is_file() and recorded_recipe(folder) is None:
         raise UserError(f"{folder} holds no run: it has no {RECIPE}. Name the output_dir of one.")
 
 
@@ -79,33 +81,41 @@ def is_finished(folder: Path, quick: bool = False) -> bool:
 
 def saved_recipe(folder: Path) -> str | None:
     """The text of recipe.yaml, which the user may have edited. If that is lost or damaged, run.json stands in."""
+    original = recorded_recipe(folder)
+    return intact_recipe(folder / RECIPE, original) or original
+
+
+def recorded_recipe(folder: Path) -> str | None:
     given = (read_json(folder / RECORD) or {}).get("given")
-    original = None if given is None else yaml.safe_dump(given, allow_unicode=True)
+    return None if given is None else yaml.safe_dump(given, allow_unicode=True)
+
+
+def intact_recipe(path: Path, original: str | None) -> str | None:
+    """The file's text, or None if it is no recipe, or is the `original` cut short."""
     try:
-        text = (folder / RECIPE).read_bytes().decode("utf-8-sig")
-        values = yaml.load(text, yaml.BaseLoader)
-    except (OSError, ValueError, yaml.YAMLError):
-        return original
-    if not isinstance(values, dict):
-        return original
+        values = load_recipe(path)
+        text = read_text(path, "recipe")
+    except UserError:
+        return None
     if original and original.startswith(text) and text != original.removesuffix("\n"):
-        lacks_the_model = "model_name_or_path" in given and "model_name_or_path" not in values
-        if lacks_the_model or not text.endswith("\n"):  # it was cut short, and not edited
-            return original
+        lacks_the_model = "model_name_or_path:" in original and "model_name_or_path" not in values
+        if lacks_the_model or not text.endswith("\n"):  # whole lines at the end may have been deleted on purpose
+            return None
     return text
 
 
 def restore_recipe(path: Path) -> None:
     """If `path` is the recipe.yaml of a run, and is lost or damaged, write it again from run.json."""
-    if path.name != RECIPE or not (path.parent / RECORD).is_file():
+    original = recorded_recipe(path.parent) if path.name == RECIPE else None
+    if original is None or intact_recipe(path, original):
         return
-    text = saved_recipe(path.parent)
+    message = f"{path} was missing or damaged, and is restored from {RECORD}."
     with suppress(OSError):  # reading the recipe will report it
-        if text is not None and (not path.exists() or path.read_bytes().decode("utf-8-sig", "replace") != text):
-            if path.exists() and path.stat().st_size:
-                shutil.copy(path, unused_path(path.with_name(f"replaced-{RECIPE}")))
-            write_text(path, text)
-            notice(f"{path} was missing or damaged, and is restored from {RECORD}.")
+        if path.exists() and path.stat().st_size:
+            kept = shutil.copy(path, unused_path(path.with_name(f"replaced-{RECIPE}")))
+            message += f" Any edit of yours is undone, and kept in {kept}."
+        write_text(path, original)
+        notice(message)
 
 
 def results(folder: Path) -> list[str]:

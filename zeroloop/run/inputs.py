@@ -24,6 +24,7 @@ from zeroloop.run.fingerprints import files_at, tensor_ranges
 
 CACHED_FROM_BYTES = 2**16  # a smaller file is as quickly read as its entry in the cache
 THREADS = 16
+MODEL_SIDE_FILES = ("*.py", "*processor_config.json")
 
 
 def weight_checksums(settings: Settings) -> dict[str, str]:
@@ -84,7 +85,10 @@ def data_checksums(source_labels: Iterable[str], settings: Settings) -> dict[str
 
 
 def code_checksums(root: Path, settings: Settings) -> dict[str, str]:
-    """Of what shapes a run besides the root files: the package, the user's own modules and the DeepSpeed config."""
+    """Of the other files that shape a run without being part of its identity, so that a resume can report an edit.
+
+    They are the package, the user's own modules, the DeepSpeed configs, and a local model's code and image settings.
+    """
     files = {}
     for path in sorted(PACKAGE.rglob("*.py")):
         name = path.relative_to(PACKAGE)
@@ -99,4 +103,10 @@ def code_checksums(root: Path, settings: Settings) -> dict[str, str]:
                 files.setdefault(own_name, Path(file))
     if settings.deepspeed:
         files[settings.deepspeed] = Path(settings.deepspeed)
+    else:  # the run chooses among them by the memory that it finds
+        files |= {f"ds_configs/{path.name}": path for path in sorted(root.glob("ds_configs/*.json"))}
+    if os.path.isdir(settings.model_name_or_path):
+        for pattern in MODEL_SIDE_FILES:
+            paths = sorted(Path(settings.model_name_or_path).glob(pattern))
+            files |= {f"{path.name} in the model's folder": path for path in paths}
     return {name: digest(path.read_bytes())[:12] for name, path in files.items() if path.is_file()}

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeroloop.config.values import SettingValue
+from zeroloop.run.final import FINAL
 from zeroloop.run.folder import RECIPE, RunRecord
+from zeroloop.run.identity import SEEN_IN_THE_TOKENS
+
+LENGTH_SETTINGS = {"num_train_epochs", "max_steps"}
+MODEL_SETTINGS = ("model_name_or_path", "adapter_name_or_path")
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,14 @@ class Refusal:
     def message(self) -> str:
         state = "finished" if self.finished else "unfinished"
         sentences = [f"{self.folder} holds a different, {state} run. What differs: {'; '.join(self.changes.values())}."]
-        changed_files = self.changed_data_files()
-        if changed_files:
-            sentences.append(f"Since its last start, {', '.join(changed_files)}.")
+        changed_inputs = self.changed_inputs()
+        if changed_inputs:
+            sentences.append(f"Since its last start, {', '.join(changed_inputs)}.")
 
         if self.finished:
             sentences.append("Choose another --output_dir, or add --start_over or --overwrite_output_dir")
-        elif changed_files:
-            sentences.append("To continue it, put the data back as it was. Or add --start_over")
+        elif changed_inputs:
+            sentences.append("To continue it, put that back as it was. Or add --start_over")
         else:
             sentences.append(
                 "To continue it, give its settings again. Or choose another --output_dir, or add --start_over"
@@ -38,14 +43,41 @@ class Refusal:
         sentences.append("to move it aside and begin at step 1.")
         if self.checkpoint:
             sentences.append(f"To go on from {self.checkpoint.name} with these changes:\n  {self.command()}")
+        elif self.finished and self.changes.keys() <= LENGTH_SETTINGS:
+            sentences.append(self.how_to_start_from_final())
         return " ".join(sentences)
+
+    def changed_inputs(self) -> list[str]:
+        """What has changed under the same name, which giving the run's settings again would not undo."""
+        descriptions = self.changed_data_files()
+        for name in MODEL_SETTINGS:
+            if name in self.changes and self.asks_for_the_same(name, "model_revision", "random_weights"):
+                descriptions.append(f"{self.current['asked'][name]} has changed")
+
+        only_tokens_differ = "dataset" in self.changes and self.changes.keys() <= {"dataset", "held_out"}
+        if only_tokens_differ and not descriptions and self.asks_for_the_same(*SEEN_IN_THE_TOKENS):
+            if self.saved.get("root_files", {}).get("data.py") != self.current["root_files"].get("data.py"):
+                return ["data.py has changed"]
+            return ["the data, its images, its dataset_info.json or the model's tokenizer has changed"]
+        return descriptions
+
+    def asks_for_the_same(self, *names: str) -> bool:
+        return all(self.saved.get("asked", {}).get(name) == self.current["asked"][name] for name in names)
+
+    def how_to_start_from_final(self) -> str:
+        is_adapter = self.current["asked"]["finetuning_type"] == "lora"
+        setting = "adapter_name_or_path" if is_adapter else "model_name_or_path"
+        return (
+            "It has no checkpoint that this run could go on from. To train its weights further with a new optimizer "
+            f"state, give --{setting} {shlex.quote(str(self.folder / FINAL))} and another --output_dir."
+        )
 
     def changed_data_files(self) -> list[str]:
         """A file that was only moved or renamed is not among them."""
         setting_of = {"dataset": "dataset", "held_out": "eval_dataset"}
         descriptions = []
         for key, setting in setting_of.items():
-            same_names = self.saved.get("asked", {}).get(setting) == self.current["asked"][setting]
+            same_names = self.asks_for_the_same(setting)
             if key not in self.changes:
                 continue
             now = self.current["data_files"][setting]

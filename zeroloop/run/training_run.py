@@ -262,6 +262,9 @@ class TrainingRun:
             self.evaluations.add(eval_loss)
             if self.settings.load_best_model_at_end and eval_loss < (self.best["loss"] if self.best else math.inf):
                 self.best = BestEvaluation(step=step, loss=eval_loss, rows=self.record["held_out"])
+            if self.stopped_early:
+                self.metrics.end_early(step)
+                self.lifecycle.status.update(loss=self.metrics.loss)
         self.back_to_training()
 
     def step_actions(self, step: int) -> StepActions:
@@ -297,12 +300,12 @@ class TrainingRun:
         """The step whose weights become final/."""
         return self.best["step"] if self.best else self.step
 
-    def why_unusable(self, shards: Shards, step: int) -> str | None:
-        """`shards` hold the weights of `step`. If that is an earlier, best step, what followed it does not matter."""
-        if not shards.weights_are_finite(DTYPES[self.settings.precision]):
-            return "some of its weights are not finite"
-        if step < self.step:
-            return None
+    def why_weights_are_unusable(self, shards: Shards) -> str | None:
+        is_finite = shards.weights_are_finite(DTYPES[self.settings.precision])
+        return None if is_finite else "some of its weights are not finite"
+
+    def why_last_step_is_unusable(self) -> str | None:
+        """By the skipped steps and the evaluations so far."""
         logger = self.metrics
         logger.reduce_pending()
         steps = self.step - self.inherited_steps
@@ -313,7 +316,11 @@ class TrainingRun:
 
     def check_usable(self, shards: Shards) -> None:
         """Call it before writing final/, with the weights that would go there."""
-        if fault := self.why_unusable(shards, self.final_step):
+        fault = self.why_last_step_is_unusable()
+        if fault and self.final_step < self.step:
+            notice(f"The run diverged after its best step, which final/ is taken from: {fault}.")
+            fault = None
+        if fault := self.why_weights_are_unusable(shards) or fault:
             raise UserError(f"The run has diverged, so there is no final/: {fault}. {self.advice_on_divergence()}")
 
     def advice_on_divergence(self) -> str:
@@ -359,7 +366,7 @@ class TrainingRun:
         return {
             "step": step,
             "saved_by": "step" if is_last or self.policy.is_scheduled_save(step) else "clock",
-            "usable": self.why_unusable(shards, step) is None,
+            "usable": not (self.why_weights_are_unusable(shards) or self.why_last_step_is_unusable()),
             "identity": self.record["identity"],
             "weights": self.record["weights"],
             "chat_template": self.record["chat_template"],
