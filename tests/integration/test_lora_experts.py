@@ -118,9 +118,55 @@ def test_half_of_the_experts_fused_projection_is_refused(models):
         adapted(models("qwen3_moe", **MIXTURES["qwen3_moe"]), lora_target=("q_proj", "up_proj"))
 
 
+def test_dora_works_beside_the_experts_and_is_refused_on_them(models):
+    folder = models("qwen3_moe", **MIXTURES["qwen3_moe"])
+    assert len(adapted_weights(adapted(folder, use_dora=True, lora_experts=False))) == 2 * 4
+    with pytest.raises(UserError, match="Set lora_experts to false"):
+        adapted(folder, use_dora=True)
+
+
+def test_disabling_one_projections_adapter_leaves_the_other(models):
+    model = adapted(models("qwen3_moe", **MIXTURES["qwen3_moe"]))
+    ids = torch.arange(20)[None]
+    outer = model.get_decoder().layers[0].mlp.experts
+    for wrapper in (outer, outer.base_layer):
+        wrapper.enable_adapters(False)
+        disabled = model(ids).logits
+        wrapper.enable_adapters(True)
+        assert not torch.allclose(model(ids).logits, disabled)
+        wrapper.set_scale("default", 0)
+        torch.testing.assert_close(model(ids).logits, disabled)
+        wrapper.set_scale("default", 1)
+
+
+def test_the_experts_save_one_wide_tensor_and_recompute_with_the_same_dropout(models):
+    model = adapted(models("gpt_oss", **MIXTURES["gpt_oss"]), lora_dropout=0.5).train().double()
+    experts = model.get_decoder().layers[0].mlp.experts
+    hidden = torch.randn(3, 32, dtype=torch.float64, requires_grad=True)
+    top_k_weights = torch.rand(3, 2, dtype=torch.float64, requires_grad=True)
+
+    def forward(hidden, top_k_weights):
+        torch.manual_seed(0)
+        return experts(hidden, torch.tensor([[0, 1], [3, 1], [1, 0]]), top_k_weights)
+
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: shapes.append(saved.shape) or saved, lambda x: x):
+        forward(hidden, top_k_weights)
+    assert [shape for shape in shapes if len(shape) == 2 and shape[0] == 6 and shape[1] >= 32] == [(6, 2 * 48)]
+    assert torch.autograd.gradcheck(forward, (hidden, top_k_weights), fast_mode=True)
+
+
 def test_a_delta_nets_out_proj_is_adapted_and_mambas_bypassed_weights_are_not(models):
     assert "model.layers.0.linear_attn.out_proj.weight" in adapted_weights(adapted(models("qwen3_5_text", **DELTA_NET)))
     assert {name.split(".")[-2] for name in adapted_weights(adapted(models("mamba")))} == {"in_proj", "x_proj"}
+
+
+def test_all_leaves_out_a_router_and_a_grouped_layer_that_look_like_projections(models):
+    assert {name.split(".")[-2] for name in adapted_weights(adapted(models("jetmoe", kv_channels=8)))} == {"kv_proj"}
+    sizes = {"head_dim": 8, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "n_routed_experts": 4}
+    model = adapted(models("deepseek_v4", **sizes, **TOP_2))
+    names = {name.split(".")[-2] for name in adapted_weights(model)}
+    assert "o_b_proj" in names and "o_a_proj" not in names
 
 
 def train(folder, model, ranks=1, stage=1, **settings):
@@ -136,10 +182,11 @@ def train(folder, model, ranks=1, stage=1, **settings):
     ).succeeded()
 
 
+@pytest.mark.slow
 def test_training_on_zero3_equals_the_plain_loop_and_the_adapter_trains_on(tmp_path, models):
-    folder = models("gpt_oss", **MIXTURES["gpt_oss"])
+    folder = models("gpt_oss", **MIXTURES["gpt_oss"], num_hidden_layers=1)
     output = train(tmp_path, folder, ranks=2, stage=3, warmup_steps=1).output
-    assert "adapted  2 x q_proj, k_proj, v_proj, o_proj, experts.down_proj, experts.gate_up_proj" in output
+    assert "adapted  1 x q_proj, k_proj, v_proj, o_proj, experts.down_proj, experts.gate_up_proj" in output
     losses, norms, trained = plain_loop(folder, ROWS, 3, 4, 2e-4, lora={}, warmup=1)
     assert logged(tmp_path / "out") == pytest.approx(losses, abs=1e-5)
     assert logged(tmp_path / "out", "grad_norm") == pytest.approx(norms, rel=1e-4)

@@ -17,8 +17,16 @@ import yaml
 from support.harness import ROOT
 
 from zeroloop.config import Settings, UserError, read_settings, setting
+from zeroloop.config.foreign_key_tables import (
+    ACCEPTED_VALUES,
+    ALTERNATIVES,
+    IGNORED_KEYS,
+    NEAREST_SETTINGS,
+    RENAMED_KEYS,
+)
 from zeroloop.config.foreign_keys import is_foreign_key
 from zeroloop.config.messages import did_you_mean
+from zeroloop.config.recipe import dump_recipe
 from zeroloop.config.values import steps_between
 from zeroloop.run.schedule import Schedule
 from zeroloop.run.step_actions import StepPolicy
@@ -110,6 +118,13 @@ def test_no_error_shows_a_secret(read, capsys, recipe, secret):
     assert secret[-8:].lower() not in (str(caught.value) + capsys.readouterr().out).lower()
 
 
+@pytest.mark.parametrize("start", ["--deepspeed", "--adapter_name_or_path", "--model_name_or_path", "recipe.yaml", ""])
+def test_no_error_shows_a_url_that_was_given_for_a_file(start):
+    with pytest.raises(UserError) as caught:
+        read_settings(Settings, [*start.split(), "https://me:s3cr3t@localhost/s3cr3t/a.json"])
+    assert "s3cr3t" not in str(caught.value)
+
+
 def test_a_token_does_not_become_part_of_the_value_above_it(read):
     with pytest.raises(UserError, match="line 3: run_name runs on into an indented line with a token"):
         read(f"run_name: first\n  hf_hub_token:{TOKEN}")
@@ -120,7 +135,27 @@ def test_a_yaml_error_names_its_line(read):
         read("seed: 1: 2")
 
 
-@pytest.mark.parametrize("line", ["max_steps: 2.000", "cutoff_len: 4,096", "save_steps: 1.500", "val_size: 1.000"])
+def test_a_no_break_space_is_named(read):
+    with pytest.raises(UserError, match="line 3 has a no-break space"):
+        read("seed:\xa01\nmax_steps: 2")
+
+
+def test_a_recipe_may_stand_in_a_code_fence(read, tmp_path):
+    (tmp_path / "pasted.yaml").write_text("\n```yaml\nmodel_name_or_path: m\ndataset: d\n```\n")
+    assert read_settings(TypedSettings, ["pasted.yaml"]) == read("")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "max_steps: 2.000",
+        "cutoff_len: 4,096",
+        "save_steps: 1.500",
+        "val_size: 1.000",
+        "options: {num_decay_steps: 2.000}",
+        """options: '{"num_decay_steps": 2.000}'""",
+    ],
+)
 def test_a_count_that_may_have_a_thousands_separator_is_refused(read, line):
     with pytest.raises(UserError, match=r"ambiguous\. Write \d{4},"):
         read(line)
@@ -133,7 +168,15 @@ def test_other_ways_to_write_a_number_work(read):
 
 @pytest.mark.parametrize(
     ("key", "suggestion"),
-    [("lerning_rate", "learning_rate"), ("epochs", "num_train_epochs"), ("use_magic", None), ("hub_owner", None)],
+    [
+        ("lerning_rate", "learning_rate"),
+        ("learningrate", "learning_rate"),
+        ("lora_rnak", "lora_rank"),
+        ("grad_norm", "max_grad_norm"),
+        ("epochs", "num_train_epochs"),
+        ("use_lora", "finetuning_type"),
+        *((key, None) for key in ("use_magic", "hub_owner", "image_column", "eval_total_limit", "dataset_test_split")),
+    ],
 )
 def test_a_suggestion_is_near_or_absent(read, key, suggestion):
     with pytest.raises(UserError, match="Unknown setting") as caught:
@@ -142,17 +185,19 @@ def test_a_suggestion_is_near_or_absent(read, key, suggestion):
 
 
 def test_a_shared_folder_does_not_make_two_files_alike():
+    assert did_you_mean("a/folder", ["a/folder"]) == ""
     assert did_you_mean("/a/long/shared/folder/train.csv", ["/a/long/shared/folder/notes.md"]) == ""
 
 
 def test_mappings_and_lists_are_yaml_in_a_recipe_and_json_in_a_flag(read):
-    options = {"lr": 1e-6, "think": False, "word": "false", "day": "2026-01-31", "docs": [{"n": 1}]}
-    written = "{lr: 1e-6, think: false, word: 'false', day: 2026-01-31, docs: [n: 1]}"
+    options = {"lr": 1e-6, "think": False, "word": "false", "id": "3e4", "day": "2026-01-31", "docs": [{"n": 1}]}
+    written = "{lr: 1e-6, think: false, word: 'false', id: '3e4', day: 2026-01-31, docs: [n: 1]}"
     from_recipe = read(f"options: {written}\narguments: {written}\nshares: [0.8, 2]")
     from_flags = read("", "--options", json.dumps(options), "--arguments", json.dumps(options), "--shares", "[0.8, 2]")
-    saved_again = read(yaml.safe_dump({"options": options, "arguments": options, "shares": [0.8, 2.0]}))
+    saved_again = read(dump_recipe({"options": options, "arguments": options, "shares": [0.8, 2.0]}))
     for settings in (from_recipe, from_flags, saved_again):
         assert (settings.options, settings.arguments, settings.shares) == (options, options, (0.8, 2.0))
+        assert list(settings.options) == list(options)
     assert read("shares: 0.8,2").shares == (0.8, 2.0)
     assert read("", "--lora_target", '["a,b", "c"]').lora_target == ("a,b", "c")
     assert read("", "--dataset", "[12].csv,[ab]").dataset == ("[12].csv", "[ab]")
@@ -216,12 +261,54 @@ def test_a_compact_adamw_runs_as_adamw_with_a_notice(read, capsys, optim):
 
 def test_every_key_of_the_trainer_is_known_and_its_default_is_accepted(read):
     own_names = {field.name for field in dataclasses.fields(Settings)}
-    for field in dataclasses.fields(transformers.TrainingArguments):
+    for field in dataclasses.fields(transformers.Seq2SeqTrainingArguments):
         if field.name in own_names:
             continue
         assert is_foreign_key(field.name), field.name
         if field.name != "do_train" and field.default is not dataclasses.MISSING:
             read(yaml.safe_dump({field.name: field.default}))
+
+
+def test_no_setting_is_also_a_foreign_key():
+    own_names = {field.name for field in dataclasses.fields(Settings)}
+    assert [name for name in own_names if is_foreign_key(name) or name in NEAREST_SETTINGS] == []
+    assert {*RENAMED_KEYS.values(), *NEAREST_SETTINGS.values()} <= own_names
+    assert not {*IGNORED_KEYS} & {*ACCEPTED_VALUES}
+    assert {*ALTERNATIVES} <= {*ACCEPTED_VALUES}
+
+
+def test_the_keys_that_llama_factorys_web_page_writes_are_accepted(read):
+    unused = "use_unsloth enable_liger_kernel packing neat_packing resize_vocab use_llama_pro use_galore use_apollo"
+    unused += " use_badam use_swanlab fp16 pure_bf16 create_new_adapter use_rslora use_dora pissa_init pissa_convert"
+    unset = "cache_dir rope_scaling neftune_noise_alpha loraplus_lr_ratio additional_target"
+    page = dict.fromkeys(unused.split(), False) | dict.fromkeys(unset.split())
+    page |= {"stage": "sft", "do_train": True, "template": "qwen3", "flash_attn": "auto", "optim": "adamw_torch"}
+    page |= {"report_to": "none", "include_num_input_tokens_seen": True, "video_max_pixels": 65536}
+    own = "enable_thinking: true\nddp_timeout: 180000000\nmax_samples: 100000\n"
+    assert read(yaml.safe_dump(page) + own + "bf16: true") == read(own + "precision: bf16")
+
+
+def test_another_stage_is_named_before_its_options(read):
+    with pytest.raises(UserError, match=r"stage .* is 'dpo'"):
+        read("stage: dpo\npref_beta: 0.1")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "named", "not_named"),
+    [
+        ("stage: pt\ncutoff_len: 64", "stage", "cutoff_len"),
+        ("compute_accuracy: true", "compute_accuracy", "stage"),
+        ("resize_vocab: true", "resize_vocab", "add_special_tokens"),
+        ("resize_vocab: true\nadd_special_tokens: <a>", "add_special_tokens", "resize_vocab"),
+        ("resize_vocab: true\nfinetuning_type: full\npush_to_hub: false", "learning_rate", "resize_vocab"),
+        ("push_to_hub: false\nval_size: 2", "val_size", "hub_private_repo"),
+    ],
+)
+def test_a_meaning_that_differs_is_named_where_it_matters(read, capsys, recipe, named, not_named):
+    read(f"do_train: true\n{recipe}")
+    differences = differences_in(capsys.readouterr().out)
+    assert named in differences
+    assert not_named not in differences
 
 
 def differences_in(output):

@@ -6,7 +6,7 @@ IGNORED_KEYS = (
     "template",
     "tool_format",
     "use_fast_tokenizer",
-    "resize_vocab",  # `add_special_tokens` resizes the embeddings whenever it must
+    "resize_vocab",  # see differences.py
     "overwrite_cache",
     "preprocessing_batch_size",
     "data_shared_file_system",
@@ -39,6 +39,9 @@ IGNORED_KEYS = (
     "top_k",
     "num_beams",
     "eval_num_beams",
+    "generation_config",
+    "generation_max_length",
+    "generation_num_beams",
     "max_new_tokens",
     "repetition_penalty",
     "length_penalty",
@@ -142,6 +145,7 @@ ACCEPTED_VALUES = {
     "neat_packing": OFF,
     "streaming": OFF,
     "group_by_length": OFF,
+    "sortish_sampler": OFF,
     "train_sampling_strategy": ("random",),
     "disable_shuffling": OFF,
     "dataloader_drop_last": OFF,
@@ -195,6 +199,8 @@ ACCEPTED_VALUES = {
     "use_cpu": OFF,
     "ray_num_workers": ("1",),
     "ray_init_kwargs": UNSET,
+    "master_addr": UNSET,
+    "master_port": UNSET,
     "accelerator_config": UNSET,
     "parallelism_config": UNSET,
     "full_determinism": OFF,
@@ -216,12 +222,17 @@ ALTERNATIVES = {
     "packing": "the rows of each step are always packed, and do not see one another",
     "neat_packing": "the rows of each step are always packed, and do not see one another",
     "streaming": "data of any size is tokenized once, to the disk",
+    "group_by_length": "rows are packed without padding, so their lengths need not match",
+    "neftune_noise_alpha": "examples/edits/z_loss_neftune.patch adds NEFTune",
+    "loraplus_lr_ratio": "examples/edits/lora_plus.patch adds LoRA+",
     "tokenized_path": "tokens are cached in token_cache_dir",
     "use_muon": "a DeepSpeed config can name Muon as its optimizer",
     "add_tokens": "add_special_tokens adds tokens",
     "fsdp": "to shard the model, set deepspeed to ds_configs/zero3.json",
     "use_cpu": "to hide the GPUs, set CUDA_VISIBLE_DEVICES to nothing",
     "ray_num_workers": "launch.sh starts the ranks",
+    "master_addr": "launch.sh has a flag of this name",
+    "master_port": "launch.sh has a flag of this name",
     "do_predict": "`zeroloop evaluate` generates and scores answers",
     "predict_with_generate": "`zeroloop evaluate` generates and scores answers",
     "use_swanlab": "report_to takes tensorboard and wandb",
@@ -229,7 +240,7 @@ ALTERNATIVES = {
 }
 
 # A recipe is copied into the run's folder, so it is no place for these. Their values are never printed.
-TOKEN_KEYS = ("hf_hub_token", "hub_token", "ms_hub_token", "om_hub_token")
+TOKEN_KEYS = ("hf_hub_token", "hub_token", "hf_token", "ms_hub_token", "om_hub_token")
 
 # The same meaning under another name.
 RENAMED_KEYS = {
@@ -266,5 +277,14 @@ NEAREST_SETTINGS = {
     "lora_r": "lora_rank",
     "target_modules": "lora_target",
     "lora_target_modules": "lora_target",
+    "use_lora": "finetuning_type",
+    "use_peft": "finetuning_type",
+    "use_qlora": "quantization_bit",
+    "val_set_size": "val_size",
+    "sequence_len": "cutoff_len",
+    "train_on_inputs": "train_on_prompt",
+    "dataset_text_field": "text_column",
+    "chat_template_path": "chat_template",
+    "early_stopping_patience": "early_stopping_steps",
     "load_in_4bit": "quantization_bit",
 }

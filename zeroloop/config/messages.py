@@ -1,6 +1,7 @@
 """Messages to the user: printing once for all ranks, and errors that name their cause and their fix."""
 
 import difflib
+import errno
 import importlib
 import os
 import re
@@ -10,6 +11,9 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from tqdm import tqdm
+
+from zeroloop.config.redaction import redact
+from zeroloop.config.terminal import printable
 
 MIN_SIMILARITY = 0.8  # of a suggestion. At this ratio, a word of five letters may have two of them swapped.
 MAX_QUOTED_CHARACTERS = 200
@@ -21,6 +25,8 @@ SECRET = re.compile(
     re.IGNORECASE,
 )
 
+notice_recordings: list[list[str]] = []  # one for each `record_notices` block that is open
+
 
 class UserError(Exception):
     """A mistake in a setting, file or row. The message names the cause and the fix."""
@@ -28,20 +34,38 @@ class UserError(Exception):
 
 def print_rank0(text: str) -> None:
     """Print on global rank 0 only, above any progress bar."""
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") != "0":
+        return
+    try:
         tqdm.write(text)
         sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # output to a full disk must not cost the steps in memory
+            raise
 
 
 def notice(text: str) -> None:
     """Report something that the user did not ask for, or may not expect."""
-    print_rank0(f"note: {text}")
+    for recording in notice_recordings:
+        recording.append(text)
+    print_rank0(f"note: {printable(text)}")
+
+
+@contextmanager
+def record_notices() -> Iterator[list[str]]:
+    """A list that gets each notice of the block, on any rank, so that a cached result can repeat them."""
+    notice_recordings.append([])
+    try:
+        yield notice_recordings[-1]
+    finally:
+        notice_recordings.pop()
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, with a leading space, that suggests the closest known word. It may be empty."""
     # Paths are compared by their last part. The folders that they share would make any two look alike.
-    by_name = {os.path.basename(candidate).lower(): candidate for candidate in reversed(list(known))}
+    others = [candidate for candidate in known if candidate != word]
+    by_name = {os.path.basename(candidate).lower(): candidate for candidate in reversed(others)}
     matches = difflib.get_close_matches(os.path.basename(word).lower(), by_name, n=1, cutoff=MIN_SIMILARITY)
     return f" Did you mean {by_name[matches[0]]}?" if matches else ""
 
@@ -64,7 +88,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 def print_error(text: str) -> None:
     """Print to stderr, on whichever rank calls it."""
-    tqdm.write(f"error: {text}", file=sys.stderr)
+    tqdm.write(f"error: {printable(redact(text))}", file=sys.stderr)
     sys.stderr.flush()
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
 
 from zeroloop.config.limits import check_depth, too_deep
 from zeroloop.config.messages import UserError, without_secrets
+from zeroloop.config.urls import refuse_url
 
 TypeHint: TypeAlias = Any  # a setting's annotation, such as `int | Literal["auto"]`
 RawValue: TypeAlias = Any  # text, a list or mapping from YAML, or True for a flag that has no value
@@ -28,6 +29,8 @@ MAPPING_TYPES = (dict, Mapping)
 STEP_COUNTS = ("warmup_steps", "logging_steps", "eval_steps", "save_steps")
 # 2.000 is two in English, and two thousand in German.
 GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+COUNT_KEY = r"\b\w{1,40}(?:_steps|_batch_size|_per_gpu)"
+GROUPED_COUNT = re.compile(rf"""({COUNT_KEY})["']?\s*:\s*["']?({GROUPED_NUMBER.pattern})(?![\deE])""")
 JSON_LIST = re.compile(r'\[\s*(".*"|[-+\d.,eE\s]*)\s*\]', re.DOTALL)  # of text or numbers; [ab].csv is a pattern
 
 
@@ -54,8 +57,9 @@ def convert(field: Field[SettingValue], hint: TypeHint, raw: RawValue, where: st
         problem = f"{field.name} {where} has no value"
     is_count = int in union_members(hint) or field.name in (*STEP_COUNTS, "val_size")
     if is_count and GROUPED_NUMBER.fullmatch(normalized(raw)):
-        without_separator = re.sub(r"[.,]", "", raw)
-        raise UserError(f"{problem}, which is ambiguous. Write {without_separator}, or a number without decimals.")
+        raise ambiguous_count(problem, raw)
+    if isinstance(raw, str) and any((get_origin(member) or member) in MAPPING_TYPES for member in union_members(hint)):
+        check_written_counts(raw, f"in {field.name} {where}")
 
     takes = describe_type(hint)
     if field.name in STEP_COUNTS:
@@ -75,10 +79,25 @@ def convert(field: Field[SettingValue], hint: TypeHint, raw: RawValue, where: st
         for item in value if isinstance(value, LIST_TYPES) else [value]:
             if isinstance(item, int | float):
                 check_bounds(field, item, problem)
-        return expand_home(value) if field.metadata.get("path") else value
+        if field.metadata.get("path"):
+            refuse_url(value, field.name)  # or the error that the file is missing would print it
+            return expand_home(value)
+        return value
     if takes == "a mapping":
         takes += ", which in a flag is JSON: '{\"name\": 1}'"
     raise UserError(f"{problem}. It takes {takes}.")
+
+
+def ambiguous_count(problem: str, number: str) -> UserError:
+    without_separator = re.sub(r"[.,]", "", number)
+    return UserError(f"{problem}, which is ambiguous. Write {without_separator}, or a number without decimals.")
+
+
+def check_written_counts(text: str, where: str) -> None:
+    """For the text of a mapping or a DeepSpeed config. Once that is parsed, 2.000 is 2.0."""
+    if match := GROUPED_COUNT.search(text):
+        name, number = match.groups()
+        raise ambiguous_count(f"{name} {where} is {number}", number)
 
 
 def parse_fraction(raw: RawValue) -> float | None:
@@ -160,7 +179,7 @@ def parse_mapping(raw: RawValue) -> dict[str, SettingValue]:
     if not isinstance(mapping, dict):
         raise ValueError(raw)
     try:
-        return json.loads(json.dumps(mapping, allow_nan=False, sort_keys=True))
+        return json.loads(json.dumps(mapping, allow_nan=False))
     except TypeError:
         raise ValueError(raw) from None
 

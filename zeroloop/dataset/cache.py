@@ -9,6 +9,7 @@ files: a damaged entry is made again.
 import hashlib
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 from importlib.metadata import version
@@ -19,10 +20,11 @@ from filelock import FileLock
 
 from zeroloop.checkpointing.atomic import commit_folder, draft_folder
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.config.terminal import printable
 from zeroloop.dataset.chat.tokenizer import ChatTokenizer
+from zeroloop.dataset.chat.turns import any_of
 from zeroloop.dataset.code_hashes import code_hashes
 from zeroloop.dataset.image_files import file_stamp
-from zeroloop.dataset.quoting import printable
 from zeroloop.dataset.record import Json
 from zeroloop.dataset.released_rules import tokenize_as_the_run_began
 from zeroloop.dataset.sampling import note_max_samples, with_num_samples_at_most
@@ -30,7 +32,7 @@ from zeroloop.dataset.sources import Source, find_sources
 from zeroloop.dataset.store import Metadata, Part, TokenizedDataset, has_intact_files, read_metadata
 from zeroloop.dataset.tokenization import EncodeFunction, TokenizationJob
 
-TOKENIZING_LIBRARIES = ("transformers", "tokenizers", "jinja2")
+TOKENIZING_LIBRARIES = ("transformers", "tokenizers", "jinja2", "chardet")
 
 
 class CacheEntry(NamedTuple):
@@ -45,14 +47,14 @@ def tokenize_dataset(
 
     The rows are those of `settings.dataset`, or of `settings.eval_dataset` if `is_eval`.
     """
+
+    def tokenize(released_rules: bool) -> TokenizedDataset:
+        sources, parts = find_parts(settings, is_eval, released_rules)
+        job = TokenizationJob(sources, encode, chat_tokenizer, settings, released_rules)
+        entry = find_or_create_entry(job, settings)
+        return TokenizedDataset(entry.folder, entry.metadata, parts, chat_tokenizer.processor, released_rules)
+
     try:
-        sources, parts = find_parts(settings, is_eval)
-
-        def tokenize(released_rules: bool) -> TokenizedDataset:
-            job = TokenizationJob(sources, encode, chat_tokenizer, settings, released_rules)
-            entry = find_or_create_entry(job, settings)
-            return TokenizedDataset(entry.folder, entry.metadata, parts, chat_tokenizer.processor, released_rules)
-
         dataset = tokenize_as_the_run_began(tokenize, settings, is_eval)
     except UserError as error:  # it may quote a row, a column's name or a file's
         raise UserError(printable(str(error))) from None
@@ -61,12 +63,12 @@ def tokenize_dataset(
     return with_num_samples_at_most(dataset, settings.seed) if is_eval else dataset
 
 
-def find_parts(settings: Settings, is_eval: bool) -> tuple[list[Source], list[Part]]:
+def find_parts(settings: Settings, is_eval: bool, released_rules: bool) -> tuple[list[Source], list[Part]]:
     """All the sources in order, and which of them each name stands for."""
     sources = []
     parts = []
     for index, name in enumerate(settings.eval_dataset if is_eval else settings.dataset):
-        own_sources = find_sources(name, settings, is_eval)
+        own_sources = find_sources(name, settings, is_eval, released_rules)
         num_samples = own_sources[0].num_samples
         if num_samples and settings.max_samples_per_dataset:
             num_samples = min(num_samples, settings.max_samples_per_dataset)
@@ -82,15 +84,25 @@ def find_or_create_entry(job: TokenizationJob, settings: Settings) -> CacheEntry
     key_folder = cache_root(settings) / cache_key(job)
     try:
         entry = find_entry(key_folder, settings, job.media_folders)
-        if entry:
-            return entry
-        key_folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(key_folder / "lock"):  # several nodes may share this disk, and one may have made it meanwhile
-            return find_entry(key_folder, settings, job.media_folders) or create_entry(key_folder, job)
+        if not entry:
+            key_folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(key_folder / "lock"):  # several nodes may share this disk, and one may have made it meanwhile
+                entry = find_entry(key_folder, settings, job.media_folders)
+                if not entry:
+                    return create_entry(key_folder, job)
     except OSError as error:
         raise UserError(
             f"Cannot write the token cache in {key_folder.parent}: {error}. Make room, or set token_cache_dir."
         ) from None
+    repeat_notices(entry.metadata, job.sources)
+    return entry
+
+
+def repeat_notices(metadata: Metadata, sources: list[Source]) -> None:
+    """Say again what reading the files had to say. They may have been moved or renamed since."""
+    new_labels = dict(zip(metadata["source_labels"], (source.label for source in sources), strict=True))
+    for text in metadata["notices"]:
+        notice(re.sub(any_of(new_labels), lambda match: new_labels[match[0]], text, count=1))
 
 
 def cache_root(settings: Settings) -> Path:

@@ -1,7 +1,7 @@
 """The fused decoder: runs the fused layers, and connects their hand-written backward passes to autograd."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from zeroloop.fast.flat_parameters import (
 )
 from zeroloop.fast.layer import FusedLayer
 from zeroloop.fast.lora import active_adapter
+from zeroloop.fast.mrope import merge_mrope_axes
 from zeroloop.fast.operations import TorchOps
 from zeroloop.memory.estimate import SEGMENT_ELEMENTS
 from zeroloop.model.attention import Packing
@@ -59,6 +60,8 @@ class FusedDecoder(DecoderReplacement):
         # `apply_plan` sets these two.
         self.plan = MemoryPlan(0)
         self.graph_runner: GraphRunner | None = None
+        # Whether this backward pass may bypass autograd, and add to a `.grad` that exists. `speed_up_step` sets it.
+        self.may_add_to_grad: Callable[[], bool] = lambda: False
 
     def flatten(self, optimizer: torch.optim.Optimizer) -> FlatViews:
         """Replace the layers' trained parameters in `optimizer` by flat ones."""
@@ -105,15 +108,7 @@ class FusedDecoder(DecoderReplacement):
 
     def __call__(self, embeddings: Tensor, position_ids: Tensor, packing: Packing, positions: Tensor) -> Tensor:
         """From embeddings [T, hidden] to the final hidden states at `positions`: [N, hidden]."""
-        uses_dropout = self.has_dropout and self.decoder.training
-        context = Context(
-            ops=self.ops,
-            packing=packing,
-            rope_tables=self.rope_tables(embeddings, position_ids),
-            token_keys=random_keys([len(embeddings)], embeddings.device) if uses_dropout else None,
-            lora_enabled=bool(self.lora_layers) and not self.lora_layers[0].disable_adapters,
-            selective_recompute=self.plan.selective_recompute,
-        )
+        context = self.make_context(embeddings, position_ids, packing)
         hidden = embeddings
         if not torch.is_grad_enabled():
             return self.decoder.norm(self.forward_without_saving(hidden, context)[positions])
@@ -125,6 +120,17 @@ class FusedDecoder(DecoderReplacement):
         for forward_fn, segment in zip(forward_fns, self.segments, strict=True):
             hidden = self.apply_segment(segment, forward_fn, hidden, context)
         return self.decoder.norm(hidden.index_select(0, positions))
+
+    def make_context(self, embeddings: Tensor, position_ids: Tensor, packing: Packing) -> Context:
+        uses_dropout = self.has_dropout and self.decoder.training
+        return Context(
+            ops=self.ops,
+            packing=packing,
+            rope_tables=self.rope_tables(embeddings, position_ids),
+            token_keys=random_keys([len(embeddings)], embeddings.device) if uses_dropout else None,
+            lora_enabled=bool(self.lora_layers) and not self.lora_layers[0].disable_adapters,
+            selective_recompute=self.plan.selective_recompute,
+        )
 
     def forward_without_saving(self, hidden: Tensor, context: Context) -> Tensor:
         for layer in self.layers:
@@ -140,7 +146,11 @@ class FusedDecoder(DecoderReplacement):
         if isinstance(rotary_emb.rope_type, dict):  # Gemma's sliding-window layers have their own RoPE frequencies
             tables = {layer_type: rotary_emb(embeddings, position_ids, layer_type) for layer_type in layer_types}
         else:
-            tables = dict.fromkeys(layer_types, rotary_emb(embeddings, position_ids))
+            cos, sin = rotary_emb(embeddings, position_ids)
+            if cos.ndim == 4:
+                sections = rotary_emb.config.rope_parameters["mrope_section"]
+                cos, sin = merge_mrope_axes(cos, sections), merge_mrope_axes(sin, sections)
+            tables = dict.fromkeys(layer_types, (cos, sin))
         return {layer_type: (cos[0], sin[0]) for layer_type, (cos, sin) in tables.items()}  # without the batch axis
 
     def forward_segment(
@@ -158,14 +168,22 @@ class FusedDecoder(DecoderReplacement):
             backward_fns.append(layer_backward)
 
         def backward_fn(grad: Tensor) -> Tensor:
-            self.prepare_grad_buffers(segment, context.flat_grads)
+            self.prepare_grad_buffers(segment, context)
             while backward_fns:  # popping frees each layer's saved activations as soon as it is done
                 grad = backward_fns.pop()(grad)
             return grad
 
         return x, backward_fn
 
-    def prepare_grad_buffers(self, segment: Segment, flat_grads: FlatGrads) -> None:
+    def prepare_grad_buffers(self, segment: Segment, context: Context) -> None:
+        flat_grads = context.flat_grads
+        # After a step's first micro-batch, the matmuls can add to `.grad`, which saves autograd a pass over it.
+        earlier_grads = {flat: flat.grad for flat in segment.flat_parameters if flat.grad is not None}
+        has_all_grads = len(earlier_grads) == len(segment.flat_parameters)
+        context.adds_to_grads = has_all_grads and not self.graph_runner and self.may_add_to_grad()
+        if context.adds_to_grads:
+            flat_grads.update(earlier_grads)
+            return
         for flat in segment.flat_parameters:
             if flat not in flat_grads:  # CUDA graphs bring their own static buffers
                 flat_grads[flat] = torch.empty_like(flat)
@@ -201,4 +219,7 @@ class SegmentFunction(torch.autograd.Function):
         ctx.backward_fn = None
         grad_input = backward_fn(grad_output.contiguous())
         # Popping leaves autograd with the only reference to each gradient, so it can use it as `.grad` without a copy.
-        return None, None, grad_input, *(ctx.flat_grads.pop(flat) for flat in ctx.flat_parameters)
+        grads = [ctx.flat_grads.pop(flat) for flat in ctx.flat_parameters]
+        # Where the layers have added to `.grad` themselves, autograd must not add it again.
+        new_grads = [None if grad is flat.grad else grad for flat, grad in zip(ctx.flat_parameters, grads, strict=True)]
+        return None, None, grad_input, *new_grads

@@ -114,7 +114,7 @@ class MetricsLogger:
         self.write_line({"current_steps": step, **totals})
         self.has_evaluation = True
         parts = [f"{name} {value:.4f}" for name, value in totals.items()]
-        print_line([f"step {step}/{self.total_steps}", *parts])
+        print_rank0("  ".join([f"step {step}/{self.total_steps}", *parts]))
         return totals
 
     def reduce_pending(self) -> None:
@@ -178,7 +178,7 @@ class MetricsLogger:
         ]
         if self.skipped.total:
             parts.append(f"{self.skipped.total} non-finite steps skipped")
-        print_line(parts)
+        print_rank0("  ".join(parts))
 
     def write_line(self, line: LogLine) -> LogLine:
         """Returns the line as it was written. JSON has no NaN or infinity, so those become null."""
@@ -224,8 +224,3 @@ class MetricsLogger:
             self.flush()
         self.bar.close()
         self.monitors.close(failed)
-
-
-def print_line(parts: Sequence[str]) -> None:
-    with suppress(OSError):  # the output may go to a file on a full disk, which must not cost the steps in memory
-        print_rank0("  ".join(parts))

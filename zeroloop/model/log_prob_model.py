@@ -94,6 +94,15 @@ class DecoderReplacement(ABC):
     def apply_plan(self, plan: MemoryPlan) -> None: ...
 
 
+def turn_off_hub_kernels(model: PreTrainedModel) -> None:
+    """Transformers 5.27 gives modules kernels from the Hub by default, and does so anew at every `train` and `eval`.
+
+    Each time it discards any `forward` that was set on such a module, as packing and the fused blocks do.
+    """
+    if model.use_kernels:
+        model.use_kernels = False
+
+
 class LogProbModel(nn.Module):
     def __init__(self, model: HFModel, settings: Settings, dist: DistContext, sharded: bool = False) -> None:
         """`sharded` says that ZeRO-3 partitions the model's weights."""
@@ -121,6 +130,7 @@ class LogProbModel(nn.Module):
             off = no_packing = "reference_mode is on"
         else:
             off = "train.py does not apply them" if settings.fast_paths else "fast_paths is off"
+            turn_off_hub_kernels(self.base)
             no_packing = probe.unpackable_structure(self.base)
         self.why_not = WhyNot(no_packing, fused_layers=off, kernels=off, cuda_graphs=off, async_step=off)
         if self.packs_sequences:
@@ -162,9 +172,14 @@ class LogProbModel(nn.Module):
             self.fused.refresh_views()
         elif self.packs_sequences:
             self.why_not.packing = self.probe_current_path()
+            if self.why_not.packing and self.blocks and self.sharded:  # its blocks could not be probed before
+                self.why_not.fused_blocks = self.why_not.packing
+                self.blocks = None
+                self.why_not.packing = self.probe_current_path()
         if self.vision and self.sees_images:
             self.vision.check_inputs()
-        self.change_guard.start(fused_modules=self.decoder.layers if self.fused else None)
+        bypasses_adapters = self.fused or (self.blocks and self.blocks.has_weights)
+        self.change_guard.start(fused_modules=self.decoder if bypasses_adapters else None)
 
     def probe_current_path(self, with_images: bool = True, backward: bool | None = None) -> str | None:
         """How the packed or fused path differs from the model's own forward pass on any rank, if it does.
@@ -252,6 +267,7 @@ class LogProbModel(nn.Module):
             return self.fused(embeddings, position_ids, packing, batch.target_positions), None
 
         input_ids = batch.input_ids[None]  # [1, T]
+        packing.uses_model_mask = bool(self.vision and batch.images and self.vision.looks_ahead)
         with packed(packing), self.blocks_active(packing):
             output = self.base.base_model(
                 input_ids=input_ids,

@@ -88,7 +88,9 @@ def unpackable_structure(model: PreTrainedModel) -> str | None:
     # SDPA has no sinks, so Transformers gives such a model eager attention.
     has_sinks = any(hasattr(module, "sinks") for module in decoder.modules())
     is_standard = config._attn_implementation == "sdpa" or (config._attn_implementation == "eager" and has_sinks)
-    if not is_standard or not model._supports_attention_backend:
+    # Recurrent models do not declare that their attention can be replaced, though it can.
+    is_replaceable = model._can_set_attn_implementation() if recurrent else model._supports_attention_backend
+    if not is_standard or not is_replaceable:
         return "its attention cannot be replaced"
 
     lm_head = model.get_output_embeddings()
@@ -122,8 +124,8 @@ def mismatch(
     inputs = {"input_ids": torch.from_numpy(input_ids)[None].to(device)}
     pixels = {}
     if vision:
-        if "token_type_ids" in vision.sample or getattr(config, "use_bidirectional_attention", None):
-            return "the tokens of an image see one another in both directions"
+        if vision.looks_ahead and getattr(config, "attention_dropout", 0):
+            return "the tokens of an image see one another in both directions, with dropout"
         inputs = vision.to_device(vision.sample)
         input_ids = vision.sample["input_ids"][0].numpy()
         pixels = vision.sample_pixels
@@ -135,6 +137,10 @@ def mismatch(
         if reference is None or head_differs(head, reference):
             return "it changes its logits in a way that the chunked head does not"
 
+        # A mask that the model describes has its window from the config, where the others have it from the packing.
+        uses_model_mask = vision is not None and vision.looks_ahead
+        if uses_model_mask:
+            window_reduction = 0
         packed_passes = []
         for neighbour in neighbours:
             sequences = [
@@ -143,7 +149,8 @@ def mismatch(
             ]
             batch = replace(collate(sequences), images=pixels).to(device)
             packing = Packing(batch.cu_seqlens, max(batch.lengths), batch.lengths, window_reduction=window_reduction)
-            packed_passes.append(run_pass(model, partial(packed_forward, batch, packing), len(input_ids)))
+            with short_window(config) if uses_model_mask else nullcontext():
+                packed_passes.append(run_pass(model, partial(packed_forward, batch, packing), len(input_ids)))
             if packing.unsupported:
                 return f"its attention needs {' and '.join(sorted(packing.unsupported))}"
 

@@ -8,14 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-import yaml
-
 from zeroloop.checkpointing.atomic import atomic_file, fsync, read_json, unused_path, write_text
 from zeroloop.checkpointing.manifest import check_format, checkpoint_steps, read_manifest
 from zeroloop.config import UserError, notice
 from zeroloop.config.exit_states import FINISHED
-from zeroloop.config.recipe import load_recipe
-from zeroloop.config.text import read_text
+from zeroloop.config.recipe import compose_recipe, dump_recipe, read_recipe_text
 from zeroloop.metrics import LOG, PLOT, TENSORBOARD
 from zeroloop.run.final import FINAL, FINAL_LISTING, final_fault
 from zeroloop.run.latest import LATEST, latest, remember_as_latest, through_latest  # noqa: F401  (released names)
@@ -67,7 +64,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def check_holds_a_run(folder: Path) -> None:
-    if not (folder / RECIPE).is_file() and recorded_recipe(folder) is None:
+    if "given" not in (read_json(folder / RECORD) or {}) and saved_recipe(folder) is None:
         raise UserError(f"{folder} holds no run: it has no {RECIPE}. Name the output_dir of one.")
 
 
@@ -81,40 +78,36 @@ def is_finished(folder: Path, quick: bool = False) -> bool:
 
 def saved_recipe(folder: Path) -> str | None:
     """The text of recipe.yaml, which the user may have edited. If that is lost or damaged, run.json stands in."""
-    original = recorded_recipe(folder)
-    return intact_recipe(folder / RECIPE, original) or original
-
-
-def recorded_recipe(folder: Path) -> str | None:
     given = (read_json(folder / RECORD) or {}).get("given")
-    return None if given is None else yaml.safe_dump(given, allow_unicode=True)
-
-
-def intact_recipe(path: Path, original: str | None) -> str | None:
-    """The file's text, or None if it is no recipe, or is the `original` cut short."""
+    original = None if given is None else dump_recipe(given)
     try:
-        values = load_recipe(path)
-        text = read_text(path, "recipe")
+        text = read_recipe_text(folder / RECIPE)
+        names = [key.value for key, _ in compose_recipe(text, folder / RECIPE).value]
     except UserError:
-        return None
+        return original
     if original and original.startswith(text) and text != original.removesuffix("\n"):
-        lacks_the_model = "model_name_or_path:" in original and "model_name_or_path" not in values
-        if lacks_the_model or not text.endswith("\n"):  # whole lines at the end may have been deleted on purpose
-            return None
+        lacks_the_model = "model_name_or_path" in given and "model_name_or_path" not in names
+        if lacks_the_model or not text.endswith("\n"):  # it was cut short, and not edited
+            return original
     return text
 
 
 def restore_recipe(path: Path) -> None:
     """If `path` is the recipe.yaml of a run, and is lost or damaged, write it again from run.json."""
-    original = recorded_recipe(path.parent) if path.name == RECIPE else None
-    if original is None or intact_recipe(path, original):
+    if path.name != RECIPE or not (path.parent / RECORD).is_file():
         return
+    text = saved_recipe(path.parent)
+    if text is None:
+        return
+    with suppress(UserError):
+        if read_recipe_text(path) == text:
+            return
     message = f"{path} was missing or damaged, and is restored from {RECORD}."
     with suppress(OSError):  # reading the recipe will report it
         if path.exists() and path.stat().st_size:
             kept = shutil.copy(path, unused_path(path.with_name(f"replaced-{RECIPE}")))
             message += f" Any edit of yours is undone, and kept in {kept}."
-        write_text(path, original)
+        write_text(path, text)
         notice(message)
 
 
@@ -141,7 +134,7 @@ def read_record(folder: Path) -> RunRecord | None:
 
 def write_record(folder: Path, record: RunRecord) -> None:
     """Write run.json, and the settings that the user gave as recipe.yaml."""
-    write_text(folder / RECIPE, yaml.safe_dump(record["given"], allow_unicode=True))
+    write_text(folder / RECIPE, dump_recipe(record["given"]))
     write_text(folder / RECORD, json.dumps(record, indent=1, default=str) + "\n")
 
 
