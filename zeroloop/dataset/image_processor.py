@@ -111,7 +111,7 @@ class Processor:
 
     def limits(self) -> dict[str, int]:
         """The image_min_pixels and image_max_pixels that match this processor's sizes, as far as they apply to it."""
-        size = self.hf_processor.image_processor.size
+        size = self.hf_processor.image_processor.size or {}  # Gemma 4's has a number of tokens instead
         shortest_edge = size.get("shortest_edge")
         longest_edge = size.get("longest_edge")
         if self.resizes_by_area and shortest_edge and longest_edge:  # Qwen stores areas under these names
