@@ -82,6 +82,8 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
 def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Transformers' `from_pretrained`, except that missing weights are an error and are not initialized at random."""
     options = quantized_checkpoints.loading_options(config, options)
+    # By default, Transformers 5.27 would download kernels from the Hub and run them in place of the model's modules.
+    options = {"use_kernels": False} | options
     with quantizing_experts(options.get("quantization_config")):
         model, loading_info = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
     missing = sorted(loading_info["missing_keys"])
