@@ -38,7 +38,7 @@ def plan_micro_batches(
 ) -> MicroBatchPlan:
     """The fastest micro-batch size and recomputation that fit in `budget` bytes. It changes nothing."""
     layout = replace(
-        TrainingLayout.of(ds_config, settings, model.dist.world_size, fused=model.fused is not None),
+        TrainingLayout.of(ds_config, settings, model.dist.world_size, model.fused is not None, model.shape),
         whole_logits=not model.packs_sequences,
         kernels=not model.why_not.kernels,
         fuses_mlp_adapters=any(path and path.fuses_mlp_adapters for path in (model.fused, model.blocks)),

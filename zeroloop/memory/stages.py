@@ -32,6 +32,9 @@ class FitProblem:
     budget: float  # bytes of one GPU
     unified_memory: bool = False
 
+    def layout(self, ds_config: DsConfig) -> TrainingLayout:
+        return TrainingLayout.of(ds_config, self.settings, self.world_size, self.fused, self.shape)
+
     @classmethod
     def on_device(
         cls,
@@ -72,7 +75,7 @@ def first_that_fits(files: list[Path], problem: FitProblem) -> Path:
 def can_help(ds_config: DsConfig, problem: FitProblem) -> bool:
     """Whether the config works with these settings, and can save memory on this hardware."""
     stage = zero_stage(ds_config)
-    if stage == 3 and problem.settings.quantization_bit and not can_load_unsharded(ds_config, problem):
+    if stage == 3 and problem.shape.loads_whole and not can_load_unsharded(ds_config, problem):
         return False
     if offloads(ds_config, "optimizer"):
         return problem.settings.optimizer_precision != "bf16" and not problem.unified_memory
@@ -80,13 +83,13 @@ def can_help(ds_config: DsConfig, problem: FitProblem) -> bool:
 
 
 def can_load_unsharded(ds_config: DsConfig, problem: FitProblem) -> bool:
-    """Transformers cannot shard a model while it quantizes it, so each GPU holds all 4-bit weights for a moment."""
-    layout = replace(TrainingLayout.of(ds_config, problem.settings, problem.world_size, problem.fused), stage=1)
+    """Transformers cannot shard a model while it (de)quantizes it, so each GPU holds all weights for a moment."""
+    layout = replace(problem.layout(ds_config), stage=1)
     return estimate.weight_bytes(problem.shape, layout) <= problem.budget
 
 
 def fits(ds_config: DsConfig, problem: FitProblem) -> bool:
-    layout = TrainingLayout.of(ds_config, problem.settings, problem.world_size, problem.fused)
+    layout = problem.layout(ds_config)
     one_row = RowLengths(problem.longest_row, problem.longest_row, problem.longest_row)
     machine = Machine(unified_memory=problem.unified_memory)
     plan = search.fit(problem.shape, layout, problem.settings, problem.budget, one_row, machine)
