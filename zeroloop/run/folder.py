@@ -97,15 +97,18 @@ def restore_recipe(path: Path) -> None:
     if path.name != RECIPE or not (path.parent / RECORD).is_file():
         return
     text = saved_recipe(path.parent)
+    if text is None:
+        return
     with suppress(UserError):
         if read_recipe_text(path) == text:
             return
+    message = f"{path} was missing or damaged, and is restored from {RECORD}."
     with suppress(OSError):  # reading the recipe will report it
-        if text is not None:
-            if path.exists() and path.stat().st_size:
-                shutil.copy(path, unused_path(path.with_name(f"replaced-{RECIPE}")))
-            write_text(path, text)
-            notice(f"{path} was missing or damaged, and is restored from {RECORD}.")
+        if path.exists() and path.stat().st_size:
+            kept = shutil.copy(path, unused_path(path.with_name(f"replaced-{RECIPE}")))
+            message += f" Any edit of yours is undone, and kept in {kept}."
+        write_text(path, text)
+        notice(message)
 
 
 def results(folder: Path) -> list[str]:
