@@ -211,7 +211,7 @@ def one_message_when_a_rank_runs_out_of_memory(ranks, folder):
     def train_and_check():
         stage_3 = write_ds_config(folder, 3)
         output = ranks.train(folder, edit=OUT_OF_MEMORY_IN_STEP_3, status=3, deepspeed=stage_3, **settings)
-        assert "Out of memory (Tried to allocate 32.00 GiB)" in output, output
+        assert output.count("error: Out of memory (Tried to allocate 32.00 GiB") == 2, output  # one on each node
         assert "frame #" not in output and "Traceback" not in output, output
 
     return train_and_check

@@ -22,8 +22,7 @@ def overlap_offloaded_step(engine: DeepSpeedEngine) -> None:
     groups = range(len(zero.bit16_groups))
     if zero.low_precision_master_weights_and_grads or not all(map(zero._use_compact_grad_partition_buffer, groups)):
         return
-    device_module = torch.get_device_module(engine.device)  # a CPU's streams and events do nothing
-    return_stream = device_module.Stream()
+    device_module = torch.get_device_module(engine.device)  # a CPU's events do nothing
 
     def step() -> None:
         gradients = [zero._get_compact_grad_partition_buffer(group).flat_partition for group in groups]
@@ -49,10 +48,9 @@ def overlap_offloaded_step(engine: DeepSpeedEngine) -> None:
         for group in groups:
             arrivals[group].synchronize()
             zero._optimizer_step(group)
-            with device_module.stream(return_stream):
-                # The gradient's buffer is free, and receives the fp32 weights, so that the GPU does the cast.
-                gradients[group].copy_(masters[group].data, non_blocking=True)
-                zero.parallel_partitioned_bit16_groups[group][engine.global_rank].data.copy_(gradients[group])
+            # The gradient's buffer is free, and receives the fp32 weights, so that the GPU does the cast.
+            gradients[group].copy_(masters[group].data, non_blocking=True)
+            zero.parallel_partitioned_bit16_groups[group][engine.global_rank].data.copy_(gradients[group])
         device_module.synchronize()
 
         all_gather_dp_groups(

@@ -11,6 +11,7 @@ import deepspeed
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero.partition_parameters import _init_external_params
+from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
 from zeroloop.ds_internals.parameters import is_sharded
@@ -47,6 +48,27 @@ def shard_remaining(parameters: Iterable[nn.Parameter]) -> None:
     parameters = list(parameters)
     sharded: Any = next(filter(is_sharded, parameters))
     sharded.convert_to_zero_parameters(param_list=parameters)
+
+
+# Leaf modules
+
+
+def gather_whole(model: nn.Module, classes: Iterable[type[nn.Module]]) -> None:
+    """Make ZeRO-3 gather each module of these classes at once, whichever of its parts then run, and however often."""
+    for module in set_z3_leaf_modules(model, list(classes)):
+        module.register_forward_pre_hook(require_input_grad)
+
+
+def require_input_grad(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """ZeRO-3 reduces a leaf module's gradients when its input's gradient arrives.
+
+    If the input needs none, as in LoRA's first layer, it does so before they have been computed, and crashes.
+    """
+    if not args or args[0].requires_grad or not torch.is_grad_enabled():
+        return None
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        return None
+    return args[0].detach().requires_grad_(), *args[1:]
 
 
 # Flat parameters
