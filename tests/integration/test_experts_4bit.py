@@ -18,12 +18,12 @@ from zeroloop.model.inspection import planned_shape, shape_of
 
 STEPS = 3
 CPU = torch.device("cpu")
-ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+# On CPUs with AVX-512, bitsandbytes dequantizes correctly only rows that are whole blocks of 64.
+SIZES = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "hidden_size": 64, "head_dim": 16}
 MIXTURES = {
     # Its files have a matrix for each expert, which Transformers stacks as it loads them.
-    "qwen3-moe": {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    | ONE_LAYER,
-    "gpt-oss": FAMILIES["gpt-oss"] | ONE_LAYER,  # with transposed matrices and biases
+    "qwen3-moe": {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64} | SIZES,
+    "gpt-oss": FAMILIES["gpt-oss"] | SIZES | {"intermediate_size": 64},  # with transposed matrices and biases
 }
 
 
@@ -97,8 +97,8 @@ def test_the_backward_pass_keeps_no_dequantized_matrices(models):
     shapes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: shapes.append(saved.shape) or saved, lambda x: x):
         model(torch.arange(7)[None])
-    assert (2 * 7, 2 * 16) in shapes  # the up projection's output
-    assert not {(4, 32, 32), (32, 32), (4, 16, 32), (16, 32)} & set(shapes)
+    assert (2 * 7, 2 * 64) in shapes  # the up projection's output
+    assert not {(4, 64, 128), (64, 128), (4, 64, 64), (64, 64)} & set(shapes)
 
 
 @pytest.mark.parametrize("is_random", [False, True])
@@ -114,7 +114,7 @@ def test_the_plan_counts_the_bytes_that_are_loaded(tmp_path, models, is_random):
     for shape in (planned_shape(config, settings), shape_of(model)):
         planned_bytes = weight_bytes(shape, TrainingLayout(element_bytes=4, quantized=True))
         assert planned_bytes == pytest.approx(loaded_bytes, rel=0.05)
-        assert shape.largest_4bit_experts == 4 * 2 * 256 * 32
+        assert shape.largest_4bit_experts == 4 * 2 * 256 * 64
 
 
 def test_experts_that_are_too_large_for_bitsandbytes_are_refused():
