@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, BitsAndBytesConfig
 
 from zeroloop.tools import export_shards
+from zeroloop.tools.export_weights import quantize_and_dequantize
 
 slow = pytest.mark.slow
 
@@ -77,7 +78,10 @@ def test_the_last_checkpoint_exports_to_what_final_holds(
     ],
 )
 def test_a_merged_model_computes_what_peft_does(tmp_path, models, architecture, settings):
-    base = models(architecture)
+    # With AVX-512, the reference is right only for rows that are whole blocks of 64.
+    base = models(
+        architecture, **{"hidden_size": 64, "intermediate_size": 64} if "quantization_bit" in settings else {}
+    )
     run = trained_run(tmp_path, base, **settings)
     load_options = {}
     if "quantization_bit" in settings:
@@ -91,6 +95,12 @@ def test_a_merged_model_computes_what_peft_does(tmp_path, models, architecture, 
     for target, source in [("from-final", run), ("from-checkpoint", run / "checkpoint-2")]:
         zeroloop(tmp_path, "export", source, target, "--merge").succeeded()
         assert_close(logits(plain(tmp_path / target)), logits(reference), rtol=0, atol=2e-4)
+
+
+def test_a_merge_rounds_rows_of_any_width_as_nf4_does():
+    weight = torch.randn(128, 96, generator=torch.Generator().manual_seed(0))
+    error = (quantize_and_dequantize(weight) - weight).norm() / weight.norm()
+    assert error == pytest.approx(0.092, abs=0.005)  # NF4's error on normal values
 
 
 @slow

@@ -147,10 +147,16 @@ def fp32_copy_of_parameters(module: nn.Module) -> Iterator[None]:
 
 
 def quantize_and_dequantize(weight: Tensor) -> Tensor:
+    """The weight is flattened, which leaves its blocks of 64 as they are.
+
+    With AVX-512, bitsandbytes takes the wrong scales for a matrix whose rows are not whole blocks.
+    """
     quantization = four_bits(weight.dtype)  # comes first, since it explains a missing bitsandbytes
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     packed, state = quantize_4bit(
-        weight, quant_type=quantization.bnb_4bit_quant_type, compress_statistics=quantization.bnb_4bit_use_double_quant
+        weight.flatten(),
+        quant_type=quantization.bnb_4bit_quant_type,
+        compress_statistics=quantization.bnb_4bit_use_double_quant,
     )
-    return dequantize_4bit(packed, state)
+    return dequantize_4bit(packed, state).view(weight.shape)
