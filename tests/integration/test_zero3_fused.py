@@ -4,6 +4,7 @@ import deepspeed
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.families import FAMILIES
 from support.harness import final_weights, logged, write_ds_config
 from support.reference import plain_loop
 from support.runs import BATCH, RATE, ROWS, Job, patch, stop_at
@@ -128,3 +129,14 @@ def test_hierarchical_partitioning_keeps_the_models_own_layers(tmp_path, models)
     output = job_for(tmp_path, models(), deepspeed=own_config, max_steps=1).run()
     assert not is_fused(output)
     assert "zero_hpz_partition_size is set" in output
+
+
+def test_adapters_in_a_block_that_is_gathered_whole_train_although_its_input_is_frozen(tmp_path, models):
+    """The first layer's delta net is such a block."""
+    model = models(**FAMILIES["qwen3.5"])
+    unsharded = job_for(tmp_path / "unsharded", model, stage=1, ranks=1, max_steps=2)
+    unsharded.run()
+    sharded = job_for(tmp_path / "sharded", model, max_steps=2)
+    sharded.run()
+    assert logged(sharded.out, "grad_norm") == pytest.approx(logged(unsharded.out, "grad_norm"), rel=1e-4)
+    torch.testing.assert_close(final_weights(sharded.out), final_weights(unsharded.out), atol=2e-5, rtol=0)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import torch
-from deepspeed.utils import set_z3_leaf_modules
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
@@ -26,6 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from zeroloop.config.messages import UserError, require
 from zeroloop.config.settings import Settings
+from zeroloop.ds_internals.stage3 import gather_whole
 from zeroloop.model import quantized_checkpoints
 from zeroloop.model.experts_4bit import quantizing_experts, random_experts
 from zeroloop.model.random_4bit import initialize_in_4bit
@@ -130,7 +130,7 @@ def gather_experts_together(model: nn.Module) -> None:
         type(module) for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)
     }
     if moe_classes:
-        set_z3_leaf_modules(model, list(moe_classes))
+        gather_whole(model, moe_classes)
 
 
 # 4-bit quantization

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
+from zeroloop.ds_internals.stage3 import gather_whole
 from zeroloop.model.attention import current_packing
 
 TORCH_SCAN = "torch_chunk_gated_delta_rule"  # its name in Transformers' modeling files
@@ -38,7 +38,7 @@ def run_each_sequence_alone(decoder: nn.Module, sharded: bool) -> None:
     if sharded and blocks:
         # Ranks have different numbers of sequences, and ZeRO-3 hangs unless all gather the same modules in the same
         # order. So it gathers a block whole, once.
-        set_z3_leaf_modules(decoder, list({type(block) for block in blocks}))
+        gather_whole(decoder, {type(block) for block in blocks})
 
 
 class EachSequenceAlone:
