@@ -82,6 +82,14 @@ def test_32b_lora_fits_128_gb_of_unified_memory_where_offload_frees_nothing_and_
     assert table["zero3"]["step"] > table["zero1"]["step"]
 
 
+def test_zero3_gathers_four_bit_weights_in_four_bits(tmp_path):
+    """Two gathers of the other rank's half. The embeddings and the head stay in 16 bits."""
+    embeddings = 2 * 152064 * QWEN_7B["hidden_size"]
+    expected = (2 * embeddings + 0.5 * (QWEN_7B_PARAMETERS - embeddings)) / GIB
+    settings = {"gpus": 2, "gpu_memory_gib": 80, "global_batch_size": 2, "quantization_bit": 4}
+    assert read_table(plan(tmp_path, QWEN_7B, **settings))["zero3"]["traffic"] == pytest.approx(expected, rel=0.06)
+
+
 def test_time_and_cost_follow_the_steps_and_the_price(tmp_path):
     settings = {"gpu_memory_gib": 140, "tflops": 100, "row_tokens": 256, "rows": 160_000, "price_per_hour": 3}
     row = read_table(plan(tmp_path, QWEN_7B, num_train_epochs=2, **settings))["zero1"]

@@ -59,7 +59,7 @@ def try_forward(module: nn.Module, *inputs: Tensor) -> Tensor | None:
 
 
 def equals(result: Tensor | None, expected: Tensor) -> bool:
-    return result is not None and result.shape == expected.shape and not differs(result, expected, TOLERANCE)
+    return result is not None and not differs(result, expected, TOLERANCE)
 
 
 def with_weight(norm: nn.Module, weight: Tensor) -> nn.Module:

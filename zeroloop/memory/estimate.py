@@ -98,10 +98,16 @@ def model_state_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     return weights + master_weights + moments + gradients
 
 
-def weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
+def all_weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
+    """Before any sharding."""
     all_weights: float = layout.element_bytes * shape.parameters
     if layout.quantized:
         all_weights -= (layout.element_bytes - NF4_BYTES) * (shape.linear - shape.expert_parameters)
+    return all_weights
+
+
+def weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
+    all_weights = all_weight_bytes(shape, layout)
     if layout.stage < 3:
         return all_weights
 

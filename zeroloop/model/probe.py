@@ -4,6 +4,7 @@ There is no list of supported architectures. `unpackable_structure` looks at the
 compares a packed forward pass with the model's own. Each returns the reason why the model must be padded, or None.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -55,6 +56,8 @@ def hooked(module: nn.Module) -> bool:
 
 def distance(result: Tensor, expected: Tensor) -> float:
     """The relative error in the L2 norm."""
+    if result.shape != expected.shape:
+        return math.inf
     error = (result.float() - expected.float()).norm()
     return (error / expected.float().norm()).item()
 

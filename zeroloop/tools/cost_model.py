@@ -121,11 +121,11 @@ def fit_plan(workload: Workload, layout: TrainingLayout, budget: float) -> Memor
 def host_memory_bytes(workload: Workload, hardware: Hardware, layout: TrainingLayout, plan: MemoryPlan) -> float:
     """On one node: its ranks' processes, what they offload, and the weights that are gathered to write final/."""
     shape = workload.shape
-    offloaded_state = 0  # over all ranks
+    offloaded_state = 0.0  # over all ranks
     if layout.offload_optimizer:
         offloaded_state += OFFLOADED_BYTES_PER_PARAMETER * shape.trained
     if layout.offload_parameters:
-        offloaded_state += layout.element_bytes * shape.parameters
+        offloaded_state += gpu_memory.all_weight_bytes(shape, layout)
 
     per_rank = HOST_BYTES_PER_RANK + offloaded_state / hardware.world_size
     if plan.offload_inputs:  # each layer's input waits on the host for the backward pass
@@ -141,14 +141,15 @@ def traffic_bytes(shape: ModelShape, layout: TrainingLayout, micro_batches: int)
 
     In a ring, an all-gather or a reduce-scatter sends all but the rank's own shard once. An all-reduce does so twice.
     """
+    gradient_bytes = layout.element_bytes * shape.trained
     if layout.stage == 3:
         # Each micro-batch gathers the weights for the forward and the backward pass, and reduce-scatters the gradients.
-        elements = micro_batches * (2 * shape.parameters + shape.trained)
+        total_bytes = micro_batches * (2 * gpu_memory.all_weight_bytes(shape, layout) + gradient_bytes)
     else:
         # Stage 1 all-reduces the gradients once, and stage 2 after every micro-batch. Both gather the new weights.
         all_reduces = micro_batches if layout.stage == 2 else 1
-        elements = (2 * all_reduces + 1) * shape.trained
-    return layout.element_bytes * elements * (layout.world_size - 1) / layout.world_size
+        total_bytes = (2 * all_reduces + 1) * gradient_bytes
+    return total_bytes * (layout.world_size - 1) / layout.world_size
 
 
 def step_seconds(
@@ -171,14 +172,14 @@ def step_seconds(
 
 def offload_seconds(shape: ModelShape, hardware: Hardware, layout: TrainingLayout, micro_batches: int) -> float:
     """A step's copies over PCIe, and its update on the CPU."""
-    copied_elements = 0  # over all ranks
+    copied_bytes = 0.0  # over all ranks
     update_seconds = 0.0
     if layout.offload_parameters:  # to the GPU, for each forward and each backward pass
-        copied_elements += 2 * micro_batches * shape.parameters
+        copied_bytes += 2 * micro_batches * gpu_memory.all_weight_bytes(shape, layout)
     if layout.offload_optimizer:  # each micro-batch's gradients to the host, and the new weights back
-        copied_elements += (micro_batches + 1) * shape.trained
+        copied_bytes += (micro_batches + 1) * layout.element_bytes * shape.trained
         update_seconds = shape.trained / hardware.nodes / CPU_ADAM_PARAMETERS_PER_SECOND
-    copy_seconds = layout.element_bytes * copied_elements / hardware.world_size / PCIE_BYTES_PER_SECOND
+    copy_seconds = copied_bytes / hardware.world_size / PCIE_BYTES_PER_SECOND
     return copy_seconds + update_seconds
 
 
