@@ -102,7 +102,7 @@ def test_a_run_survives_a_stop_a_late_node_a_killed_rank_and_a_network_outage(no
 
     # Another job on the second node, which nothing below may disturb.
     other = Project(tmp_path / "other")
-    bystander = second.launch("start", "--gate=gate", project=other).shows("step 2 on")
+    bystander = second.launch("start", "--gate=gate", project=other, ZEROLOOP_HANG_SECONDS=3600).shows("step 2 on")
 
     # Start, and stop at step 4. The token reaches the second node, but no command line.
     commands = []
@@ -130,8 +130,8 @@ def test_a_run_survives_a_stop_a_late_node_a_killed_rank_and_a_network_outage(no
     # Kill a rank at step 8. With a hostfile, DeepSpeed's launcher has train.py in its command line too.
     (rank,) = [process for process in second.processes("train.py") if "--world_info" not in " ".join(process.cmdline())]
     rank.kill()
-    leader.shows("A rank on node")
-    assert not [text for text in ("error: ", "Another rank", "Traceback", "frame #") if text in leader.output]
+    leader.shows("was ended by signal 9")
+    assert not [text for text in ("error: ", "ERROR", "Another rank", "Traceback", "frame #") if text in leader.output]
     (folder / "hold-8").unlink()
     wait_for_step(11, leader)
 

@@ -27,9 +27,16 @@ def launcher_arguments(plan: LaunchPlan) -> list[str]:
         f"--node_rank={node_rank}",
         f"--master_addr={plan['address']}",
         f"--master_port={plan['port']}",
-        "--log_level=error",
+        "--log_level=critical",  # the supervisor reports a failed rank
         f"--world_info={encoded_world_info}",
     ]
+
+
+def rank_exit_status(launcher_exit_status: int | None) -> int | None:
+    """The launcher exits with its failed rank's status. For a signal that is -N, which reaches us as 256 - N."""
+    if launcher_exit_status and launcher_exit_status > 256 - signal.NSIG:
+        return launcher_exit_status - 256
+    return launcher_exit_status
 
 
 def launch_without_killing_on_sigterm() -> None:

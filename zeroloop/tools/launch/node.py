@@ -25,6 +25,7 @@ from zeroloop.config.terminal import printable
 from zeroloop.tools.launch.arguments import recipe_text, without_start_over
 from zeroloop.tools.launch.attempt_folder import is_full, make_attempt_folder
 from zeroloop.tools.launch.connection import HEARTBEAT_SECONDS, READ_BYTES, ConnectionToLeader
+from zeroloop.tools.launch.deepspeed_launcher import rank_exit_status
 from zeroloop.tools.launch.gpus import visible_gpus
 from zeroloop.tools.launch.outcome import Outcome
 from zeroloop.tools.launch.processes import (
@@ -52,6 +53,7 @@ class NodeAgent:
         self.work: Work = work or {}
         self.output = OutputPipe()
         self.processes: list[subprocess.Popen[bytes]] = []
+        self.uses_deepspeed_launcher = False
         self.status_file: Path | None = None  # None until the ranks are started
         self.status: RunStatus = {}
         self.attempt_id = uuid.uuid4().hex
@@ -134,6 +136,7 @@ class NodeAgent:
 
         script = [str(Path(self.work["root"], "train.py")), *arguments]
         variables = {ATTEMPT_VARIABLE: str(self.attempt), STATUS_VARIABLE: str(self.status_file)}
+        self.uses_deepspeed_launcher = plan["hostfile"]
         self.processes = start_ranks(script, plan, variables, self.output.write_fd)
 
     def read_status(self, status_file: Path) -> RunStatus:
@@ -151,6 +154,8 @@ class NodeAgent:
             return {"status": self.status} if self.status else {}
         # Exit statuses are read first, so that a process that has exited is reported with its last status and output.
         exits = [process.poll() for process in self.processes]
+        if self.uses_deepspeed_launcher:
+            exits = [rank_exit_status(exit_status) for exit_status in exits]
         status = self.read_status(self.status_file)
 
         # In the starting phase, SIGTERM would kill a rank instead of making it save.
