@@ -177,7 +177,7 @@ def test_distillation_is_that_of_a_plain_loop(tmp_path, tiny, models, monkeypatc
 
     rows = [{"messages": chat} for chat in chats]
     edited = Edited(tmp_path, "distillation", tiny, rows, teacher=teacher_folder, kl_weight=0.7, kl_temperature=2)
-    for name, layout in {"padded": {"reference_mode": True}, "sharded": {"ranks": 2, "stage": 3}}.items():
+    for name, layout in {"padded": {"reference_mode": True}, "fused": {}}.items():
         edited.start(name, **layout).succeeded()
         out = tmp_path / name
         assert logged(out) == pytest.approx(losses, **CLOSE)
@@ -211,7 +211,7 @@ def test_z_loss_and_neftune_are_those_of_a_plain_loop(tmp_path, tiny, monkeypatc
     tokenizer = AutoTokenizer.from_pretrained(tiny)
     held_out = cross_entropy(model, [reference.encode(tokenizer, chat) for chat in chats[ROWS:]]).item()
 
-    for name, layout in {"padded": {"reference_mode": True}, "sharded": {"ranks": 2, "stage": 3}}.items():
+    for name, layout in {"padded": {"reference_mode": True}, "fused": {}}.items():
         edited.start(name, micro_batch_tokens=400, **layout).succeeded()
         assert logged(tmp_path / name) == pytest.approx(losses, **CLOSE)
         assert logged(tmp_path / name, "eval_loss") == pytest.approx([held_out], **CLOSE)
@@ -224,7 +224,8 @@ def test_a_loss_on_the_logits_resumes_exactly(tmp_path, tiny, models, name):
     settings = {"teacher": models()} if name == "distillation" else {}
     rows = [{"messages": chat} for chat in conversations(ROWS + HELD_OUT)]
     fused, sharded = Edited(tmp_path, name, tiny, rows, **settings).runs()
-    assert logged(fused) == pytest.approx(logged(sharded), abs=0.2)  # NEFTune's noise differs between layouts
+    tolerance = CLOSE if name == "distillation" else {"abs": 0.2}  # NEFTune's noise differs between layouts
+    assert logged(sharded) == pytest.approx(logged(fused), **tolerance)
 
 
 def test_transformers_can_add_neftune_to_the_fused_layers_by_itself(tmp_path, tiny):

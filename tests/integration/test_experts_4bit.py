@@ -44,9 +44,8 @@ def load_in_4bit(folder):
     return loading.from_pretrained(str(folder), config, quantization_config=quantization, device_map="cpu")
 
 
-@pytest.mark.parametrize("family", ["qwen3-moe", pytest.param("gpt-oss", marks=pytest.mark.slow)])
-def test_it_trains_resumes_on_zero3_and_exports_as_a_plain_loop_on_the_rounded_weights(tmp_path, models, family):
-    folder = models(**MIXTURES[family])
+def test_it_trains_resumes_on_zero3_and_exports_as_a_plain_loop_on_the_rounded_weights(tmp_path, models):
+    folder = models(**MIXTURES["qwen3-moe"])
     rounded = rounded_copy(folder, tmp_path / "rounded")
     losses, norms, trained = plain_loop(rounded, ROWS, STEPS, BATCH, RATE, lora={})
 
@@ -70,7 +69,7 @@ def test_it_trains_resumes_on_zero3_and_exports_as_a_plain_loop_on_the_rounded_w
 
 @pytest.mark.slow
 def test_experts_without_adapters_pass_the_gradient_on(tmp_path, models):
-    folder = models(**MIXTURES["qwen3-moe"])
+    folder = models(**MIXTURES["gpt-oss"])
     lora = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "target_parameters": None}
     losses, norms, _ = plain_loop(rounded_copy(folder, tmp_path / "rounded"), ROWS, 2, BATCH, RATE, lora=lora)
     job = Job(tmp_path, folder, quantization_bit=4, lora_experts=False, max_steps=2)

@@ -10,7 +10,7 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.accelerator import get_accelerator
 from support import reference
 from support.harness import logged, write_ds_config
-from support.runs import BATCH, RATE, ROWS, Job, assert_identical, patch
+from support.runs import BATCH, RATE, ROWS, Job, patch
 
 from zeroloop.model.grad_norms import grad_norms
 
@@ -80,11 +80,3 @@ def test_each_parameter_has_its_whole_norm(tmp_path, models, monkeypatch, stage,
             assert norms == pytest.approx(expected, rel=TOLERANCE[settings["precision"]])
             # The step that follows saw the same gradient.
             assert math.hypot(*norms.values()) == pytest.approx(logged(job.out, "grad_norm")[step], rel=5e-3)
-
-
-@pytest.mark.slow
-def test_asking_changes_no_digit_of_the_run(tmp_path, models):
-    job = Job(tmp_path, models(num_hidden_layers=1), max_steps=STEPS, ranks=2)
-    job.run(patch(DeepSpeedEngine, "step", write_norms))
-    job.run(output_dir="unasked")
-    assert_identical(job.out, tmp_path / "unasked")

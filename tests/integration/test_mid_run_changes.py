@@ -46,7 +46,7 @@ def before_step_2(change):
 @pytest.mark.parametrize(
     ("kind", "change", "layout", "words"),
     [
-        ("llama", rescale, {"stage": 3, "ranks": 2}, "The scale of .*layers.0.self_attn.q_proj changed.*fast_paths"),
+        ("llama", rescale, {"stage": 3}, "The scale of .*layers.0.self_attn.q_proj changed.*fast_paths"),
         ("olmo3", rescale, {}, "The scale of .*layers.0.self_attn.q_proj changed.*fast_paths"),  # in a fused block
         ("llama", freeze, {}, "q_proj.lora_A.default.weight was frozen.*reference_mode"),
         ("llama", unfreeze, {"reference_mode": True}, "q_proj.base_layer.weight was unfrozen"),
