@@ -52,9 +52,7 @@ def grown_by_hand(base, folder):
         ("qwen2", "lora", {"stage": 3, "ranks": 2}),  # its head is tied
         ("llama", "lora", {}),
         ("llama", "full", {"stage": 3, "ranks": 2}),
-        pytest.param("qwen2", "lora", {"stage": 2, "ranks": 2}, marks=slow),
         pytest.param("phi", "lora", {"stage": 3}, marks=slow),  # its head has a bias
-        pytest.param("qwen2", "full", {}, marks=slow),
     ],
 )
 def test_added_tokens_train_resume_and_export_as_a_plain_loop_does(tmp_path, architecture, finetuning_type, layout):

@@ -28,7 +28,9 @@ class AnswerDecoder:
             if token.special and (token.content not in added_tokens or token_id in stop_ids)
         }
 
-    def decode(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int] | int) -> str:
+        if isinstance(token_ids, int):  # Transformers' TextStreamer passes one after each newline
+            token_ids = [token_ids]
         return self.tokenizer.decode([token_id for token_id in token_ids if token_id not in self.hidden_ids])
 
 

@@ -66,10 +66,11 @@ def copy_unloaded_weights(
     if not patterns and not unexpected:
         return
     saved_files = file_of_each_weight(str(folder), None)
+    own_keys = {*saved_files, *model.state_dict()}  # a tied head is the model's own, although it is not saved
 
     def is_unloaded(key: str) -> bool:
         is_passed_over = key in unexpected or any(re.search(pattern, key) for pattern in patterns)
-        return is_passed_over and key not in saved_files and not OBSOLETE_BUFFER.search(key)
+        return is_passed_over and key not in own_keys and not OBSOLETE_BUFFER.search(key)
 
     try:
         tensors = read_weights(name, revision, is_unloaded)
