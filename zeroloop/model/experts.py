@@ -12,7 +12,7 @@ Shapes: T tokens, each routed to K of the E experts, make S = T x K assignments.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,8 @@ from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.model.expert_routing import ALIGNMENT_BYTES, Combine, Dispatch, Routing, grouped_matmul
 
 GATE_NAMES = ("gate", "shared_expert_gate")  # only beside experts does such a name mean a router
+
+Experts: TypeAlias = Any  # a module in the standard layout; Transformers has no class that declares its attributes
 
 
 def is_4bit(weight: Tensor) -> bool:
@@ -121,7 +123,7 @@ def pad_rank(matrices: Tensor) -> Tensor:
 
 
 def routed_forward(
-    experts: nn.Module, adapters: Sequence[Adapter], hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: Experts, adapters: Sequence[Adapter], hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """From hidden [T, hidden] and the router's choices and weights, both [T, K], to [T, hidden]."""
     up_name, down_name = projection_names(experts)
@@ -149,7 +151,7 @@ def routed_forward(
 
 
 def project(
-    experts: nn.Module,
+    experts: Experts,
     name: str,
     adapters: Sequence[Adapter],
     routing: Routing,

@@ -99,7 +99,7 @@ class QuantizeWithExperts(ConversionOps):
 
     def convert(self, input_dict: dict[str, Any], model: PreTrainedModel, **kwargs: Any) -> dict[str, Tensor]:
         """`input_dict` has each weight by its full name, as a tensor or as a list of one."""
-        quantized = {}
+        quantized: dict[str, Tensor] = {}
         for name, value in input_dict.items():
             if is_expert_weight(model, name):
                 quantized[name] = quantize(value[0] if isinstance(value, list) else value, self.config)
