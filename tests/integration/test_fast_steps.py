@@ -29,6 +29,7 @@ def print_who_steps(original, *arguments):
     return engine
 
 
+@pytest.mark.slow
 def test_the_overlapped_offloaded_step_clips_skips_and_updates_as_deepspeeds_does(tmp_path, models):
     settings = {"stage": 2, "offload": True, "ranks": 2, "precision": "bf16", "max_grad_norm": 0.5, "weight_decay": 0.1}
     hooks = [patch(train, "train_step", overflow_in_step_2), patch(train, "build_engine", print_who_steps)]

@@ -117,7 +117,7 @@ def roomy(tmp_path_factory, models):
     [
         pytest.param(patch(FusedLayer, "forward", backward_runs_out_of_memory, ranks=[1]), {}, id="zero1-backward"),
         pytest.param(BACKWARD_FAILS, {"stage": 3}, id="zero3-backward"),
-        pytest.param(fails_once(Stage2, "unscale_and_clip_grads", on_call=2), {"stage": 2}, id="zero2-update"),
+        pytest.param(fails_once(Stage2, "unscale_and_clip_grads", 2), {"stage": 2}, id="zero2-update", marks=SLOW),
         pytest.param(fails_once(Stage2, "average_tensor", on_call=2), {"stage": 2}, id="zero2-backward", marks=SLOW),
         pytest.param(fails_once(Stage3, "unscale_and_clip_grads", 1), {"stage": 3}, id="zero3-update", marks=SLOW),
         pytest.param(own_layer_fails_in_the_trial, {"stage": 3, "fast_paths": False}, id="zero3-forward", marks=SLOW),

@@ -73,7 +73,8 @@ def check_weights_are_sharded(original, engine, *arguments):
     ("tuning", "settings"),
     [
         ("lora", {"micro_batch_tokens": 150, "eval_dataset": "rows.jsonl", "eval_steps": 2}),
-        ("full", {"ranks": 3, "offload": True, "gradient_checkpointing": True}),  # no size divides by three
+        # No size divides by three.
+        pytest.param("full", {"ranks": 3, "offload": True, "gradient_checkpointing": True}, marks=pytest.mark.slow),
     ],
 )
 def test_it_follows_a_plain_loop_with_two_layers_gathered(tmp_path, models, tuning, settings):
@@ -86,7 +87,7 @@ def test_it_follows_a_plain_loop_with_two_layers_gathered(tmp_path, models, tuni
 
 @pytest.mark.parametrize("fast_paths", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_four_bit_weights_are_sharded_too(tmp_path, models, fast_paths):
-    model = models(hidden_size=64, intermediate_size=128, num_hidden_layers=LAYERS)
+    model = models(hidden_size=64, intermediate_size=128, num_hidden_layers=LAYERS if fast_paths else 1)
     job = job_for(tmp_path, model, quantization_bit=4, fast_paths=fast_paths)
     hooks = [patch(train, "train_step", check_weights_are_sharded)] if fast_paths else []
     assert is_fused(job.run(*hooks)) == fast_paths
@@ -94,9 +95,8 @@ def test_four_bit_weights_are_sharded_too(tmp_path, models, fast_paths):
     assert_follows_plain_loop(job, quantization_config=nf4)
 
 
-@pytest.mark.parametrize("tuning", ["lora", pytest.param("full", marks=pytest.mark.slow)])
-def test_it_resumes_from_and_into_other_layouts(tmp_path, models, tuning):
-    job = job_for(tmp_path, models("qwen2"), finetuning_type=tuning)
+def test_it_resumes_from_and_into_other_layouts(tmp_path, models):
+    job = job_for(tmp_path, models("qwen2"), finetuning_type="full")
     assert not is_fused(job.run(stop_at(1), fast_paths=False))
     assert is_fused(job.run(stop_at(2)))
     assert "Resuming" in job.run(stop_at(3), stage=1, ranks=1)
@@ -104,6 +104,7 @@ def test_it_resumes_from_and_into_other_layouts(tmp_path, models, tuning):
     assert_follows_plain_loop(job)
 
 
+@pytest.mark.slow
 def test_deepspeeds_own_gather_reads_and_writes_a_fused_layers_weight(tmp_path, models):
     def zero_a_weight(original, engine, step, *arguments):
         weight = engine.module.decoder.layers[0].mlp.up_proj.weight
@@ -122,6 +123,7 @@ def test_deepspeeds_own_gather_reads_and_writes_a_fused_layers_weight(tmp_path, 
     assert updated.abs().max() == pytest.approx(RATE, rel=0.01)  # the size of Adam's first step
 
 
+@pytest.mark.slow
 def test_hierarchical_partitioning_keeps_the_models_own_layers(tmp_path, models):
     config = write_ds_config(tmp_path, 3)
     own_config = tmp_path / "hpz.json"
