@@ -475,7 +475,10 @@ WORKLOADS = {
         global_batch_size=1,
         warmup_steps=2,
         window_steps=1,
-        entries=[Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75})],
+        entries=[
+            Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
+            Entry("zeroloop", "zero3_offload, 40 GiB", 42, ds_config("zero3_offload") | {"max_memory_gib": 40}),
+        ],
     ),
     # Recent architectures: linear attention, mixtures of experts, attention sinks, and shared keys and values.
     "H": lora_on_plain_text("Qwen3.5-9B, 16 layers", "qwen3.5-9b", layers=16),
@@ -523,8 +526,9 @@ WORKLOADS = {
         global_batch_size=16,
         warmup_steps=15,
         window_steps=5,
+        step_multiplier=10,
         entries=[
-            Entry("zeroloop", "", 21, {"max_memory_gib": 19}, step_multiplier=10),
+            Entry("zeroloop", "", 21, {"max_memory_gib": 19}),
             Entry("zeroloop", "zero3", 21, ds_config("zero3") | {"max_memory_gib": 19}),
             Entry("zeroloop", "zero3_offload", 21, ds_config("zero3_offload") | {"max_memory_gib": 19}),
             Entry("trainer", "zero3, 4 x 4", 24, ds_config("zero3") | per_device(4)),
