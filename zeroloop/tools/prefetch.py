@@ -61,12 +61,13 @@ def fetch_model(name: str, revision: str | None, with_weights: bool) -> Path:
     if Path(name).is_dir():
         return Path(name)
     try:
-        folder = download(name, revision, SMALL_FILES)
+        commit = resolve_commit(name, revision)
+        folder = download(name, commit, SMALL_FILES)
         if not with_weights:
             return folder
         for weights_name in WEIGHTS:
             files = weight_files(folder, weights_name)
-            folder = download(name, revision, files)
+            folder = download(name, commit, files)
             if all((folder / file).exists() for file in files):
                 return folder
     except Exception as error:  # the Hub's client lets all kinds of network and disk errors through
@@ -88,10 +89,18 @@ def weight_files(folder: Path, weights_name: str) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+def resolve_commit(repository: str, revision: str | None) -> str:
+    """The commit that training will load, found as Transformers finds it. A mirror's listing may name another."""
     import huggingface_hub
 
-    return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
+    config_file = huggingface_hub.hf_hub_download(repository, "config.json", revision=revision)
+    return Path(config_file).parent.name  # the cache keeps it in snapshots/<commit>/
+
+
+def download(repository: str, commit: str, patterns: list[str]) -> Path:
+    import huggingface_hub
+
+    return Path(huggingface_hub.snapshot_download(repository, revision=commit, allow_patterns=patterns))
 
 
 if __name__ == "__main__":  # launch.sh runs `python -m zeroloop.tools.prefetch`
