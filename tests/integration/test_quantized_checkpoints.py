@@ -81,7 +81,8 @@ def save_mxfp4(models, folder):
 def save_bitsandbytes(models, folder):
     """In FP4 with fp16 matmuls, so that it differs from what `quantization_bit` would make."""
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="fp4", bnb_4bit_compute_dtype=torch.float16)
-    model = plain(models(), quantization_config=config, device_map="cpu")
+    source = models(hidden_size=64, intermediate_size=64)  # with AVX-512, bitsandbytes needs rows of whole blocks
+    model = plain(source, quantization_config=config, device_map="cpu")
     weights = dict(model.named_parameters())
 
     def dequantized(name, weight):
@@ -89,7 +90,7 @@ def save_bitsandbytes(models, folder):
             return {}, dequantize_4bit(weights[name].data, weights[name].quant_state).contiguous()
         return None
 
-    save_pair(models(), folder, dequantized)
+    save_pair(source, folder, dequantized)
     model.save_pretrained(folder / "quantized")
 
 
@@ -122,6 +123,17 @@ def test_lora_trains_and_merges_as_on_the_dequantized_model(tmp_path, models, sa
         job.run(stop_at(1), output_dir="resumed")
         job.run(output_dir="resumed")
         assert_identical(tmp_path / "resumed", job.out)
+
+
+def test_a_4bit_model_exports_dequantized_also_if_its_rows_are_not_whole_blocks(tmp_path, models):
+    model = plain(models(), quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu")
+    model.save_pretrained(shutil.copytree(models(), tmp_path / "quantized"))
+    zeroloop(tmp_path, "export", "quantized", "plain").succeeded()
+
+    weight = model.model.layers[0].mlp.down_proj.weight  # (32, 48)
+    codes = torch.stack([weight.data >> 4, weight.data & 15], dim=-1).view(-1, 64).long()
+    expected = weight.quant_state.code[codes] * weight.quant_state.absmax[:, None]
+    assert_close(plain(tmp_path / "plain").model.layers[0].mlp.down_proj.weight, expected.view(32, 48))
 
 
 def test_weights_that_transformers_does_not_load_are_dequantized_too():

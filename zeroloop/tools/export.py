@@ -208,7 +208,7 @@ def load_memory_mapped(name: str, settings: Settings, export_dtype: torch.dtype 
     with explain_failure(name, "weights"):
         model = from_pretrained(name, model_config, **options)
     if format_name == BITSANDBYTES_4BIT:
-        model.dequantize()
+        export_weights.dequantize_4bit_model(model)
     return model
 
 

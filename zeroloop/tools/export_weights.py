@@ -160,3 +160,16 @@ def quantize_and_dequantize(weight: Tensor) -> Tensor:
         compress_statistics=quantization.bnb_4bit_use_double_quant,
     )
     return dequantize_4bit(packed, state).view(weight.shape)
+
+
+def dequantize_4bit_model(model: PreTrainedModel) -> None:
+    """Transformers' own method, on flattened weights, for the reason given in `quantize_and_dequantize`."""
+    shapes = {}
+    for name, weight in model.named_parameters():
+        if hasattr(weight, "quant_state"):
+            shapes[name] = torch.Size(weight.quant_state.shape)
+            weight.quant_state.shape = torch.Size([shapes[name].numel()])
+    model.dequantize()
+    for name, shape in shapes.items():
+        weight = model.get_parameter(name)
+        weight.data = weight.data.view(shape)
