@@ -47,7 +47,7 @@ def test_a_download_error_without_a_message_is_named_by_its_type(tmp_path):
     def time_out(*_, **__):
         raise TimeoutError
 
-    outcome = zeroloop(tmp_path, "prefetch", before=lambda: setattr(huggingface_hub, "snapshot_download", time_out))
+    outcome = zeroloop(tmp_path, "prefetch", before=lambda: setattr(huggingface_hub, "hf_hub_download", time_out))
     refused(outcome, "cannot be fetched: TimeoutError")
 
 
