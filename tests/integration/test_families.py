@@ -49,6 +49,12 @@ def test_lora_with_every_layer_recomputed(tmp_path, models, family, ranks, stage
     assert "fused blocks" in fast_line(output)
 
 
+@slow
+def test_zero3_gathers_the_weights_that_gemma3n_reads_without_calling_their_module(tmp_path, models):
+    reference = {"lora": {"target_modules": ["q_proj"]}}
+    compare(tmp_path, models(**FAMILIES["gemma3n"]), "lora", stage=3, reference=reference, lora_target="q_proj")
+
+
 def test_recurrent_blocks_are_packed_without_the_fast_paths(tmp_path, models):
     output = compare(tmp_path, models(**FAMILIES["qwen3.5"]), "lora", fast_paths=False)
     assert fast_line(output) == "fast     sequence packing"

@@ -42,6 +42,16 @@ FAMILIES = {
     },
     "gemma4-26b-a4b": {"kind": "gemma4_text", **GEMMA4_LARGE, **EXPERTS, "enable_moe_block": True, "top_k_experts": 2},
     "gemma4-31b": {"kind": "gemma4_text", **GEMMA4_LARGE},
+    "gemma3n": {
+        "kind": "gemma3n_text",
+        "head_dim": 8,
+        **ALTERNATING_WINDOW,
+        "num_kv_shared_layers": 0,
+        "vocab_size_per_layer_input": 264,
+        "hidden_size_per_layer_input": 8,
+        "laurel_rank": 4,
+        "activation_sparsity_pattern": [0.95, 0.0],
+    },
     "gpt-oss": {
         "kind": "gpt_oss",
         "head_dim": 8,

@@ -39,7 +39,7 @@ class CollectGrads(torch.autograd.Function):
 
 
 class BlockFunction(torch.autograd.Function):
-    """One block as a node of autograd's graph. `link` is the output of its group's `CollectGrads`, if any is trained."""
+    """One block as a node of autograd's graph. `link` is the output of its group's `CollectGrads`, if it has one."""
 
     @staticmethod
     def forward(

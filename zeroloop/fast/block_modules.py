@@ -1,6 +1,6 @@
 """The `forward` methods that make a model's own modules run fused blocks.
 
-Each runs its block only while a `BlockPass` is current. At other times, as in `generate`, it runs the module's own code.
+Each runs its block only while a `BlockPass` is current. Otherwise, as in `generate`, it runs the module's own code.
 """
 
 from abc import ABC, abstractmethod

@@ -36,6 +36,7 @@ from zeroloop.model.recomputation import MemoryPlan, enable_gradient_checkpointi
 from zeroloop.model.recurrent import keep_transformers_off_fla, run_each_sequence_alone
 from zeroloop.model.router_loss import summed_router_loss
 from zeroloop.model.vision import Vision
+from zeroloop.model.workarounds import forget_longest_sequence, gather_altup_layers_whole, turn_off_hub_kernels
 
 RouterLogits = Sequence[Tensor] | None  # for each layer of a mixture of experts: [tokens, experts]
 
@@ -94,21 +95,6 @@ class DecoderReplacement(ABC):
     def apply_plan(self, plan: MemoryPlan) -> None: ...
 
 
-def turn_off_hub_kernels(model: PreTrainedModel) -> None:
-    """Transformers 5.27 gives modules kernels from the Hub by default, and does so anew at every `train` and `eval`.
-
-    Each time it discards any `forward` that was set on such a module, as packing and the fused blocks do.
-    """
-    if model.use_kernels:
-        model.use_kernels = False
-
-
-def forget_longest_sequence(rotary: nn.Module) -> None:
-    """Dynamic RoPE keeps the frequencies of the longest sequence so far, so a row's loss would depend on the others."""
-    rotary.max_seq_len_cached = rotary.original_max_seq_len
-    rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq.device)
-
-
 class LogProbModel(nn.Module):
     def __init__(self, model: HFModel, settings: Settings, dist: DistContext, sharded: bool = False) -> None:
         """`sharded` says that ZeRO-3 partitions the model's weights."""
@@ -144,6 +130,8 @@ class LogProbModel(nn.Module):
             use_packed_attention(text_config)
             run_each_sequence_alone(self.decoder, sharded)
         keep_transformers_off_fla(self.decoder)
+        if sharded:
+            gather_altup_layers_whole(self.decoder)
         self.train()
 
     @property

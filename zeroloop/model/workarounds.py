@@ -1,0 +1,27 @@
+"""Behaviour of Transformers' models that would break training, and what is done about each."""
+
+from deepspeed.utils import set_z3_leaf_modules
+from torch import nn
+from transformers import PreTrainedModel
+
+
+def turn_off_hub_kernels(model: PreTrainedModel) -> None:
+    """Transformers 5.27 gives modules kernels from the Hub by default, and does so anew at every `train` and `eval`.
+
+    Each time it discards any `forward` that was set on such a module, as packing and the fused blocks do.
+    """
+    if model.use_kernels:
+        model.use_kernels = False
+
+
+def forget_longest_sequence(rotary: nn.Module) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest sequence so far, so a row's loss would depend on the others."""
+    rotary.max_seq_len_cached = rotary.original_max_seq_len
+    rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq.device)
+
+
+def gather_altup_layers_whole(decoder: nn.Module) -> None:
+    """Gemma 3n's layers read the weights of their `altup` without calling it, so ZeRO-3 would not gather those."""
+    layer_classes = {type(module) for module in decoder.modules() if hasattr(module, "altup")}
+    if layer_classes:
+        set_z3_leaf_modules(decoder, list(layer_classes))
