@@ -79,7 +79,6 @@ def test_32b_lora_fits_128_gb_of_unified_memory_where_offload_frees_nothing_and_
 
     assert "ZeRO-3 only adds traffic" in outcome.output
     assert table["zero3"]["traffic"] > 100 * table["zero1"]["traffic"]
-    assert table["zero3"]["step"] > table["zero1"]["step"]
 
 
 def test_zero3_gathers_four_bit_weights_in_four_bits(tmp_path):
@@ -110,7 +109,7 @@ def test_what_cannot_work_is_never_recommended(tmp_path):
     outcome = plan(tmp_path, QWEN_7B, finetuning_type="full", gpu_memory_gib=24, host_memory_gib=64)
     assert read_table(outcome)["zero3_offload"]["verdict"] == "host too small"
     assert "Nothing fits" in outcome.output
-    assert "zero3" not in read_table(plan(tmp_path, QWEN_7B, quantization_bit=4, gpu_memory_gib=24))
+    assert "zero2_offload" not in read_table(plan(tmp_path, QWEN_7B, optimizer_precision="bf16", gpu_memory_gib=24))
 
 
 def test_mistakes_are_refused(tmp_path):

@@ -36,7 +36,7 @@ from zeroloop.model.recomputation import MemoryPlan, enable_gradient_checkpointi
 from zeroloop.model.recurrent import keep_transformers_off_fla, run_each_sequence_alone
 from zeroloop.model.router_loss import summed_router_loss
 from zeroloop.model.vision import Vision
-from zeroloop.model.workarounds import forget_longest_sequence, gather_altup_layers_whole, turn_off_hub_kernels
+from zeroloop.model.workarounds import forget_longest_sequence, gather_altup_with_its_layer, turn_off_hub_kernels
 
 RouterLogits = Sequence[Tensor] | None  # for each layer of a mixture of experts: [tokens, experts]
 
@@ -131,7 +131,7 @@ class LogProbModel(nn.Module):
             run_each_sequence_alone(self.decoder, sharded)
         keep_transformers_off_fla(self.decoder)
         if sharded:
-            gather_altup_layers_whole(self.decoder)
+            gather_altup_with_its_layer(self.decoder)
         self.train()
 
     @property

@@ -1,6 +1,6 @@
 """Behaviour of Transformers' models that would break training, and what is done about each."""
 
-from deepspeed.utils import set_z3_leaf_modules
+from deepspeed.runtime.zero import register_external_parameter
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -20,8 +20,9 @@ def forget_longest_sequence(rotary: nn.Module) -> None:
     rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq.device)
 
 
-def gather_altup_layers_whole(decoder: nn.Module) -> None:
+def gather_altup_with_its_layer(decoder: nn.Module) -> None:
     """Gemma 3n's layers read the weights of their `altup` without calling it, so ZeRO-3 would not gather those."""
-    layer_classes = {type(module) for module in decoder.modules() if hasattr(module, "altup")}
-    if layer_classes:
-        set_z3_leaf_modules(decoder, list(layer_classes))
+    for layer in decoder.modules():
+        if hasattr(layer, "altup"):
+            for parameter in layer.altup.parameters():
+                register_external_parameter(layer, parameter)
