@@ -12,6 +12,7 @@ from support.harness import logged
 from support.images import mixed_rows, own_inputs, run, tiny_model, write_jsonl
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+from zeroloop.config.terminal import printable
 from zeroloop.model import sample_answers
 
 MAX_NEW_TOKENS = 6
@@ -53,7 +54,7 @@ def test_evaluate_and_generate(tmp_path, tmp_path_factory, architecture):
     assert len(set(expected)) > 1
 
     shown_answers = re.findall(r"^after   (.*)", training.output, re.MULTILINE)
-    assert shown_answers == [" ".join(answer.split()) for answer in expected[:3]]
+    assert shown_answers == [printable(" ".join(answer.split())) for answer in expected[:3]]
     assert re.search(r"^images  .*1.png, .*2.png$", training.output, re.MULTILINE)
 
     zeroloop(tmp_path, "evaluate", final, "--dataset", "rows.jsonl", "--output", "scores", *SHORT_ANSWERS).succeeded()
