@@ -20,8 +20,8 @@ from zeroloop.tools.saved_settings import SettingValues
 TrainFlags = dict[str, str | bool]  # the flags for train.py, by name, as typed. One without a value is True
 
 # These select rows of the run's own data, so they do not apply to another --dataset.
-ROW_SELECTION = ("eval_dataset", "val_size", "max_samples", "dataset_config", "dataset_split", "eval_dataset_split")
-ROW_SELECTION += ("max_samples_per_dataset", "interleave_probs", "mix_strategy")
+ROW_SELECTION = ["eval_dataset", "val_size", "max_samples", "dataset_config", "dataset_split", "eval_dataset_split"]
+ROW_SELECTION += ["max_samples_per_dataset", "interleave_probs", "mix_strategy"]
 # These do not define a run, but preparing its data needs them.
 DATA_PREPARATION = ("skip_bad_rows", "token_cache_dir", "media_dir")
 
