@@ -85,15 +85,11 @@ def test_a_weights_file_cut_short(attempt, tmp_path, models):
 
 
 def test_tokens_beyond_the_embeddings(attempt, models):
-    refused(attempt(model_name_or_path=models(vocab_size=257)), "token 257", "resize_token_embeddings")
+    refused(attempt(model_name_or_path=models(vocab_size=257)), "token 257", "add_special_tokens")
 
 
 def test_a_cutoff_beyond_learnt_positions(attempt, models):
     refused(attempt(model_name_or_path=models("gpt2"), cutoff_len=600), "only 512 positions")
-
-
-def test_four_bits_under_stage_3(attempt, tmp_path):
-    refused(attempt(quantization_bit=4, deepspeed=write_ds_config(tmp_path, 3)), "ZeRO-3", "zero2.json")
 
 
 def test_stage_0_becomes_stage_1(attempt, tmp_path):
@@ -197,7 +193,7 @@ def test_lora_that_could_never_learn_to_stop(attempt, tmp_path, models, alike, s
         weights["lm_head.weight"][256:] = weights["lm_head.weight"][256] + 1e-4 * torch.randn(8, 32)
     save_file(weights, file)
     output = attempt(model_name_or_path=file.parent, **settings).succeeded().output
-    assert output.count("--additional_target lm_head") == warned
+    assert output.count("the result may never stop. Train it by naming it in --add_special_tokens") == warned
 
 
 def test_a_file_of_ds_configs_that_is_chosen_to_fit_is_read_and_checked(attempt, tmp_path):

@@ -81,6 +81,15 @@ def test_the_refusal_s_command_extends_a_finished_run(finished):
     assert final_weights(finished.out / "previous-1") and folder.is_finished(finished.out)
 
 
+def test_going_on_from_before_the_decay_gives_the_longer_run(tmp_path, models):
+    settings = {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": '{"num_decay_steps": 2}'}
+    extended, longer = (Job(tmp_path / name, models(num_hidden_layers=1), **settings) for name in ("a", "b"))
+    longer.run(max_steps=6)
+    extended.run(max_steps=4, save_steps=2)
+    assert "jumps" not in extended.run(max_steps=6, resume_from_checkpoint="out/checkpoint-2")
+    assert_identical(extended.out, longer.out)
+
+
 @pytest.mark.slow
 def test_at_a_constant_rate_an_extended_run_is_the_longer_one(tmp_path, models):
     settings = {"lr_scheduler_type": "constant", "ranks": 2, "stage": 3, "lora_dropout": 0.1}
@@ -167,15 +176,18 @@ def test_the_weights_are_read_once_until_they_change(tmp_path, models, monkeypat
     assert inputs.model_checksum(settings) != first
 
 
-def test_edited_code_and_other_held_out_rows_are_reported(stopped, tmp_path):
+def test_edited_code_other_held_out_rows_and_a_lost_gpu_are_reported(stopped, tmp_path):
     package = shutil.copytree(inputs.PACKAGE, tmp_path / "zeroloop", ignore=shutil.ignore_patterns("__pycache__"))
     with (package / "model/head.py").open("a") as file:
         file.write("# edited\n")
     write_rows(stopped.folder / "held.jsonl", conversations(2, seed=2))
     error = stopped.refused(early_stopping_steps=3)
     assert "the held-out rows, whose loss decides" in error and "held.jsonl has changed" in error
+    record = stopped.read("run.json") | {"hardware": ["NVIDIA H100, 80 GiB"]}
+    (stopped.out / "run.json").write_text(json.dumps(record))
     output = stopped.run(lambda _: setattr(inputs, "PACKAGE", package))
     assert "continues with an edited zeroloop/model/head.py, other held-out rows in held.jsonl" in output
+    assert "no GPU (it trained on NVIDIA H100, 80 GiB)" in output
 
 
 @pytest.mark.parametrize(
@@ -239,14 +251,6 @@ def test_a_changed_data_file_is_named_with_both_fixes(stopped):
     error = stopped.refused()
     assert "rows.jsonl has changed. To continue it, put that back as it was." in error
     assert "Resuming from out/checkpoint-2" in run_the_command_in(error, stopped)
-
-
-def test_a_run_from_gpus_resumes_on_the_cpu_only_when_asked(stopped):
-    record = stopped.read("run.json") | {"hardware": ["NVIDIA H100, 80 GiB"]}
-    (stopped.out / "run.json").write_text(json.dumps(record))
-    assert "trained on GPUs (NVIDIA H100, 80 GiB), and this start has none" in stopped.refused()
-    assert "Resuming" in stopped.run(resume_on_cpu=True)
-    assert "resume_on_cpu" not in (stopped.out / "run.json").read_text()
 
 
 @pytest.mark.parametrize(

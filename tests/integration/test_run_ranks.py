@@ -237,6 +237,7 @@ def test_fp16_that_overflows_at_every_scale(job):
 def test_more_ranks_than_gpus(job):
     def one_gpu(_):
         get_accelerator().device_name, torch.cuda.device_count = lambda: "cuda", lambda: 1
+        torch.cuda.get_device_capability = lambda _: (9, 0)
 
     assert "more ranks than GPUs" in job.refused(one_gpu, ranks=2)
 

@@ -76,8 +76,6 @@ def open_run(
     hardware, free_bytes = zip(*dist.all_gather_object(measure_memory(dist)), strict=True)
     record["hardware"] = list(hardware)
     record["memory"] = min(free_bytes)
-    if decision.continues and not existing.finished:
-        resume_policy.check_still_has_gpus(record, existing, settings)
     same_hardware = decision.continues and existing.record.get("hardware") == record["hardware"]
     if same_hardware and record["memory"] >= SAME_MEMORY * existing.record["memory"]:
         record["memory"] = existing.record["memory"]

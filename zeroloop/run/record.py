@@ -14,7 +14,7 @@ from zeroloop.distributed.context import DistContext
 from zeroloop.run import identity, inputs
 from zeroloop.run.folder import RunRecord
 
-ONE_START_ONLY = ("start_over", "resume_on_cpu")  # they are saved nowhere, so that no resume repeats them
+ONE_START_ONLY = ("start_over",)  # saved nowhere, so that no resume repeats it
 NOT_SAVED = ("output_dir", "overwrite_output_dir", *ONE_START_ONLY)  # they are no part of the run's recipe
 MAY_DIFFER_BY_NODE = ("output_dir", "resume_from_checkpoint", "preprocessing_num_workers", "token_cache_dir")
 

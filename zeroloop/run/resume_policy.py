@@ -172,20 +172,6 @@ def step_to_go_on_from(existing: ExistingRun, changes: dict[str, str], total_ste
     return step if has_steps_left else None
 
 
-def check_still_has_gpus(record: RunRecord, existing: ExistingRun, settings: Settings) -> None:
-    """After a driver has failed, the run would crawl on unnoticed, and in another precision."""
-
-    def gpus_in(hardware: list[str]) -> list[str]:
-        return [name for name in hardware if not name.startswith("CPU")]
-
-    gpus_before = gpus_in(existing.record.get("hardware", []))
-    if gpus_before and not gpus_in(record["hardware"]) and not settings.resume_on_cpu:
-        raise UserError(
-            f"This run trained on GPUs ({gpus_before[0]}), and this start has none. Check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, or start it with --resume_on_cpu to continue without them."
-        )
-
-
 def check_source(source: Source, record: RunRecord, settings: Settings, total_steps: int) -> None:
     changes = identity.run_differences(source.manifest, record, settings)
     model_changes = [changes[name] for name in SAME_MODEL if name in changes]
@@ -213,9 +199,16 @@ def other_changes(record: RunRecord, existing: ExistingRun) -> list[str]:
     if held_out_rows_differ(record, existing):
         files = ", ".join(record["data_files"]["eval_dataset"])
         changes.append(f"other held-out rows{f' in {files}' if files else ''} (earlier eval losses do not compare)")
+    gpus_before = gpus_in(existing.record)
+    if gpus_before and not gpus_in(record) and not existing.finished:
+        changes.append(f"no GPU (it trained on {gpus_before[0]})")
     for section in ("asked", "packages"):
         before = existing.record.get(section, {})
         for name, value in record[section].items():
             if name not in unreported and before.get(name, value) != value:
                 changes.append(f"{name} {value} (was {before[name]})")
     return changes
+
+
+def gpus_in(record: RunRecord) -> list[str]:
+    return [name for name in record.get("hardware", []) if not name.startswith("CPU")]
