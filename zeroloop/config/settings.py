@@ -296,7 +296,6 @@ class Settings:
     start_over: bool = setting(
         False, "Move whatever is in `output_dir` into a subfolder, and begin at step 1. It is not saved with the run."
     )
-    resume_on_cpu: bool = setting(False, "Let a run that trained on GPUs continue without any.")
     show_answers: int = setting(
         0, "At the end, print the base and the trained model's responses to this many eval prompts.", least=0
     )
