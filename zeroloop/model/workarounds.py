@@ -1,6 +1,6 @@
 """Behaviour of Transformers' models that would break training, and what is done about each."""
 
-from deepspeed.runtime.zero import register_external_parameter
+import deepspeed
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -25,4 +25,4 @@ def gather_altup_with_its_layer(decoder: nn.Module) -> None:
     for layer in decoder.modules():
         if hasattr(layer, "altup"):
             for parameter in layer.altup.parameters():
-                register_external_parameter(layer, parameter)
+                deepspeed.zero.register_external_parameter(layer, parameter)
