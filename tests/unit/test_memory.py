@@ -15,12 +15,12 @@ from zeroloop.config import Settings
 from zeroloop.config.units import GIB
 from zeroloop.memory import estimate, search, stages
 from zeroloop.memory.estimate import TrainingLayout
-from zeroloop.memory.search import RowLengths
 from zeroloop.memory.planning import MicroBatchPlan
+from zeroloop.memory.search import RowLengths
 from zeroloop.memory.trial import heaviest_micro_batch
 from zeroloop.model.head import CHUNK_LOGITS
-from zeroloop.model.recomputation import MemoryPlan
 from zeroloop.model.inspection import planned_shape
+from zeroloop.model.recomputation import MemoryPlan
 
 sys.path.append(str(ROOT / "benchmarks"))
 from workloads import SHAPES

@@ -178,7 +178,7 @@ class FusedDecoder(DecoderReplacement):
     def prepare_grad_buffers(self, segment: Segment, context: Context) -> None:
         flat_grads = context.flat_grads
         # After a step's first micro-batch, the matmuls can add to `.grad`, which saves autograd a pass over it.
-        earlier_grads = {flat: flat.grad for flat in segment.flat_parameters if flat.grad is not None}
+        earlier_grads: FlatGrads = {flat: flat.grad for flat in segment.flat_parameters if flat.grad is not None}
         has_all_grads = len(earlier_grads) == len(segment.flat_parameters)
         context.adds_to_grads = has_all_grads and not self.graph_runner and self.may_add_to_grad()
         if context.adds_to_grads:
