@@ -79,7 +79,7 @@ class Shards:
     @torch.no_grad()
     def weights_are_finite(self, dtype: torch.dtype) -> bool:
         """Whether every trained weight, on any rank, is finite in the working precision `dtype`."""
-        extremes = []
+        extremes: list[Tensor] = []
         for partition, pieces in self.shards:
             with self.zero.swapped_in(partition):
                 for piece in pieces:  # the padding between them may hold anything

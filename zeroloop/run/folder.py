@@ -86,7 +86,7 @@ def saved_recipe(folder: Path) -> str | None:
     except UserError:
         return original
     if original and original.startswith(text) and text != original.removesuffix("\n"):
-        lacks_the_model = "model_name_or_path" in given and "model_name_or_path" not in names
+        lacks_the_model = "model_name_or_path:" in original and "model_name_or_path" not in names
         if lacks_the_model or not text.endswith("\n"):  # it was cut short, and not edited
             return original
     return text
