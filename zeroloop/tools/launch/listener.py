@@ -80,7 +80,7 @@ class Listener:
             sock.close()
 
     def accept(self) -> list[socket.socket]:
-        sockets = []
+        sockets: list[socket.socket] = []
         with suppress(OSError):  # nobody else is connecting
             while len(sockets) < MAX_ACCEPTS:
                 sockets.append(self.socket.accept()[0])
