@@ -101,7 +101,7 @@ def gemma4_parts(kind, tokenizer, chat):
     tokenizer.pad_token = tokenizer.eos_token
     processor = transformers.Gemma4Processor(
         feature_extractor=transformers.Gemma4AudioFeatureExtractor(),
-        image_processor=transformers.Gemma4ImageProcessor(patch_size=2, pooling_kernel_size=1, max_soft_tokens=70),
+        image_processor=transformers.Gemma4ImageProcessor(patch_size=2, max_soft_tokens=70),
         tokenizer=tokenizer,
         video_processor=transformers.Gemma4VideoProcessor(),
         **chat,
@@ -109,7 +109,7 @@ def gemma4_parts(kind, tokenizer, chat):
     text = TEXT | FAMILIES[kind] | {"pad_token_id": 0, "vocab_size_per_layer_input": TEXT["vocab_size"]}
     del text["kind"]
     tower = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
-    tower |= {"patch_size": 2, "pooling_kernel_size": 1, "position_embedding_size": 64}
+    tower |= {"patch_size": 2, "position_embedding_size": 128}
     config = {"text_config": text, "vision_config": tower, "video_token_id": processor.video_token_id}
     for name in ("image", "audio"):
         config[f"{name}_token_id"] = tokenizer.convert_tokens_to_ids(markers[name])
