@@ -1,0 +1,28 @@
+"""Behaviour of Transformers' models that would break training, and what is done about each."""
+
+import deepspeed
+from torch import nn
+from transformers import PreTrainedModel
+
+
+def turn_off_hub_kernels(model: PreTrainedModel) -> None:
+    """Transformers 5.27 gives modules kernels from the Hub by default, and does so anew at every `train` and `eval`.
+
+    Each time it discards any `forward` that was set on such a module, as packing and the fused blocks do.
+    """
+    if model.use_kernels:
+        model.use_kernels = False
+
+
+def forget_longest_sequence(rotary: nn.Module) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest sequence so far, so a row's loss would depend on the others."""
+    rotary.max_seq_len_cached = rotary.original_max_seq_len
+    rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq.device)
+
+
+def gather_altup_with_its_layer(decoder: nn.Module) -> None:
+    """Gemma 3n's layers read the weights of their `altup` without calling it, so ZeRO-3 would not gather those."""
+    for layer in decoder.modules():
+        if hasattr(layer, "altup"):
+            for parameter in layer.altup.parameters():
+                deepspeed.zero.register_external_parameter(layer, parameter)
