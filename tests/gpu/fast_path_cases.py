@@ -284,8 +284,8 @@ def edited_loss_and_disabled_adapter():
     """A loss that changes with the step, and that needs a second forward pass with the adapters off, as DPO does."""
     current_step = None
 
-    def forward_with_reference(self, batch):
-        output = original_forward(self, batch)
+    def forward_with_reference(self, batch, map_logits=None):
+        output = original_forward(self, batch, map_logits)
         with torch.no_grad(), self.model.disable_adapter():
             reference_log_probs = original_forward(self, batch).log_probs
         return output._replace(router_loss=(output.log_probs - reference_log_probs).square().sum())
@@ -333,7 +333,7 @@ def only_a_log_line_waits_for_the_gpu():
     assert ("CUDA graphs, step without host sync\n" in result.output) == HAS_GPU
 
 
-def compare_with_plain_loop(model_type, precision, ds_configs):
+def compare_with_plain_loop(model_type, precision, ds_configs, tolerance=2**-9):
     """Full fine-tuning under each DeepSpeed config gives the losses of a plain PyTorch loop."""
     save_tiny_model("model", model_type, **SIZES)
     learning_rate = 2e-4
@@ -345,7 +345,7 @@ def compare_with_plain_loop(model_type, precision, ds_configs):
         result = run(f"{precision}-{index}", deepspeed=ds_config, **settings)
         error = relative_error(result.losses, torch.tensor(expected_losses))
         print(f"{precision}, {ds_config}: {error:.1e}")
-        assert error < (1e-5 if precision == "fp32" else 2**-9), ds_config
+        assert error < (1e-5 if precision == "fp32" else tolerance), ds_config
 
 
 def stages_1_and_2_follow_a_plain_loop():
@@ -363,7 +363,8 @@ def fp16_and_fp32_follow_a_plain_loop():
 
 
 def experts_follow_a_plain_loop():
-    compare_with_plain_loop("mixtral", "bf16", [None])
+    """Rounding sends some tokens to other experts: the plain loop in bf16 is itself 0.006 from the one in fp32."""
+    compare_with_plain_loop("mixtral", "bf16", [None], tolerance=2**-8)
 
 
 CASES = [
