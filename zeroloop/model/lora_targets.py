@@ -82,9 +82,9 @@ def unadaptable_modules(model: PreTrainedModel, every_convolution: bool) -> list
         elif has_convolution and hasattr(module, "D"):
             # Mamba hands these weights straight to its scan. A delta net has no skip weight `D`, and calls its modules.
             names += [f"{name}.out_proj", f"{name}.dt_proj"]
-        elif type(module).__name__.endswith("Indexer") or type(module).__name__.endswith(
-            "GroupedLinear"
-        ):  # sparse attention uses only the indices that it picks
+        elif type(module).__name__.endswith(("Indexer", "GroupedLinear")):
+            # Sparse attention uses only the indices that its indexer picks.
+            # DeepSeek V4's grouped layer is a Linear by class, but block-diagonal.
             names.append(name)
     return names
 
