@@ -3,6 +3,8 @@
 import os
 import platform
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -22,6 +24,7 @@ from zeroloop.distributed.elastic import agree_on_attempt
 from zeroloop.distributed.lost_rank import LOST_RANK
 from zeroloop.run import identity
 from zeroloop.tools.launch import install
+from zeroloop.tools.launch.deepspeed_launcher import rank_exit_status
 from zeroloop.tools.launch.outcome import NodeReport, decide_outcome, hang_timeout
 from zeroloop.tools.launch.ranks import LocalRanks
 
@@ -247,3 +250,9 @@ def test_the_supervisor_names_the_cause_and_not_the_ranks_that_followed(first, s
         status = {"state": "running", "phase": "ended", "message": error}
         reports.append(NodeReport(name, name, status, [exit_status], False, False, lost_reason=None))
     assert decide_outcome(reports, has_started_before=True).message == message
+
+
+@pytest.mark.parametrize("status", [0, 2, -9, -11])
+def test_a_ranks_exit_status_is_recovered_from_that_of_deepspeeds_launcher(status):
+    launcher = subprocess.run([sys.executable, "-S", "-c", f"raise SystemExit({status})"])
+    assert rank_exit_status(launcher.returncode) == status

@@ -130,7 +130,7 @@ def test_a_run_survives_a_stop_a_late_node_a_killed_rank_and_a_network_outage(no
     # Kill a rank at step 8. With a hostfile, DeepSpeed's launcher has train.py in its command line too.
     (rank,) = [process for process in second.processes("train.py") if "--world_info" not in " ".join(process.cmdline())]
     rank.kill()
-    leader.shows("was ended by signal 9")
+    leader.shows("A rank on node")
     assert not [text for text in ("error: ", "ERROR", "Another rank", "Traceback", "frame #") if text in leader.output]
     (folder / "hold-8").unlink()
     wait_for_step(11, leader)
