@@ -34,7 +34,7 @@ def is_plain_linear(module: nn.Module | None) -> bool:
     """Whether it is a linear layer, perhaps in 4 bits, perhaps with one plain LoRA adapter."""
     if module is None:
         return False
-    for part in (module, base_layer(module)):  # type: ignore[arg-type]
+    for part in (module, base_layer(module)):
         if type(part).__name__ not in LINEAR_CLASSES or type(part).__module__.split(".")[0] not in LINEAR_PACKAGES:
             return False
     return is_untouched(module) and (not isinstance(module, LoraLayer) or is_plain_lora(module))

@@ -82,13 +82,13 @@ class NormForward(BlockForward):
         self.group = group
         self.norm: RMSNorm | None = None
         if list(module.parameters()):
-            self.norm = RMSNorm(module, offset)  # type: ignore[arg-type]
+            self.norm = RMSNorm(module, offset)
             group.weights += self.norm.weights()
 
     def forward(self, block_pass: BlockPass, x: Tensor, /) -> Tensor:
         if self.norm is None:  # a norm without a weight does not know its width until it has an input
             with_ones = SimpleNamespace(weight=x.new_ones(x.shape[-1]), eps=epsilon_of(self.module))
-            self.norm = RMSNorm(with_ones, offset=0.0)  # type: ignore[arg-type]
+            self.norm = RMSNorm(with_ones, offset=0.0)
         return block_pass.run(self.norm.forward, x, self.group, has_adapters=False)
 
 

@@ -180,7 +180,7 @@ class BlockFinder:
         if not self.owns_its_weights(module):
             yield from self.find_inside(module, group)
         elif activation := block_matching.gated_mlp_activation(module):
-            mlp = GatedMlp(module, activation, self.group_indices, self.generator)  # type: ignore[arg-type]
+            mlp = GatedMlp(module, activation, self.group_indices, self.generator)
             yield MlpForward(module, mlp, group)
         elif (offset := block_matching.rms_norm_offset(module)) is not None:
             yield NormForward(module, offset, group)
@@ -190,7 +190,7 @@ class BlockFinder:
     def linear_blocks(self, siblings: list[nn.Module], group: BlockGroup) -> list[LinearForward]:
         if not siblings:
             return []
-        linear = fuse_linears(siblings, self.group_indices, self.generator)  # type: ignore[arg-type]
+        linear = fuse_linears(siblings, self.group_indices, self.generator)
         group.weights += linear.weights()
         return [LinearForward(module, siblings, linear, group) for module in siblings]
 

@@ -4,12 +4,16 @@ import math
 from collections import Counter
 from dataclasses import dataclass, fields
 from statistics import mean
+from typing import TYPE_CHECKING
 
 from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zeroloop.model.recurrent import convolution_of
+
+if TYPE_CHECKING:
+    from transformers.models.llama.modeling_llama import LlamaAttention
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,10 @@ def widths_of_layer(layer: nn.Module, config: PreTrainedConfig) -> LayerWidths:
             widths["routed_mlp"] += routed_tokens * config_size(
                 config, "moe_intermediate_size", "intermediate_size", default=config.hidden_size
             )
-    for name, child in layer.named_children():
+    for name, _ in layer.named_children():
         if name != "experts" and has_linear(layer, name):
-            widths["side_linears"] += child.in_features + child.out_features
+            linear = getattr(layer, name)
+            widths["side_linears"] += linear.in_features + linear.out_features
     # The norms inside attention and recurrent blocks are counted with those.
     widths["norms"] += config.hidden_size * sum("Norm" in type(child).__name__ for child in layer.children())
     return LayerWidths(**{field.name: widths[field.name] for field in fields(LayerWidths)})
@@ -99,7 +104,7 @@ def has_linear(module: nn.Module, name: str) -> bool:
     return hasattr(getattr(module, name, None), "in_features")
 
 
-def attention_widths(attention: nn.Module) -> dict[str, int]:
+def attention_widths(attention: "LlamaAttention") -> dict[str, int]:
     q_dim = attention.o_proj.in_features
     # A layer that borrows another layer's keys and values saves none of its own.
     kv_dim = attention.k_proj.out_features if has_linear(attention, "k_proj") else 0

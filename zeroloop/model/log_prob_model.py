@@ -64,10 +64,14 @@ class WhyNot:
 class BlockReplacement(ABC):
     """What `fast.fuse_layers` puts in place of some modules inside the model's own layers."""
 
-    kinds: list[str]  # of the blocks, for the summary
     has_weights: bool  # norms, MLPs or linear layers are among them, and not only attention and delta nets
     has_delta_net_kernels: bool
     fuses_mlp_adapters: bool
+
+    @property
+    @abstractmethod
+    def kinds(self) -> list[str]:
+        """Of the blocks, for the summary."""
 
     @abstractmethod
     def active(self, packing: Packing | None) -> AbstractContextManager[None]:

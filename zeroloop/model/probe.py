@@ -127,7 +127,7 @@ def mismatch(
     inputs = {"input_ids": torch.from_numpy(input_ids)[None].to(device)}
     pixels = {}
     if vision:
-        if vision.looks_ahead and getattr(config, "attention_dropout", 0):
+        if vision.looks_ahead and getattr(config, "attention_dropout", None):
             return "the tokens of an image see one another in both directions, with dropout"
         inputs = vision.to_device(vision.sample)
         input_ids = vision.sample["input_ids"][0].numpy()

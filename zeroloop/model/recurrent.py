@@ -33,7 +33,7 @@ def run_each_sequence_alone(decoder: nn.Module, sharded: bool) -> None:
     """Patch the decoder's recurrent blocks. `sharded` means under ZeRO-3."""
     blocks = recurrent_blocks(decoder)
     for block in blocks:
-        block.forward = EachSequenceAlone(block.forward)  # type: ignore[method-assign]
+        block.forward = EachSequenceAlone(block.forward)
         block.register_forward_pre_hook(pass_input_by_position, with_kwargs=True)
     if sharded and blocks:
         # Ranks have different numbers of sequences, and ZeRO-3 hangs unless all gather the same modules in the same

@@ -1,8 +1,12 @@
 """Behaviour of Transformers' models that would break training, and what is done about each."""
 
+from typing import TYPE_CHECKING
+
 import deepspeed
-from torch import nn
 from transformers import PreTrainedModel
+
+if TYPE_CHECKING:
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 
 def turn_off_hub_kernels(model: PreTrainedModel) -> None:
@@ -14,13 +18,13 @@ def turn_off_hub_kernels(model: PreTrainedModel) -> None:
         model.use_kernels = False
 
 
-def forget_longest_sequence(rotary: nn.Module) -> None:
+def forget_longest_sequence(rotary: "LlamaRotaryEmbedding") -> None:
     """Dynamic RoPE keeps the frequencies of the longest sequence so far, so a row's loss would depend on the others."""
     rotary.max_seq_len_cached = rotary.original_max_seq_len
     rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq.device)
 
 
-def gather_altup_with_its_layer(decoder: nn.Module) -> None:
+def gather_altup_with_its_layer(decoder: PreTrainedModel) -> None:
     """Gemma 3n's layers read the weights of their `altup` without calling it, so ZeRO-3 would not gather those."""
     for layer in decoder.modules():
         if hasattr(layer, "altup"):
