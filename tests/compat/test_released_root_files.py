@@ -86,7 +86,7 @@ def test_they_train_resume_and_export(tmp_path, tiny, ranks, stage):
     losses, _, expected = reference.plain_loop(tiny, ROWS, STEPS, BATCH, RATE, lora={})
     copy = ReleasedCopy(tmp_path, tiny, eval_dataset=tmp_path / "chats.jsonl", show_answers=1)
     output = copy.start("out", ranks, stage).succeeded().output
-    assert bool(re.search(r"^fast .*fused layers", output, re.M)) == (stage is None)
+    assert re.search(r"^fast .*fused layers", output, re.M)
     assert "\nafter " in output
     assert logged(tmp_path / "out") == pytest.approx(losses, abs=1e-5)
     torch.testing.assert_close(final_weights(tmp_path / "out"), get_peft_model_state_dict(expected), atol=3e-5, rtol=0)
