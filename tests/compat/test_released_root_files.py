@@ -185,6 +185,7 @@ PATCH_SETTINGS = {"weighted_loss": {"stop_weight": 3}, "lora_plus": {"loraplus_l
 
 
 @pytest.mark.parametrize("patch", PATCH_SETTINGS)
+@pytest.mark.slow
 def test_a_released_patch_gives_the_losses_of_the_current_one(tmp_path, tiny, patch):
     """tests/integration/test_examples.py holds the current patches against plain PyTorch and TRL."""
     settings = dict(PATCH_SETTINGS[patch], val_size=2)

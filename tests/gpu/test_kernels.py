@@ -310,6 +310,7 @@ def test_kernels(gpu_environment):
     subprocess.run([sys.executable, __file__], env=gpu_environment, check=True)
 
 
+@pytest.mark.slow
 def test_kernels_in_tritons_interpreter():
     pytest.importorskip("liger_kernel")
     pytest.importorskip("triton", minversion="3.8")  # the interpreter of 3.6 fails with NumPy 2.4

@@ -156,6 +156,7 @@ def test_the_hang_timeout_scales_with_the_step_time():
         assert hang_timeout(status) == 60 * 60
 
 
+@pytest.mark.slow
 def test_it_backs_off_and_gives_up_when_restarts_get_no_further(project):
     output = project.launch("start", "--faults=" + "crash@2," * 9, ZEROLOOP_RETRY_SECONDS=0.2).ends(1)
     assert "5 starts in a row got no further" in output
@@ -177,6 +178,7 @@ def test_a_script_that_does_not_load_is_not_retried(project):
     assert project.launch("start").ends(1).count("SyntaxError") == 1
 
 
+@pytest.mark.slow
 def test_resume_after_a_power_cut_skips_a_later_typo_and_preview(project):
     start_and_pause_after_step_2(project)
     project.kill_everything()

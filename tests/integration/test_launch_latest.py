@@ -145,6 +145,7 @@ def test_a_login_node_knows_the_latest_run_though_no_rank_writes_there(project):
     assert latest(project.folder) == project.folder / "out"
 
 
+@pytest.mark.slow
 def test_start_over_reaches_only_the_first_attempt_on_every_node(tmp_path):
     nodes = [Project(tmp_path / f"node-{node_rank}") for node_rank in range(2)]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "NNODES": 2}

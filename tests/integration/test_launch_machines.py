@@ -172,6 +172,7 @@ def test_nccl_gets_the_interface_unless_its_config_names_one(tmp_path, monkeypat
 # Waiting
 
 
+@pytest.mark.slow
 def test_a_download_outlasts_ddp_timeout_which_reaches_deepspeeds_own_group(job):
     def late_download(original, *arguments):
         time.sleep(4)

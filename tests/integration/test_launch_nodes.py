@@ -56,6 +56,7 @@ def test_nodes_wait_for_each_other_restart_together_and_stop_from_any_of_them(no
         assert not project.processes()
 
 
+@pytest.mark.slow
 def test_a_node_that_loses_power_is_waited_for(nodes):
     first, second = nodes
     leader = first.launch("start", "--gate=gate")

@@ -116,7 +116,7 @@ def assert_same_final(folder, reference):
     torch.testing.assert_close(loaded, reference.weights, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
+@pytest.mark.parametrize("finetuning_type", [pytest.param("lora", marks=pytest.mark.slow), "full"])
 @pytest.mark.parametrize("stage", [2, 3])
 def test_two_ranks_resume_to_the_losses_and_weights_of_train_py(tmp_path, references, stage, finetuning_type):
     reference = references(finetuning_type)

@@ -85,7 +85,8 @@ def test_it_follows_a_plain_loop_with_two_layers_gathered(tmp_path, models, tuni
     assert_follows_plain_loop(job)
 
 
-@pytest.mark.parametrize("fast_paths", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fast_paths", [True, False])
 def test_four_bit_weights_are_sharded_too(tmp_path, models, fast_paths):
     model = models(hidden_size=64, intermediate_size=128, num_hidden_layers=LAYERS if fast_paths else 1)
     job = job_for(tmp_path, model, quantization_bit=4, fast_paths=fast_paths)
@@ -95,6 +96,7 @@ def test_four_bit_weights_are_sharded_too(tmp_path, models, fast_paths):
     assert_follows_plain_loop(job, quantization_config=nf4)
 
 
+@pytest.mark.slow
 def test_it_resumes_from_and_into_other_layouts(tmp_path, models):
     job = job_for(tmp_path, models("qwen2"), finetuning_type="full")
     assert not is_fused(job.run(stop_at(1), fast_paths=False))
