@@ -238,3 +238,93 @@ def test_the_released_launch_sh_starts_stops_and_resumes(tmp_path, tiny):
     steps = logged(tmp_path / "out", "current_steps")
     assert steps == list(range(1, len(steps) + 1))
     assert len(list((tmp_path / "out").glob("checkpoint-*"))) == 2
+
+
+def test_an_edited_encode_reads_the_released_members_of_its_record_and_encoder(tmp_path, tiny):
+    copy = ReleasedCopy(tmp_path, tiny)
+    first_statement = "    content = recognise(record, settings)\n"
+    edit = (
+        "    assert (record.names, record.files) == ({}, {})\n"
+        f"    assert {str(tmp_path)!r} in record.folders\n"
+        "    eos = encoder.tokenizer.eos_token\n"
+        "    assert encoder.marker_ids(eos) == {encoder.added[eos]} == {encoder.tokenizer.eos_token_id}\n"
+        "    assert eos in encoder.turns.turn_markers\n"
+        "    if record.place.endswith('line 2'):\n"
+        "        return record.drop('it is the second')\n"
+    )
+    source = (tmp_path / "data.py").read_text()
+    (tmp_path / "data.py").write_text(source.replace(first_statement, edit + first_statement))
+    output = copy.start(preview=1).succeeded().output
+    assert "8 kept" in output and "1 dropped, since it is the second" in output
+
+
+def check_members_of_rows(rows):
+    assert (rows.facts["kept"], rows.facts["tally"]["read"]) == (len(ROWS), len(ROWS))
+    assert rows.bounds[-1] == sum(len(rows[index][0]["input_ids"]) for index in range(len(ROWS)))
+    subset = rows.select([1, 4, 7])
+    subset.choose(subset.entries[1:], subset.first_sequence[1:])
+    assert subset.fingerprint == rows.select([4, 7]).fingerprint
+
+
+def check_members_of_run(run, step):
+    peers = run.peers
+    assert (peers.count, peers.local_rank, peers.nodes(), peers.on_node(0)) == (2, run.rank, [0], [0, 1])
+    assert peers.any(run.rank == 1, False) == [True, False]
+    total = torch.tensor(run.rank + 1)
+    torch.distributed.all_reduce(total, group=peers.group)
+    assert total == 3
+    assert (run.pid, run.interruptible, run.held_out) == (os.getpid(), False, None)
+    assert run.skips.counts() == tuple(run.progress()["skipped"]) == (0, 0)
+    assert run.log_in_use() is run.journal
+    run.record["note"] = step
+    run.write_record()
+    assert json.loads((run.folder / "run.json").read_text())["note"] == step
+
+
+def check_members_of_model(model, batch):
+    assert model.mismatch() is None
+    assert model.agreed("second" if torch.distributed.get_rank() else None) == "second"
+    with torch.no_grad():
+        torch.testing.assert_close(model.padded(batch)[0], model(batch).log_probs, atol=1e-4, rtol=0)
+
+
+def check_members_of_shards(shards, saved):
+    model = shards.engine.module
+    parameters = {name: parameter for parameter, name in model.names.items()}
+    whole = shards.gathered(parameters, True)
+    assert shards.zero.param_groups is shards.engine.optimizer.param_groups
+    for shard, (master, group, spans) in zip(shards.shards, shards.spans(), strict=True):
+        assert shard.master is master and shard.group == group
+        assert shard.pieces == [piece for span in spans for piece in shards.cut(*span)]
+        with shards.resident(shard) as state:
+            assert state["exp_avg"].shape == master.shape
+        for name, start, offset, length in shard.pieces:
+            assert torch.equal(master[offset : offset + length], whole[name].flatten()[start : start + length])
+
+    saved.check_parameters(shards)
+    lost = [(0, saved.manifest["client_state"], "fails its checksum")]
+    assert saved.explain_loss(shards.run, lost).endswith("from rank 0, fails its checksum")
+
+
+def test_an_edited_loop_uses_released_members_that_the_root_files_do_not(tmp_path, tiny):
+    def check_after_each_save(train):
+        from zeroloop.compute import Batch
+        from zeroloop.run import Checkpoint, Shards
+
+        save = train.checkpoint.save
+
+        def save_and_check(engine, run, step):
+            save(engine, run, step)
+            rows, _ = train.data.load(run.settings, train.model_setup.load_tokenizer(run.settings))
+            check_members_of_rows(rows)
+            check_members_of_run(run, step)
+            check_members_of_model(engine.module, Batch.of([*rows[0], *rows[1]]))
+            check_members_of_shards(Shards(engine, run), Checkpoint(run.folder / f"checkpoint-{step}"))
+            print("The members hold")
+
+        train.checkpoint.save = save_and_check
+
+    copy = ReleasedCopy(tmp_path, tiny)
+    assert "The members hold" in copy.start("out", 2, 2, before=check_after_each_save).succeeded().output
+    losses, _, _ = reference.plain_loop(tiny, ROWS, STEPS, BATCH, RATE, lora={})
+    assert logged(tmp_path / "out") == pytest.approx(losses, abs=1e-5)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from peft import PeftModel
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from zeroloop.memory.device import configure_allocator
 from zeroloop.memory.optimizer_groups import split_large_groups
 from zeroloop.memory.trial import try_heaviest_micro_batch
 from zeroloop.model import row_losses, sample_answers
+from zeroloop.model.attention import Packing
 from zeroloop.model.checks import check_adapter_holds_trained_weights
 from zeroloop.model.device import DTYPES, choose_common_precision, measure_flops
 from zeroloop.model.inspection import count_flops
@@ -37,6 +39,7 @@ from zeroloop.model.loading import (
 )
 from zeroloop.model.log_prob_model import LogProbModel, LogProbOutput
 from zeroloop.model.optimizers import check_elementwise
+from zeroloop.model.router_loss import summed_router_loss
 from zeroloop.model.saving import forget_unused_renamings
 from zeroloop.run.summary import print_summary
 
@@ -95,7 +98,9 @@ def released_fields(batch: collation.Batch) -> dict[str, Any]:
     return {name: getattr(batch, RENAMED_FIELDS.get(name, name)) for name in Batch.__dataclass_fields__}
 
 
-def current_batch(batch: Batch) -> collation.Batch:
+def current_batch(batch: Batch | collation.Batch) -> collation.Batch:
+    if isinstance(batch, collation.Batch):
+        return batch
     return collation.Batch(
         **{RENAMED_FIELDS.get(name, name): getattr(batch, name) for name in Batch.__dataclass_fields__}
     )
@@ -108,6 +113,7 @@ class Model(LogProbModel):
     no_packing = alias("why_not.packing")
     no_fusing = alias("why_not.fused_layers")
     no_kernels = alias("why_not.kernels")
+    agreed = alias("dist.first_not_none")
 
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer, run: Run) -> None:
         super().__init__(model, run.settings, run.dist, sharded=zero_stage(run.ds_config) == 3)
@@ -134,11 +140,31 @@ class Model(LogProbModel):
             fast.speed_up_vision_tower(self)
 
     def forward(self, batch: Batch | collation.Batch) -> Output:  # type: ignore[override]
-        output = super().forward(current_batch(batch) if isinstance(batch, Batch) else batch)
+        output = super().forward(current_batch(batch))
         return Output(output.log_probs, output.router_loss)
 
+    def mismatch(self) -> str | None:
+        return self.probe_current_path(backward=False)
+
+    def decode(self, batch: Batch, packing: Packing) -> tuple[Tensor, Any]:
+        return self.packed_hidden_states(current_batch(batch), packing)
+
+    def padded(self, batch: Batch) -> tuple[Tensor, Any]:
+        logits, _, router_logits = self.padded_logits(current_batch(batch))
+        return -F.cross_entropy(logits.float(), batch.targets, reduction="none"), router_logits
+
+    def options(self, batch: Batch, input_ids: Tensor) -> dict[str, Any]:
+        return self.extra_inputs(current_batch(batch), input_ids)
+
+    def router_loss(self, router_logits: Sequence[Tensor], starts: Sequence[int], batch: Batch) -> Tensor:
+        return summed_router_loss(self.base, router_logits, starts, current_batch(batch))
+
+    @property
+    def names(self) -> dict[nn.Parameter, str]:
+        return {parameter: name for name, parameter in self.model.named_parameters()}
+
     def members(self, parameter: nn.Parameter) -> list[tuple[str, int, tuple[int, ...]]]:
-        names = {member: name for name, member in self.model.named_parameters()}
+        names = self.names
         views = self.flat_views.get(parameter, [(parameter, 0)])
         return [(names[member], offset, tuple(full_shape(member))) for member, offset in views]
 

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
+from zeroloop.compat.aliases import alias
 from zeroloop.config import Settings, UserError
 from zeroloop.dataset import report as dataset_report
 from zeroloop.dataset.cache import tokenize_dataset
-from zeroloop.dataset.chat.tokenizer import ChatTokenizer as Encoder
+from zeroloop.dataset.chat.masks import Answer
+from zeroloop.dataset.chat.tokenizer import ChatTokenizer
 from zeroloop.dataset.formats import Conversation
 from zeroloop.dataset.formats import parse_example as recognise
+from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.packing import assign_micro_batches
 from zeroloop.dataset.prefetch import prefetch as ahead
 from zeroloop.dataset.record import BadRow, Record
@@ -44,8 +47,52 @@ __all__ = [
 
 T = TypeVar("T")
 
+# The readers make each record, not the user's code, so a subclass could not carry these.
+RENAMED_IN_RECORD = {"names": "column_map", "place": "location", "folders": "media_folders", "files": "image_stamps"}
+for released_name, current_name in RENAMED_IN_RECORD.items():
+    setattr(Record, released_name, alias(current_name))
+
+RENAMED_FACTS = {
+    "sizes": "file_sizes",
+    "kinds": "column_kinds",
+    "kept": "num_rows",
+    "stop_ids": "stop_ids",
+    "settings": "settings_read",
+    "files": "image_stamps",
+    "folders": "media_folders",
+}
+
+
+class Encoder(ChatTokenizer):
+    added = alias("added_vocab")
+    turns = alias("turn_format")
+    markers = alias("escaper")
+    frame_ids = alias("image_delimiter_ids")
+    take_images = ChatTokenizer.extract_images
+    marker_ids = ChatTokenizer.added_ids_in
+
+    def make_room(self, text: str, answers: list[Answer], pictures: list[ImageRef]) -> tuple[str, list[Answer]]:
+        return self.expand_image_tokens(text, answers, pictures)
+
 
 class Rows(TokenizedDataset):
+    bounds = alias("token_offsets")
+    pictures = alias("image_refs")
+    picture_bounds = alias("image_offsets")
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        metadata: dict[str, Any] = dict(self.metadata)
+        counts = metadata["row_counts"]
+        facts = {released: metadata[current] for released, current in RENAMED_FACTS.items()}
+        facts["tally"] = {"read": counts["num_read"], "counts": counts["counts"], "places": counts["examples"]}
+        facts["sources"] = self.source_labels
+        return facts
+
+    def choose(self, entries: np.ndarray, first_sequence: np.ndarray) -> None:
+        positions = np.searchsorted(self.first_sequence, first_sequence)
+        self.set_rows(entries, first_sequence, self.part_indices[positions])
+
     @property
     def trained(self) -> np.ndarray:
         return self.num_targets

@@ -1,23 +1,21 @@
-"""The released `Run`, `Shards` and `Checkpoint`, as facades of the classes that now do their jobs."""
+"""The released `Run`, as a facade of the classes that now do its jobs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 import deepspeed
 import torch
 
-from zeroloop.checkpointing import shards as current_shards
-from zeroloop.checkpointing.replication import mirrored_files
-from zeroloop.checkpointing.saved import SavedCheckpoint, checkpoints_on_any_node, local_checkpoints
-from zeroloop.checkpointing.sealing import seal
-from zeroloop.checkpointing.verification import verify
 from zeroloop.compat.aliases import alias
+from zeroloop.compat.run_parts import Ending, Peers, Skips
 from zeroloop.config import UserError
 from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals import startup
+from zeroloop.memory.device import measure_memory
+from zeroloop.metrics.logger import MetricsLogger
 from zeroloop.run.lifecycle import Lifecycle
 from zeroloop.run.opening import check_before_loading, open_run
 from zeroloop.run.step_actions import StepActions
@@ -44,14 +42,19 @@ class Run:
     journal = alias("lifecycle.metrics")
     asked = alias("lifecycle.invocation.values")
     code = alias("lifecycle.invocation.root_files")
+    lock = alias("lifecycle.lock")
+    earlier_status = alias("lifecycle.status_to_restore")
+    pid = alias("lifecycle.stop_signal.pid")
+    handlers = alias("lifecycle.stop_signal.original_handlers")
+    saved_at = alias("current.policy.last_save_time")
     record = alias("current.record")
     source = alias("current.source")
     evaluates = alias("current.policy.has_eval_dataset")
     total_steps = alias("current.schedule.total_steps")
     steps_per_epoch = alias("current.schedule.steps_per_epoch")
     total_tokens = alias("current.schedule.total_tokens")
-    skipped = alias("current.metrics.skipped.total")
-    skipped_in_a_row = alias("current.metrics.skipped.consecutive")
+    skipped = alias("skips.total")
+    skipped_in_a_row = alias("skips.in_a_row")
 
     def __init__(self, settings: Any, root: Path) -> None:
         if settings.reference_mode:
@@ -60,6 +63,9 @@ class Run:
         self.root = Path(root)
         self.dist = DistContext.from_environment(settings.ddp_timeout)
         self.lifecycle = Lifecycle(settings, self.root, self.dist)
+        self.peers = Peers(self.dist)
+        self.ending = Ending(self.lifecycle.shutdown)
+        self.skips = Skips(self.lifecycle)
         self.ds_config: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
         self.scheduler: SimpleNamespace | None = None
@@ -70,6 +76,7 @@ class Run:
         try:
             self.join_ranks()
             self.lifecycle.watch_for_stops()
+            self.look_around()
             self.together(check_before_loading, self.settings, self.rank)
         except BaseException as error:
             self.__exit__(type(error), error, None)
@@ -93,17 +100,25 @@ class Run:
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
         startup.pass_device_to_barriers(self.device)
 
-    @property
-    def local_ranks(self) -> int:
-        return len(self.dist.ranks_on(self.dist.node))
+    def look_around(self) -> None:
+        self.local_ranks = len(self.dist.ranks_on(self.dist.node))
+        measured = self.gather(measure_memory(self.dist))
+        self.hardware = [name for name, _ in measured]
+        self.memory = min(free_bytes for _, free_bytes in measured)
+
+    def record_end(self, state: str, message: str) -> None:
+        self.lifecycle.record_end(state, message)
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        self.lifecycle.stop_signal.handle(number, frame)
 
     @property
-    def memory(self) -> int:
-        return self.record["memory"]
+    def interruptible(self) -> bool:
+        return not self.lifecycle.stop_signal.deferred
 
-    @property
-    def hardware(self) -> list[str]:
-        return self.record["hardware"]
+    @interruptible.setter
+    def interruptible(self, value: bool) -> None:
+        self.lifecycle.stop_signal.deferred = not value
 
     @property
     def step(self) -> int:
@@ -134,6 +149,8 @@ class Run:
     def open(self, rows: Any, held_out: Any) -> None:
         self.current = open_run(self.lifecycle, self.settings, rows, held_out)
         self.settings.global_batch_size = self.current.schedule.global_batch_size
+        self.memory = self.record["memory"]
+        self.held_out = self.record["held_out"]
         if self.current.scheduler:
             self.scheduler = SimpleNamespace(share=self.current.scheduler.lr_multiplier)
 
@@ -141,6 +158,15 @@ class Run:
         if self.journal:  # a dry run begins twice
             self.journal.close()
         return self.current.start(self.model, self.ds_config, self.settings.micro_batch_tokens, manifest)
+
+    def write_record(self) -> None:
+        self.current.write_record(self.ds_config)
+
+    def log_in_use(self) -> MetricsLogger:
+        return self.current.metrics
+
+    def progress(self) -> dict[str, Any]:
+        return self.current.metrics.state_dict() | {"best": self.best}
 
     def saving(self, name: str) -> AbstractContextManager[Path]:
         return self.current.saving(name)
@@ -164,60 +190,3 @@ class Run:
 
     def on_schedule(self, step: int, strategy: str, every: int) -> bool:
         return self.current.policy.is_scheduled(step, strategy, every)
-
-
-class Shards(current_shards.Shards):
-    stage3 = alias("zero.is_stage3")
-    on_nvme = alias("zero.on_nvme")
-    optimizer = alias("zero.optimizer_name")
-    without_frozen_weights = alias("zero.without_working_weights")
-    keeping_hyperparameters = alias("zero.keeping_hyperparameters")
-    extras = current_shards.Shards.extra_state
-    buffers = current_shards.Shards.trained_buffers
-    fill = current_shards.Shards.load_by_name
-
-    def __init__(self, engine: Any, run: Run) -> None:
-        super().__init__(engine, engine.module.model, engine.module.flat_views, run.dist)
-        self.engine = engine
-        self.run = run
-
-    def finish_loading(self, extras: dict[str, Any]) -> None:
-        self.load_extra_state(extras)
-        self.zero.refresh_working_weights()
-
-    def master_weights(self) -> dict[str, torch.Tensor]:
-        self.run.current.check_usable(self)
-        return self.gather_master_weights(self.run.keeps_folder)
-
-    def working_weights(self) -> dict[str, torch.Tensor]:
-        self.run.current.check_usable(self)
-        return self.gather_working_weights(self.run.keeps_folder)
-
-
-class Checkpoint(SavedCheckpoint):
-    fault = SavedCheckpoint.file_fault
-
-    @classmethod
-    def all_in(cls, place: Path) -> list["Checkpoint"]:
-        return [cls(checkpoint.path) for checkpoint in local_checkpoints(place)]
-
-    @classmethod
-    def on_any_node(cls, run: Run) -> list["Checkpoint"]:
-        return [cls(checkpoint.path) for checkpoint in checkpoints_on_any_node(run.lifecycle.folder)]
-
-    def differences(self, run: Run) -> list[str]:
-        return run.current.differences_from(self.manifest)
-
-    def seal(self, shards: Shards, step: int) -> None:
-        run = shards.run.current
-        self.manifest = seal(self.path, shards, run.folder, run.manifest_fields(step, shards))
-
-    def verify(self, shards: Shards) -> str | None:
-        run = shards.run.current
-        return verify(self, shards, run.folder, run.why_not_resume_from)
-
-    def fits(self, shards: Shards) -> bool:
-        return shards.has_layout_of(self.manifest)
-
-    def mirrored(self) -> list[str]:
-        return mirrored_files(self.manifest)

@@ -11,8 +11,14 @@ The supervisor imports `folder` and `status`, so this file imports no torch.
 import importlib
 from typing import Any
 
+RELEASED_NAMES = {
+    "Run": "zeroloop.compat.run",
+    "Shards": "zeroloop.compat.checkpoints",
+    "Checkpoint": "zeroloop.compat.checkpoints",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("Checkpoint", "Run", "Shards"):  # released names
-        return getattr(importlib.import_module("zeroloop.compat.run"), name)
+    if name in RELEASED_NAMES:
+        return getattr(importlib.import_module(RELEASED_NAMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
