@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from peft import get_peft_model_state_dict
 from PIL import Image
 from safetensors.torch import load_file
@@ -265,6 +266,18 @@ def check_members_of_rows(rows):
     subset.choose(subset.entries[1:], subset.first_sequence[1:])
     assert subset.fingerprint == rows.select([4, 7]).fingerprint
 
+    lengths = [len(rows[index][0]["input_ids"]) for index in (4, 7)]
+    num_targets = [(rows[index][0]["labels"][1:] != -100).sum() for index in (4, 7)]
+    assert subset.entries["sequences"].tolist() == [1, 1]
+    assert subset.entries["length"].tolist() == subset.entries["longest"].tolist() == lengths
+    assert subset.entries["trained"].tolist() == num_targets
+
+    folder = Path(rows.columns["input_ids"].base.filename).parent
+    reopened = type(rows)(folder, rows.facts)
+    assert (reopened.fingerprint, reopened.facts) == (rows.fingerprint, rows.facts)
+    assert reopened.entries.dtype.names == rows.entries.dtype.names
+    assert reopened[4][0]["input_ids"].tolist() == rows[4][0]["input_ids"].tolist()
+
 
 def check_members_of_run(run, step):
     peers = run.peers
@@ -286,6 +299,12 @@ def check_members_of_model(model, batch):
     assert model.agreed("second" if torch.distributed.get_rank() else None) == "second"
     with torch.no_grad():
         torch.testing.assert_close(model.padded(batch)[0], model(batch).log_probs, atol=1e-4, rtol=0)
+
+    x, weight, targets = torch.randn(3, 8), torch.randn(8), torch.tensor([0, 5, 7])
+    torch.testing.assert_close(model.operations.norm(x, weight, 1e-6, 0)[0], F.rms_norm(x, [8], weight, 1e-6))
+    torch.testing.assert_close(model.operations.gate(x, "silu"), F.silu(x[:, :4]) * x[:, 4:])
+    log_probs = model.operations.score(x, targets, 1.0, None, False)
+    torch.testing.assert_close(log_probs, -F.cross_entropy(x, targets, reduction="none"))
 
 
 def check_members_of_shards(shards, saved):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from zeroloop.compat.aliases import alias
 from zeroloop.compat.ds_config import released_ds_config
+from zeroloop.compat.operations import Operations
 from zeroloop.compat.run import Run
 from zeroloop.config.ds_config import DsConfig, zero_stage
 from zeroloop.config.project import has_fast_package
@@ -158,6 +159,10 @@ class Model(LogProbModel):
 
     def router_loss(self, router_logits: Sequence[Tensor], starts: Sequence[int], batch: Batch) -> Tensor:
         return summed_router_loss(self.base, router_logits, starts, current_batch(batch))
+
+    @property
+    def operations(self) -> Operations:
+        return Operations(self)
 
     @property
     def names(self) -> dict[nn.Parameter, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -19,10 +20,11 @@ from zeroloop.dataset.images import ImageRef
 from zeroloop.dataset.packing import assign_micro_batches
 from zeroloop.dataset.prefetch import prefetch as ahead
 from zeroloop.dataset.record import BadRow, Record
+from zeroloop.dataset.row_counts import RowCounts
 from zeroloop.dataset.sampling import asks_for_mix
 from zeroloop.dataset.shuffle import seeded_permutation as shuffled
 from zeroloop.dataset.store import IGNORE_INDEX as UNTRAINED
-from zeroloop.dataset.store import TokenizedDataset
+from zeroloop.dataset.store import Metadata, Part, TokenizedDataset
 from zeroloop.dataset.tokenization import EncodeFunction
 
 if TYPE_CHECKING:
@@ -60,7 +62,28 @@ RENAMED_FACTS = {
     "settings": "settings_read",
     "files": "image_stamps",
     "folders": "media_folders",
+    "sources": "source_labels",
 }
+
+# A field's title is a second name for it, so the package finds its own names in a released array too.
+RELEASED_ENTRY = np.dtype(
+    [
+        (("num_sequences", "sequences"), "<i4"),
+        (("num_tokens", "length"), "<i4"),
+        (("num_targets", "trained"), "<i4"),
+        (("longest_sequence", "longest"), "<i4"),
+        ("largest_id", "<i4"),
+        ("digest", "S16"),
+    ]
+)
+
+
+def metadata_from_facts(facts: dict[str, Any]) -> Metadata:
+    """What a TokenizedDataset and its report read. Only the cache reads the other keys."""
+    metadata = {current: facts.get(released) for released, current in RENAMED_FACTS.items()}
+    tally = facts["tally"]
+    metadata["row_counts"] = vars(RowCounts(tally["read"], facts["kept"], tally["counts"], tally["places"]))
+    return cast(Metadata, metadata)
 
 
 class Encoder(ChatTokenizer):
@@ -79,6 +102,16 @@ class Rows(TokenizedDataset):
     bounds = alias("token_offsets")
     pictures = alias("image_refs")
     picture_bounds = alias("image_offsets")
+
+    def __init__(self, folder: Path, facts: dict[str, Any], processor: Any = None) -> None:
+        metadata = metadata_from_facts(facts)
+        labels = metadata["source_labels"] or [str(folder)]
+        # The facts do not say how many rows each source gave. With one part, only the sum matters.
+        metadata["rows_by_source"] = [facts["kept"]] + [0] * (len(labels) - 1)
+        super().__init__(folder, metadata, [Part(labels[0], labels)], processor)
+
+    def set_rows(self, entries: np.ndarray, first_sequence: np.ndarray, part_indices: np.ndarray) -> None:
+        super().set_rows(entries.view(RELEASED_ENTRY), first_sequence, part_indices)
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -109,6 +142,7 @@ def prepare(encode: EncodeFunction, encoder: Encoder, settings: Settings, held_o
             "(interleave_probs, mix_strategy, num_samples). Take the root files of a new `zeroloop init`."
         )
     dataset.__class__ = Rows
+    dataset.entries = dataset.entries.view(RELEASED_ENTRY)
     return cast(Rows, dataset)
 
 
