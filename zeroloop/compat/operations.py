@@ -20,10 +20,8 @@ class Operations:
         from zeroloop.fast.operations import TorchOps
 
         self.ops = TorchOps()
-        self.score = score_in_torch
+        self.score = model.head.kernel or score_in_torch
         if model.head.kernel:
-            from zeroloop.fast.kernels.cross_entropy import score_in_triton
             from zeroloop.fast.kernels.operations import TritonOps
 
             self.ops = TritonOps()
-            self.score = score_in_triton

@@ -14,7 +14,7 @@ from zeroloop.compat.run_parts import Ending, Peers, Skips
 from zeroloop.config import UserError
 from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals import startup
-from zeroloop.memory.device import measure_memory
+from zeroloop.memory.device import measure_all_ranks
 from zeroloop.metrics.logger import MetricsLogger
 from zeroloop.run.lifecycle import Lifecycle
 from zeroloop.run.opening import check_before_loading, open_run
@@ -102,9 +102,7 @@ class Run:
 
     def look_around(self) -> None:
         self.local_ranks = len(self.dist.ranks_on(self.dist.node))
-        measured = self.gather(measure_memory(self.dist))
-        self.hardware = [name for name, _ in measured]
-        self.memory = min(free_bytes for _, free_bytes in measured)
+        self.hardware, self.memory = measure_all_ranks(self.dist)
 
     def record_end(self, state: str, message: str) -> None:
         self.lifecycle.record_end(state, message)

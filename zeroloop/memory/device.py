@@ -41,6 +41,12 @@ def measure_memory(dist: DistContext) -> tuple[str, int]:
     return hardware, free_bytes
 
 
+def measure_all_ranks(dist: DistContext) -> tuple[list[str], int]:
+    """Each rank's hardware, and the free bytes of the rank that has the fewest. Every rank must call it."""
+    hardware, free_bytes = zip(*dist.all_gather_object(measure_memory(dist)), strict=True)
+    return list(hardware), min(free_bytes)
+
+
 def memory_budget(free_bytes: int, settings: Settings) -> float:
     return min(free_bytes, (settings.max_memory_gib or math.inf) * GIB)
 

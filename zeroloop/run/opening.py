@@ -5,7 +5,7 @@ import os
 from zeroloop.checkpointing.atomic import read_json
 from zeroloop.config import Settings, UserError, notice, print_rank0
 from zeroloop.dataset.store import TokenizedDataset
-from zeroloop.memory.device import measure_memory
+from zeroloop.memory.device import measure_all_ranks
 from zeroloop.metrics.monitors import check_monitor_packages
 from zeroloop.model.hub_upload import check_upload_settings
 from zeroloop.run import final, resume_policy
@@ -73,9 +73,7 @@ def open_run(
         move_results_aside(lifecycle, source)
 
     # The memory decides the micro-batch size, and so the rounding. A resume on the same hardware must be exact.
-    hardware, free_bytes = zip(*dist.all_gather_object(measure_memory(dist)), strict=True)
-    record["hardware"] = list(hardware)
-    record["memory"] = min(free_bytes)
+    record["hardware"], record["memory"] = measure_all_ranks(dist)
     same_hardware = decision.continues and existing.record.get("hardware") == record["hardware"]
     if same_hardware and record["memory"] >= SAME_MEMORY * existing.record["memory"]:
         record["memory"] = existing.record["memory"]
