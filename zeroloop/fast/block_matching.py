@@ -6,6 +6,7 @@ No architecture is listed. A module must have the right parts, and then give the
 import copy
 import inspect
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from zeroloop.fast.linear import base_layer
 from zeroloop.fast.module_checks import is_plain_lora
 from zeroloop.fast.operations import ACTIVATIONS
+from zeroloop.model.experts import Experts
 from zeroloop.model.probe import differs, hooked
 
 LINEAR_CLASSES = ("Linear", "Linear4bit")  # the names that torch, bitsandbytes and PEFT give them
@@ -119,4 +121,44 @@ def gated_mlp_activation(module: nn.Module) -> str | None:
         expected = [(activation(x) * x.flip(-1)).cumsum(-1) for x in inputs]
         if all(map(equals, outputs, expected)):
             return name
+    return None
+
+
+class ExpertActivation(NamedTuple):
+    """How routed experts turn the output of their up projection into the input of their down projection."""
+
+    name: str  # a key of ACTIVATIONS
+    # With a limit it is gpt-oss's: gate and up alternate, both are clamped, alpha sharpens the gate, and up gains 1.
+    limit: float | None = None
+    alpha: float = 1.0
+
+    def __call__(self, gate_up: Tensor) -> Tensor:
+        activation = ACTIVATIONS[self.name]
+        if self.limit is None:
+            gate, up = gate_up.chunk(2, -1)
+            return activation(gate) * up
+        gate = gate_up[..., 0::2].clamp(max=self.limit)
+        up = gate_up[..., 1::2].clamp(-self.limit, self.limit)
+        return activation(self.alpha * gate) / self.alpha * (up + 1)
+
+
+def expert_activation(experts: Experts) -> ExpertActivation | None:
+    """For experts in the standard layout. None if it is not one that the kernels have."""
+    has_other_weights = any(
+        not name.startswith(("gate_up_proj", "down_proj")) for name, _ in experts.named_parameters()
+    )
+    if not experts.has_gate or has_other_weights:
+        return None
+    candidates = [ExpertActivation(name) for name in ACTIVATIONS]
+    limit = getattr(experts, "limit", None)
+    alpha = getattr(experts, "alpha", None)
+    if limit and alpha:
+        candidates.append(ExpertActivation("silu", float(limit), float(alpha)))
+
+    small = 2 * torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+    inputs = (small, MLP_INPUT_LIMIT * small)
+    outputs = [try_forward(StandIn(experts._apply_gate), x) for x in inputs]
+    for candidate in candidates:
+        if all(map(equals, outputs, map(candidate, inputs))):
+            return candidate
     return None

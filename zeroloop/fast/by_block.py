@@ -1,10 +1,11 @@
 """Speed by block, for architectures that have no fused layers.
 
 The model runs its own layers. Inside them, each module that matches one of our blocks runs that block: RMSNorm, the
-gated MLP, linear layers with their adapters, attention, and the gated delta net. All other modules run their own code.
+gated MLP, linear layers with their adapters, attention, routed experts, and the gated delta net. All other modules run
+their own code.
 
 block_matching.py   which modules match
-block_modules.py    what those modules then run, with delta_net.py
+block_modules.py    what those modules then run, with experts.py and delta_net.py
 block_autograd.py   how the blocks' hand-written backward passes join autograd
 """
 
@@ -23,6 +24,7 @@ from zeroloop.fast import block_matching, delta_net
 from zeroloop.fast.block_autograd import BlockGroup
 from zeroloop.fast.block_modules import BlockForward, BlockPass, LinearForward, MlpForward, NormForward, current_pass
 from zeroloop.fast.blocks import Context
+from zeroloop.fast.experts import find_experts
 from zeroloop.fast.flat_parameters import FlatViews, flat_views, flatten_weights, optimizer_group_indices
 from zeroloop.fast.linear import fuse_linears
 from zeroloop.fast.lora import active_adapter
@@ -59,6 +61,8 @@ def fuse_blocks(model: LogProbModel, optimizer: torch.optim.Optimizer, ops: Torc
         blocks.add_weight_blocks(optimizer)
     if not why_not.delta_net_kernels:
         blocks.add_delta_net_kernels(delta_nets)
+    if not why_not.kernels:
+        blocks.forwards += find_experts(model.decoder)
     if not blocks.forwards and why_not.kernels:
         return
 

@@ -3,6 +3,7 @@
 Shapes: T tokens, each routed to K of the E experts, make S = T x K assignments.
 """
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,11 +17,14 @@ class Routing:
 
     def __init__(self, top_k_index: Tensor, num_experts: int) -> None:
         self.top_k = top_k_index.shape[-1]
-        self.sorted_experts, self.order = top_k_index.flatten().sort(stable=True)  # both [S]
-        self.inverse_order = self.order.argsort()
+        self.sorted_experts, self.order = top_k_index.flatten().int().sort(stable=True)  # both [S]
         self.sorted_tokens = self.order // self.top_k
-        expert_ids = torch.arange(num_experts, device=top_k_index.device)
+        expert_ids = torch.arange(num_experts, dtype=torch.int32, device=top_k_index.device)
         self.ends = torch.searchsorted(self.sorted_experts, expert_ids, right=True, out_int32=True)  # [E]
+
+    @cached_property
+    def inverse_order(self) -> Tensor:
+        return self.order.argsort()
 
     def dispatch(self, hidden: Tensor) -> Tensor:
         """[T, hidden] to [S, hidden]: a copy of each token for each of its experts."""

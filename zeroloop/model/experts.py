@@ -86,15 +86,7 @@ class RoutedLora(ParamWrapper):
     """PEFT nests one wrapper in another, for the two projections. The outer one runs both."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        adapters = []
-        wrapper: nn.Module = self
-        while isinstance(wrapper, RoutedLora):
-            if wrapper.disable_adapters and wrapper.merged:
-                wrapper.unmerge()
-            if not wrapper.disable_adapters and not wrapper.merged:
-                adapters += [Adapter(wrapper, name) for name in wrapper.active_adapters if name in wrapper.lora_A]
-            wrapper = wrapper.base_layer
-        return routed_forward(self.get_base_layer(), adapters, x, *args, **kwargs)
+        return routed_forward(self.get_base_layer(), active_adapters(self), x, *args, **kwargs)
 
 
 class Adapter(NamedTuple):
@@ -103,17 +95,44 @@ class Adapter(NamedTuple):
     wrapper: RoutedLora
     name: str
 
+    @property
+    def scaling(self) -> float:
+        return self.wrapper.scaling[self.name]
+
+    @property
+    def dropout_p(self) -> float:
+        return getattr(self.wrapper.lora_dropout[self.name], "p", 0.0)
+
+    def a_matrices(self) -> Tensor:
+        """[E, R, in]."""
+        return pad_rank(self.wrapper.lora_A[self.name].weight.unflatten(0, (self.wrapper.num_experts, -1)))
+
+    def b_matrices(self) -> Tensor:
+        """[E, R, out]."""
+        lora_b = self.wrapper.lora_B[self.name].weight.unflatten(1, (-1, self.wrapper.num_experts))  # [out, R, E]
+        return pad_rank(lora_b.permute(2, 1, 0))
+
     def apply_a(self, x: Tensor, routing: Routing) -> Tensor:
         """From [S, in] to [S, R]."""
-        lora_a = self.wrapper.lora_A[self.name].weight.unflatten(0, (self.wrapper.num_experts, -1))  # [E, R, in]
+        lora_a = self.a_matrices()
         dropped = self.wrapper.lora_dropout[self.name](x).to(lora_a.dtype)
-        return grouped_matmul(dropped, pad_rank(lora_a).mT, routing)
+        return grouped_matmul(dropped, lora_a.mT, routing)
 
     def apply_b(self, lora_hidden: Tensor, routing: Routing) -> Tensor:
         """From [S, R] to [S, out]."""
-        lora_b = self.wrapper.lora_B[self.name].weight.unflatten(1, (-1, self.wrapper.num_experts))  # [out, R, E]
-        lora_b = pad_rank(lora_b.permute(2, 1, 0))  # [E, R, out]
-        return grouped_matmul(lora_hidden * self.wrapper.scaling[self.name], lora_b, routing)
+        return grouped_matmul(lora_hidden * self.scaling, self.b_matrices(), routing)
+
+
+def active_adapters(wrapper: nn.Module) -> list[Adapter]:
+    """Those of this wrapper and of the one inside it. As in PEFT, an adapter that is disabled is unmerged first."""
+    adapters = []
+    while isinstance(wrapper, RoutedLora):
+        if wrapper.disable_adapters and wrapper.merged:
+            wrapper.unmerge()
+        if not wrapper.disable_adapters and not wrapper.merged:
+            adapters += [Adapter(wrapper, name) for name in wrapper.active_adapters if name in wrapper.lora_A]
+        wrapper = wrapper.base_layer
+    return adapters
 
 
 def pad_rank(matrices: Tensor) -> Tensor:
@@ -143,11 +162,15 @@ def routed_forward(
     if experts.has_bias:
         up_output += getattr(experts, f"{up_name}_bias")[routing.sorted_experts]
     down_output = project(experts, down_name, adapters, routing, down_input, up_output, top_k_weights)
-    output = Combine.apply(down_output, routing)
-    if experts.has_bias:
-        dense_weights = hidden.new_zeros(len(hidden), experts.num_experts).scatter_add(1, top_k_index, top_k_weights)
-        output = torch.addmm(output, dense_weights, experts.down_proj_bias)  # [T, E] x [E, hidden]
-    return output
+    return add_down_bias(experts, Combine.apply(down_output, routing), top_k_index, top_k_weights)
+
+
+def add_down_bias(experts: Experts, output: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """To each token's output, add its experts' biases times the router's weights."""
+    if not experts.has_bias:
+        return output
+    dense_weights = output.new_zeros(len(output), experts.num_experts).scatter_add(1, top_k_index, top_k_weights)
+    return torch.addmm(output, dense_weights, experts.down_proj_bias)  # [T, E] x [E, hidden]
 
 
 def project(

@@ -1,4 +1,4 @@
-"""Triton kernels. Each has a plain PyTorch twin, and tests/gpu/test_kernels.py holds both against float64.
+"""Triton kernels. Each has a plain PyTorch twin, and the tests in tests/gpu/ hold both against higher precision.
 
 operations.py     `TritonOps`, which gives the fused layers the kernels of the next six files
 attention.py      FlashAttention for packed sequences, on Hopper
@@ -8,6 +8,9 @@ glu.py            GeGLU, and the activation functions
 lora.py           LoRA's A matmul, with dropout inside it
 lora_glu.py       the MLP's activation, with the LoRA matmuls on either side of it
 reduction.py      the sum of several programs' partial results
+experts.py        a layer's routed experts, from the kernels of the next two files
+routed_matmul.py  their grouped matmuls, with LoRA and the bias inside
+routed_glu.py     their activation
 cross_entropy.py  the head's log-probabilities and their gradient
 optimizer.py      AdamW and gradient accumulation
 self_check.py     launching some of them once, before training relies on them
