@@ -346,7 +346,7 @@ def lora_on_plain_text(
 
 def whole_model(title: str, shape: str, *entries: Entry) -> Workload:
     """The same job on a model of its full depth, for a few steps, to show that it fits."""
-    return replace(lora_on_plain_text(title, shape), warmup_steps=1, window_steps=1, entries=list(entries))
+    return replace(lora_on_plain_text(title, shape), window_steps=1, entries=list(entries))
 
 
 IN_80_GB = Entry("zeroloop", "80 GB", 77, {"max_memory_gib": 74.5})
@@ -494,7 +494,11 @@ WORKLOADS = {
         global_batch_size=16,
         warmup_steps=15,
         window_steps=5,
-        entries=[ZEROLOOP_DEFAULT, *UNSLOTH_ENTRIES],
+        entries=[
+            ZEROLOOP_DEFAULT,
+            *UNSLOTH_ENTRIES,
+            Entry("unsloth", "sorted by length", WHOLE_GPU, SORTED | {"padding_free": False}),
+        ],
     ),
     "I": lora_on_plain_text(
         "Qwen3-30B-A3B, 12 layers", "qwen3-30b-a3b", layers=12, global_batch_size=4, cutoff_len=2048
