@@ -159,6 +159,6 @@ def expert_activation(experts: Experts) -> ExpertActivation | None:
     inputs = (small, MLP_INPUT_LIMIT * small)
     outputs = [try_forward(StandIn(experts._apply_gate), x) for x in inputs]
     for candidate in candidates:
-        if all(map(equals, outputs, map(candidate, inputs))):
+        if all(map(equals, outputs, [candidate(x) for x in inputs])):
             return candidate
     return None
