@@ -3,7 +3,8 @@
     peak = model state + max(one micro-batch's forward and backward passes, the optimizer step)
 
 Functions whose names end in `_bytes` return bytes. The others count elements of the compute dtype. The factors on the
-activations are approximate: docs/memory.md compares the estimate with measured peaks.
+activations are approximate: docs/memory.md compares the estimate with measured peaks. Layers that the formulas do not
+describe come with `ModelShape.measured`, from measurement.py.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_
 from zeroloop.config.settings import Settings
 from zeroloop.memory.optimizer_groups import SUB_GROUP_ELEMENTS
 from zeroloop.model.attention import MAX_FLASH_HEAD_DIM
-from zeroloop.model.inspection import ModelShape
+from zeroloop.model.inspection import MeasuredLayers, ModelShape
 from zeroloop.model.recomputation import MemoryPlan
 from zeroloop.model.tiled_attention import TILE_SCORES
 
@@ -169,8 +170,16 @@ def micro_batch_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPla
     return layout.element_bytes * (tower_saved + max(language_model, tower_peak))
 
 
+def saved_per_layer(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
+    """What one layer without gradient checkpointing saves for the backward pass. Where layers differ, the mean."""
+    if layout.fused or not shape.measured:
+        return plan.tokens * saved_per_token(shape, layout, plan.selective_recompute)
+    saved = shape.measured.saved_with_blocks if layout.fused_blocks else shape.measured.saved
+    return saved.at(plan.tokens) / layout.element_bytes
+
+
 def saved_per_token(shape: ModelShape, layout: TrainingLayout, selective_recompute: bool) -> float:
-    """What one layer without gradient checkpointing saves for the backward pass, for each token."""
+    """The same by formula, for each token."""
     if not layout.fused:
         return OWN_LAYER_MARGIN * saved_by_own_layer(shape, layout)
 
@@ -214,13 +223,13 @@ def saved_by_own_layer(shape: ModelShape, layout: TrainingLayout) -> float:
 def saved_activations(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
     """What all layers together have saved at the end of the forward pass."""
     plain_layers = shape.layers - plan.recomputed_layers
-    in_plain_layers = plain_layers * saved_per_token(shape, layout, plan.selective_recompute)
+    in_plain_layers = plain_layers * saved_per_layer(shape, layout, plan)
 
     # A checkpointed layer saves only its input. If those are offloaded, two at most are on the GPU, in transit.
     checkpointed_inputs = min(plan.recomputed_layers, 2) if plan.offload_inputs else plan.recomputed_layers
     hidden_states = (checkpointed_inputs + 2) * shape.hidden  # also the embeddings and the last layer's output
     final_norm = 0 if layout.fused else 3 * shape.hidden  # Transformers' own saves its input in fp32
-    return plan.tokens * (in_plain_layers + hidden_states + final_norm)
+    return in_plain_layers + plan.tokens * (hidden_states + final_norm)
 
 
 def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
@@ -246,7 +255,12 @@ def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan)
     experts_backward = tokens * (2 * shape.widths.routed_tokens * hidden + 6 * shape.widths.routed_mlp)
     if shape.head_size > MAX_FLASH_HEAD_DIM:  # a tile's scores, their softmax and both gradients, in fp32
         attention_backward += 4 * TILE_SCORES * 4 // layout.element_bytes
-    workspace = recomputed + max(attention_backward, mlp_backward, experts_backward)
+    backward = max(attention_backward, mlp_backward, experts_backward)
+    if shape.measured and not layout.fused:
+        recomputed = recomputed_by_measured_layer(shape, shape.measured, layout, plan)
+        # The gradients on both sides of the operation that made the largest tensor, such as eager attention's softmax.
+        backward = max(backward, 2 * shape.measured.largest_tensor.at(tokens) / layout.element_bytes)
+    workspace = recomputed + backward
 
     if (layout.fused or layout.fused_blocks) and not layout.kernels:
         workspace += 4 * intermediate * mlp_tokens  # plain torch materializes what a kernel keeps in registers
@@ -254,6 +268,17 @@ def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan)
         # gate_proj and up_proj, dequantized and then joined, or one projection of all experts with its fp32 scales
         workspace += max(4 * hidden * intermediate, 1.1 * shape.largest_4bit_experts)
     return workspace
+
+
+def recomputed_by_measured_layer(
+    shape: ModelShape, measured: MeasuredLayers, layout: TrainingLayout, plan: MemoryPlan
+) -> float:
+    """What recomputing the heaviest layer adds to the memory that the later, plain layers have freed by then."""
+    if not plan.recomputed_layers:
+        return 0
+    heaviest = measured.heaviest_layer_with_blocks if layout.fused_blocks else measured.heaviest_layer
+    freed = (shape.layers - plan.recomputed_layers) * saved_per_layer(shape, layout, plan)
+    return max(0, heaviest.at(plan.tokens) / layout.element_bytes - freed)
 
 
 def unaccumulated_gradients(shape: ModelShape, layout: TrainingLayout) -> int:

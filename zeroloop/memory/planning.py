@@ -9,10 +9,11 @@ import numpy as np
 from zeroloop.config import Settings, notice
 from zeroloop.config.ds_config import DsConfig
 from zeroloop.dataset.store import TokenizedDataset
-from zeroloop.memory import estimate, search
+from zeroloop.memory import estimate, measurement, search
 from zeroloop.memory.device import has_unified_memory
 from zeroloop.memory.estimate import TrainingLayout
 from zeroloop.memory.search import Machine, RowLengths
+from zeroloop.model.inspection import MeasuredLayers
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
 
@@ -47,13 +48,14 @@ def plan_micro_batches(
     )
     lengths = row_lengths(model, settings, train_dataset, global_batch_size)
     machine = Machine(len(model.dist.nodes), any(model.dist.any_rank(has_unified_memory(model.dist.device))))
-    fit = partial(search.fit, model.shape, settings=settings, budget=budget, lengths=lengths, machine=machine)
+    shape = replace(model.shape, measured=measure_if_needed(model, settings, train_dataset.longest))
+    fit = partial(search.fit, shape, settings=settings, budget=budget, lengths=lengths, machine=machine)
     plan = fit(layout)
 
     # Ranks that chose differently would plan different micro-batches and hang, so one rank's reason holds for all.
     why_no_graphs = model.dist.first_not_none(model.why_no_cuda_graphs())
     if not why_no_graphs:
-        layout, plan, why_no_graphs = search.try_graphs(model.shape, layout, plan, fit)
+        layout, plan, why_no_graphs = search.try_graphs(shape, layout, plan, fit)
     plan = replace(
         plan,
         cuda_graph_max_seqlen=None if why_no_graphs else train_dataset.longest,
@@ -65,8 +67,16 @@ def plan_micro_batches(
     if rope_depends_on_length(model, longest_sequence):
         notice("This model rescales its positions by the longest row in a batch, so each row goes alone.")
         max_tokens = 1
-    peak_bytes = estimate.peak_bytes(model.shape, layout, plan, lengths.target_fraction)
+    peak_bytes = estimate.peak_bytes(shape, layout, plan, lengths.target_fraction)
     return MicroBatchPlan(max_tokens, not model.packs_sequences, plan, layout, peak_bytes, why_no_graphs)
+
+
+def measure_if_needed(model: LogProbModel, settings: Settings, longest_sequence: int) -> MeasuredLayers | None:
+    padded = not model.packs_sequences
+    if model.fused or not measurement.needs_measuring(model.base, settings, padded):
+        return None
+    # The result can depend on which kernel packages a node has, and ranks that planned differently would hang.
+    return model.dist.first_not_none(measurement.measure_copy(model.base, settings, longest_sequence, padded))
 
 
 def row_lengths(

@@ -13,9 +13,10 @@ from zeroloop.config.project import SHIPPED_PROJECT
 from zeroloop.memory import estimate, search
 from zeroloop.memory.device import has_unified_memory
 from zeroloop.memory.estimate import TrainingLayout
+from zeroloop.memory.measurement import measured_shape
 from zeroloop.memory.search import Machine, RowLengths
 from zeroloop.model.fusable import why_not_fusable
-from zeroloop.model.inspection import ModelShape, planned_shape
+from zeroloop.model.inspection import ModelShape
 
 FASTEST_FIRST = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 
@@ -46,7 +47,7 @@ class FitProblem:
         budget: float,
     ) -> "FitProblem":
         return cls(
-            shape=planned_shape(model_config, settings),
+            shape=measured_shape(model_config, settings, longest_row),
             settings=settings,
             fused=settings.fast_paths and not why_not_fusable(model_config),
             longest_row=longest_row,

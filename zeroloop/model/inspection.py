@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 
 import torch
 from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import ParamWrapper
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.model import lora_targets, quantized_checkpoints
-from zeroloop.model.experts import has_standard_layout
+from zeroloop.model.device import DTYPES
+from zeroloop.model.experts import has_standard_layout, route_adapters
 from zeroloop.model.experts_4bit import weights_in_4bit
 from zeroloop.model.layer_widths import LayerWidths, config_size, mean_layer_widths
 from zeroloop.model.loading import auto_class, frozen_parts, is_inside, takes_images, vision_parts
@@ -23,8 +24,30 @@ from zeroloop.model.probe import unpackable_structure
 
 
 @dataclass(frozen=True)
+class ActivationBytes:
+    """A size that depends on the micro-batch."""
+
+    fixed: float  # such as copies of weights
+    per_token: float
+
+    def at(self, tokens: int) -> float:
+        return self.fixed + self.per_token * tokens
+
+
+@dataclass(frozen=True)
+class MeasuredLayers:
+    """What the model's own layers hold on rows of one length, without and with fused blocks in them."""
+
+    saved: ActivationBytes  # for the backward pass; the mean over the layers
+    saved_with_blocks: ActivationBytes
+    heaviest_layer: ActivationBytes  # what the layer that saves the most saves
+    heaviest_layer_with_blocks: ActivationBytes
+    largest_tensor: ActivationBytes  # that any layer computes, whether it saves it or not
+
+
+@dataclass(frozen=True)
 class ModelShape:
-    """The sizes that the memory estimate and the FLOP count need. All are in elements, not bytes."""
+    """The sizes that the memory estimate and the FLOP count need. All but `measured` are in elements, not bytes."""
 
     # Parameter counts
     parameters: int
@@ -56,6 +79,8 @@ class ModelShape:
     # A vision tower's activations, for each image token
     tower_peak: int = 0  # the most that exist at one time
     tower_saved: int = 0  # those that a trained tower saves for the backward pass
+
+    measured: MeasuredLayers | None = None  # by memory/measurement.py, where no formula describes the layers
 
     @property
     def embedding_parameters(self) -> int:
@@ -116,13 +141,24 @@ def shape_of(model: PreTrainedModel, quantize_experts: bool | None = False) -> M
 
 def planned_shape(config: PreTrainedConfig, settings: Settings) -> ModelShape:
     """The shape before any weights are loaded, from the model and its adapters on the meta device."""
-    with torch.device("meta"):
-        model = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+    return shape_of_meta_model(meta_model(config, settings), config, settings)
+
+
+def meta_model(config: PreTrainedConfig, settings: Settings) -> PreTrainedModel:
+    """The model as the settings adapt and freeze it, on the meta device."""
+    options = {"dtype": DTYPES.get(settings.precision, torch.bfloat16), "trust_remote_code": settings.trust_remote_code}
+    # Some models draw initial values on the CPU, whatever the device.
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        model = auto_class(config).from_config(copy.deepcopy(config), **options)
         frozen = frozen_parts(model, settings)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(settings.finetuning_type == "full" and not is_inside(name, frozen))
         if settings.finetuning_type == "lora":
             add_planned_adapters(model, settings)
+    return model
+
+
+def shape_of_meta_model(model: PreTrainedModel, config: PreTrainedConfig, settings: Settings) -> ModelShape:
     return replace(
         shape_of(model, settings.quantize_experts),
         in_4bit=quantized_checkpoints.trains_in_4bit(config, settings),
@@ -135,6 +171,7 @@ def add_planned_adapters(model: PreTrainedModel, settings: Settings) -> None:
     targets = lora_targets.choose(model, settings)
     lora = LoraConfig(
         r=settings.lora_rank,
+        use_dora=settings.use_dora and not targets.experts,
         target_modules=targets.modules,
         target_parameters=targets.experts or None,
         exclude_modules=targets.excluded,
@@ -143,7 +180,12 @@ def add_planned_adapters(model: PreTrainedModel, settings: Settings) -> None:
     # Training meets the same errors and warnings when it adds the real adapters, and explains them.
     with suppress(ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        get_peft_model(model, lora)
+        adapted = get_peft_model(model, lora, autocast_adapter_dtype=False)
+        if settings.lora_dropout or not settings.reference_mode:
+            route_adapters(adapted, dropout=0.0)  # with dropout, it would repeat a notice of training's
+    for layer in model.modules():
+        if settings.lora_dropout and isinstance(layer, LoraLayer):  # LoraConfig refuses it beside experts
+            layer.lora_dropout["default"] = nn.Dropout(settings.lora_dropout)
 
 
 def full_numel(parameter: nn.Parameter) -> int:

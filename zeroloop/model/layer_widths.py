@@ -1,6 +1,7 @@
 """How wide the tensors in a decoder layer are, read from the model's modules, or else from its config."""
 
 import math
+import sys
 from collections import Counter
 from dataclasses import dataclass, fields
 from statistics import mean
@@ -10,10 +11,13 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from zeroloop.model.recurrent import convolution_of
+from zeroloop.model.experts import has_standard_layout
+from zeroloop.model.recurrent import TORCH_SCAN, convolution_of
 
 if TYPE_CHECKING:
     from transformers.models.llama.modeling_llama import LlamaAttention
+
+ATTENTION_PARTS = {"q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "v_norm"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ def widths_of_layer(layer: nn.Module, config: PreTrainedConfig) -> LayerWidths:
     for name, module in layer.named_modules():
         if "experts." in name and "shared_experts." not in name:
             continue
-        if has_linear(module, "q_proj") and has_linear(module, "o_proj") and hasattr(module, "head_dim"):
+        if is_attention(module):
             widths.update(attention_widths(module))
         elif has_linear(module, "down_proj"):
             widths["mlp"] += module.down_proj.in_features
@@ -98,6 +102,54 @@ def widths_of_layer(layer: nn.Module, config: PreTrainedConfig) -> LayerWidths:
     # The norms inside attention and recurrent blocks are counted with those.
     widths["norms"] += config.hidden_size * sum("Norm" in type(child).__name__ for child in layer.children())
     return LayerWidths(**{field.name: widths[field.name] for field in fields(LayerWidths)})
+
+
+def has_known_layers(decoder: nn.Module) -> bool:
+    """Whether the widths tell all that the layers save: each consists of parts that `widths_of_layer` knows."""
+    layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return bool(layers) and all(has_known_parts(layer) for layer in layers)
+
+
+def has_known_parts(layer: nn.Module) -> bool:
+    has_mixer = False
+    has_mlp = False
+    for name, part in layer.named_children():
+        if is_plain_attention(part) or is_delta_net(part):
+            has_mixer = True
+        elif is_gated_mlp(part) or has_standard_experts(part):
+            has_mlp = True
+        elif name in ("experts", "router"):  # Gemma 4 has them beside its MLP
+            continue
+        elif list(part.parameters()) and not has_linear(layer, name) and not is_rms_norm(part):
+            return False
+    return has_mixer and has_mlp
+
+
+def is_attention(module: nn.Module) -> bool:
+    return has_linear(module, "q_proj") and has_linear(module, "o_proj") and hasattr(module, "head_dim")
+
+
+def is_plain_attention(module: nn.Module) -> bool:
+    """Latent attention can have a q_proj too, but makes its keys and values with other modules."""
+    parts = {name for name, part in module.named_children() if list(part.parameters())}
+    return is_attention(module) and parts <= ATTENTION_PARTS
+
+
+def is_delta_net(module: nn.Module) -> bool:
+    return convolution_of(module) is not None and hasattr(sys.modules[type(module).__module__], TORCH_SCAN)
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
+    return all(has_linear(module, name) for name in ("gate_proj", "up_proj", "down_proj"))
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("RMSNorm")
+
+
+def has_standard_experts(module: nn.Module) -> bool:
+    """Whether it is a mixture whose experts are in Transformers' standard layout, perhaps inside PEFT's wrappers."""
+    return hasattr(module, "experts") and any(has_standard_layout(part) for part in module.experts.modules())
 
 
 def has_linear(module: nn.Module, name: str) -> bool:

@@ -16,10 +16,10 @@ from zeroloop.config.project import has_fast_package
 from zeroloop.config.units import GIB
 from zeroloop.config.verbosity import silence_libraries
 from zeroloop.memory import stages
+from zeroloop.memory.measurement import measured_shape
 from zeroloop.model.device import DTYPES, choose_precision, measure_flops
 from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.inference import load_config
-from zeroloop.model.inspection import planned_shape
 from zeroloop.model.loading import explain_failure
 from zeroloop.run.expert_quantization import new_run_quantizes_experts
 from zeroloop.run.schedule import make_schedule, requested_batch_size
@@ -116,10 +116,10 @@ def read_hardware(options: Namespace, precision: str) -> Hardware:
 
 def read_workload(options: Namespace, settings: Settings, world_size: int) -> Workload:
     model_config = load_config(settings.model_name_or_path, settings)
+    row_tokens = options.row_tokens or settings.cutoff_len or DEFAULT_ROW_TOKENS
     with explain_failure(settings.model_name_or_path, "config"):
         settings = settings.with_values(quantize_experts=new_run_quantizes_experts(settings, model_config))
-        shape = planned_shape(model_config, settings)
-    row_tokens = options.row_tokens or settings.cutoff_len or DEFAULT_ROW_TOKENS
+        shape = measured_shape(model_config, settings, row_tokens)
     target_tokens = options.trained_tokens or row_tokens
     if target_tokens > row_tokens:
         raise UserError(f"--trained_tokens is {target_tokens}, but a row has {row_tokens}. Raise --row_tokens.")
