@@ -1,5 +1,6 @@
 """The start-up trial: it leaves no trace even if it overflows, and ranks back off together if it runs out of memory."""
 
+import re
 from itertools import count
 
 import pytest
@@ -14,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import train
 from zeroloop.fast.layer import FusedLayer
 from zeroloop.fast.sharded_decoder import ShardedDecoder
-from zeroloop.memory import trial
+from zeroloop.memory import measurement, trial
 
 
 def job_for(folder, model, **settings):
@@ -136,3 +137,28 @@ def test_a_size_that_the_user_set_is_not_overridden(tmp_path, models):
     outcome = job.start(try_on_the_cpu_too, patch(FusedLayer, "forward", backward_runs_out_of_memory))
     assert outcome.statuses == [3], outcome.output
     assert "Out of memory (Tried to allocate 1.00 GiB)" in outcome.output
+
+
+def test_ranks_share_one_measurement_which_leaves_no_trace_on_zero3(tmp_path, models):
+    """BLOOM's eager attention is measured, but on rank 1 that fails. Ranks that planned differently would hang."""
+    settings = {"ranks": 2, "stage": 3, "finetuning_type": "lora", "lora_dropout": 0.1}
+
+    def measure_nothing(original, *arguments):
+        return None
+
+    def print_estimate(original, model, *arguments):
+        plan = original(model, *arguments)
+        print(f"estimate: {plan.peak_bytes:.0f}", flush=True)
+        return plan
+
+    def estimates(job, unmeasured_ranks):
+        no_measurement = patch(measurement, "measure_copy", measure_nothing, ranks=unmeasured_ranks)
+        output = job.run(no_measurement, patch(train, "plan_micro_batches", print_estimate))
+        return [int(estimate) for estimate in re.findall(r"estimate: (\d+)", output)]
+
+    by_formula = job_for(tmp_path / "formula", models("bloom"), **settings)
+    measured = job_for(tmp_path / "measured", models("bloom"), **settings)
+    formula_estimate, _ = estimates(by_formula, unmeasured_ranks=[0, 1])
+    first_rank, second_rank = estimates(measured, unmeasured_ranks=[1])
+    assert first_rank == second_rank > formula_estimate
+    assert_identical(measured.out, by_formula.out)

@@ -5,7 +5,7 @@ import re
 import pytest
 from support.cli import refused, zeroloop
 from support.harness import flags
-from transformers import Qwen2Config
+from transformers import BloomConfig, Qwen2Config
 
 GIB = 2**30
 H100_GIB = 79.6  # what a card sold as 80 GB has
@@ -110,6 +110,22 @@ def test_what_cannot_work_is_never_recommended(tmp_path):
     assert read_table(outcome)["zero3_offload"]["verdict"] == "host too small"
     assert "Nothing fits" in outcome.output
     assert "zero2_offload" not in read_table(plan(tmp_path, QWEN_7B, optimizer_precision="bf16", gpu_memory_gib=24))
+
+
+def test_eager_attentions_scores_are_counted(tmp_path):
+    """BLOOM has no other attention. The same tokens cost more in one long row than in eight short ones."""
+    layers = 24
+    heads = 16
+    BloomConfig(hidden_size=1024, n_layer=layers, n_head=heads).save_pretrained(tmp_path / "model")
+
+    def peak_gib(row_tokens):
+        settings = {"row_tokens": row_tokens, "micro_batch_tokens": 4096, "gradient_checkpointing": False}
+        outcome = zeroloop(tmp_path, "plan", *flags(model_name_or_path="model", gpu_memory_gib=140, **settings))
+        return read_table(outcome)["zero1"]["gpu"]
+
+    more_scores = layers * heads * 4096 * (4096 - 512)
+    # Each is saved in fp32 by the softmax, and in bf16 by the matmul with the values.
+    assert peak_gib(4096) - peak_gib(512) == pytest.approx((4 + 2) * more_scores / GIB, rel=0.05)
 
 
 def test_mistakes_are_refused(tmp_path):

@@ -7,7 +7,7 @@ plan` and the choice of the ZeRO stage, and rows can have their real length. Lay
 import copy
 import math
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from zeroloop.config import Settings, UserError
+from zeroloop.config import Settings
 from zeroloop.memory.meta_operations import LongLoopError, MetaOperations, without_autocast
 from zeroloop.memory.saved_tensors import SavedTensors
 from zeroloop.model.attention import Packing, packed, use_packed_attention
@@ -31,6 +31,8 @@ from zeroloop.model.workarounds import turn_off_hub_kernels
 # seconds. It saves the same for each token, so short rows will do.
 MAX_INDEXINGS = 500
 SHORT_ROW_TOKENS = 64
+
+LayerKind = tuple[object, ...]  # see `kind_of`
 
 
 def measured_shape(config: PreTrainedConfig, settings: Settings, longest_row: int) -> ModelShape:
@@ -49,7 +51,7 @@ def measure_copy(model: PreTrainedModel, settings: Settings, longest_row: int, p
     config._attn_implementation = None  # as it was before packing replaced it
     try:
         model_copy = meta_model(config, settings)
-    except UserError:  # an edited model_setup.py has built a model that the settings do not describe
+    except Exception:  # Its code may need values even to build it, or an edited model_setup.py ignores the settings.
         return None
     return measure_layers(model_copy, longest_row, padded)
 
@@ -75,7 +77,8 @@ def measure_layers(model: PreTrainedModel, longest_row: int, padded: bool) -> Me
             warnings.simplefilter("ignore")
             meta_pass = MetaPass(model, padded)
             try:
-                return meta_pass.measure([longest_row], [longest_row, longest_row], MAX_INDEXINGS)
+                # A single packed row would be a special case, whose outputs need no joining.
+                return meta_pass.measure(2 * [longest_row], 3 * [longest_row], MAX_INDEXINGS)
             except LongLoopError:
                 return meta_pass.measure([SHORT_ROW_TOKENS], [2 * SHORT_ROW_TOKENS], max_indexings=math.inf)
     except Exception:  # A model's code can fail in any way where it needs values. The formulas then have to do.
@@ -105,7 +108,7 @@ class MetaPass:
         self.decoder = decoder_of(model)
         self.padded = padded
         self.num_layers = model.config.get_text_config().num_hidden_layers
-        self.runs: dict[Hashable, LayerRun] = {}  # by kind of layer
+        self.runs: dict[LayerKind, LayerRun] = {}  # by kind of layer
         self.running: SavedTensors | None = None
 
         turn_off_hub_kernels(model)
@@ -156,7 +159,7 @@ class MetaPass:
             )
 
     def run_layer(
-        self, layer: nn.Module, kind: Hashable, own_forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, layer: nn.Module, kind: LayerKind, own_forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """A layer's `forward`. Meta tensors have no values, so an earlier layer's output can stand for this one's."""
         kind = (kind, torch.is_grad_enabled())  # a model that loops over its layers may train only the last rounds
@@ -185,7 +188,7 @@ def decoder_layers(decoder: nn.Module, num_layers: int) -> list[nn.Module]:
     return [layer for stack in stacks for layer in stack]
 
 
-def kind_of(layer: nn.Module) -> Hashable:
+def kind_of(layer: nn.Module) -> LayerKind:
     """It is equal for layers with the same modules, switches and weight shapes."""
     classes = tuple(type(module) for module in layer.modules())
     # Only whether each is on. A factor such as a residual's may differ in every layer, and changes no size.

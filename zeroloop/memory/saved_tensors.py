@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, UntypedStorage, nn
@@ -26,13 +25,13 @@ class SavedTensors:
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            hooks.enter_context(saved_tensors_hooks(self.on_save, lambda _: NotImplemented))
+            hooks.enter_context(saved_tensors_hooks(self.on_save, lambda packed: packed))  # no backward pass follows
             for block in fusable_modules(self.layer):
                 hooks.enter_context(block.register_forward_pre_hook(self.enter_block))
                 hooks.enter_context(block.register_forward_hook(self.leave_block))
                 if is_gated_mlp(block):
-                    hooks.enter_context(block.gate_proj.register_forward_hook(self.keep_output))
-                    hooks.enter_context(block.up_proj.register_forward_hook(self.keep_output))
+                    for name in ("gate_proj", "up_proj"):
+                        hooks.enter_context(block.get_submodule(name).register_forward_hook(self.keep_output))
             yield
 
     def on_save(self, tensor: Tensor) -> None:
@@ -47,11 +46,11 @@ class SavedTensors:
 
     # A fused block saves only its input, and an MLP also the outputs of gate_proj and up_proj.
 
-    def enter_block(self, block: nn.Module, args: tuple[Tensor, ...]) -> None:
+    def enter_block(self, block: nn.Module, args: tuple[object, ...]) -> None:
         self.open_blocks += 1
-        self.saved_with_blocks.update(tensor.untyped_storage() for tensor in args)
+        self.saved_with_blocks.update(arg.untyped_storage() for arg in args if isinstance(arg, Tensor))
 
-    def leave_block(self, block: nn.Module, args: object, output: Any) -> None:
+    def leave_block(self, block: nn.Module, args: object, output: object) -> None:
         self.open_blocks -= 1
 
     def keep_output(self, linear: nn.Module, args: object, output: Tensor) -> None:

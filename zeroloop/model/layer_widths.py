@@ -149,7 +149,8 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 def has_standard_experts(module: nn.Module) -> bool:
     """Whether it is a mixture whose experts are in Transformers' standard layout, perhaps inside PEFT's wrappers."""
-    return hasattr(module, "experts") and any(has_standard_layout(part) for part in module.experts.modules())
+    experts = getattr(module, "experts", None)
+    return isinstance(experts, nn.Module) and any(has_standard_layout(part) for part in experts.modules())
 
 
 def has_linear(module: nn.Module, name: str) -> bool:
