@@ -161,6 +161,20 @@ def test_weights_that_cross_a_slow_link_get_large_micro_batches_and_recomputatio
     assert 0 < plan.recomputed_layers < shape.layers
 
 
+def test_the_estimate_covers_the_measured_peak_of_four_long_rows_with_offload():
+    """Workload L in docs/benchmarks.md."""
+    shape = model_shape("qwen2.5-7b")
+    offloaded = TrainingLayout(stage=3, offload_optimizer=True, offload_parameters=True, fuses_mlp_adapters=True)
+    plan = search.fit(shape, offloaded, Settings(), 24 * GIB, RowLengths(4096, 4096, 16384))
+    assert 22.7 < estimate.peak_bytes(shape, offloaded, replace(plan, recomputed_layers=18)) / GIB < 1.05 * 22.7
+
+
+@pytest.mark.parametrize(("row_tokens", "several_long_rows"), [(2048, False), (4096, True), (20_000, False)])
+def test_which_micro_batches_have_several_long_rows(row_tokens, several_long_rows):
+    lengths = RowLengths(row_tokens, row_tokens, 4 * row_tokens)
+    assert plan_for(model_shape("qwen2.5-0.5b"), lengths, gib=130).several_long_rows == several_long_rows
+
+
 def test_the_trial_counts_a_padded_batchs_padding():
     lengths = [100, 10, 10, 10, 10, 10]
     dataset = RowsOfLength(lengths)

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_stage
 from zeroloop.config.settings import Settings
 from zeroloop.memory.optimizer_groups import SUB_GROUP_ELEMENTS
-from zeroloop.model.attention import MAX_FLASH_HEAD_DIM
+from zeroloop.model.attention import LONG_MAX_HEAD_DIM, MAX_FLASH_HEAD_DIM
 from zeroloop.model.inspection import MeasuredLayers, ModelShape
 from zeroloop.model.recomputation import MemoryPlan
 from zeroloop.model.tiled_attention import TILE_SCORES
@@ -173,9 +173,16 @@ def micro_batch_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPla
 def saved_per_layer(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> float:
     """What one layer without gradient checkpointing saves for the backward pass. Where layers differ, the mean."""
     if layout.fused or not shape.measured:
-        return plan.tokens * saved_per_token(shape, layout, plan.selective_recompute)
+        per_token = saved_per_token(shape, layout, plan.selective_recompute)
+        return plan.tokens * (per_token + joined_attention_output(shape, layout, plan))
     saved = shape.measured.saved_with_blocks if layout.fused_blocks else shape.measured.saved
     return saved.at(plan.tokens) / layout.element_bytes
+
+
+def joined_attention_output(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan) -> int:
+    """Long rows go through SDPA one by one. Each call saves its output, and o_proj saves the outputs joined."""
+    takes_rows_alone = plan.several_long_rows and not layout.cuda_graphs and shape.head_size <= LONG_MAX_HEAD_DIM
+    return shape.q_dim if layout.fused and takes_rows_alone else 0
 
 
 def saved_per_token(shape: ModelShape, layout: TrainingLayout, selective_recompute: bool) -> float:
@@ -255,7 +262,7 @@ def layer_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan)
     experts_backward = tokens * (2 * shape.widths.routed_tokens * hidden + 6 * shape.widths.routed_mlp)
     if shape.head_size > MAX_FLASH_HEAD_DIM:  # a tile's scores, their softmax and both gradients, in fp32
         attention_backward += 4 * TILE_SCORES * 4 // layout.element_bytes
-    backward = max(attention_backward, mlp_backward, experts_backward)
+    backward: float = max(attention_backward, mlp_backward, experts_backward)
     if shape.measured and not layout.fused:
         recomputed = recomputed_by_measured_layer(shape, shape.measured, layout, plan)
         # The gradients on both sides of the operation that made the largest tensor, such as eager attention's softmax.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zeroloop.config.settings import Settings
 from zeroloop.memory.estimate import TrainingLayout, peak_bytes
-from zeroloop.model.attention import LONG_MAX_HEAD_DIM
+from zeroloop.model.attention import LONG_MAX_HEAD_DIM, LONG_SEQUENCE_TOKENS
 from zeroloop.model.head import CHUNK_LOGITS
 from zeroloop.model.inspection import ModelShape
 from zeroloop.model.recomputation import MemoryPlan
@@ -95,7 +95,10 @@ def fit(
     def with_tokens(plan: MemoryPlan, tokens: int) -> MemoryPlan:
         """Rows are never split, so plan only for as many tokens as whole rows can fill."""
         max_rows = tokens // lengths.shortest
-        return replace(plan, tokens=min(tokens, max_rows * lengths.longest))
+        tokens = min(tokens, max_rows * lengths.longest)
+        two_long_rows_fit = max_rows >= 2 and tokens >= 2 * LONG_SEQUENCE_TOKENS
+        has_long_rows = lengths.longest >= LONG_SEQUENCE_TOKENS
+        return replace(plan, tokens=tokens, several_long_rows=has_long_rows and two_long_rows_fit)
 
     if settings.micro_batch_tokens == "auto":
         efficient = efficient_tokens(layout, machine.nodes)

@@ -22,6 +22,7 @@ class MemoryPlan:
     chunk_logits: int = CHUNK_LOGITS  # the most logits that the head holds at a time
     recompute_vision_tower: bool = False  # gradient checkpointing covers all of the tower's layers, or none
     cuda_graph_max_seqlen: int | None = None  # fused layers replay CUDA graphs for sequences up to this length
+    several_long_rows: bool = False  # a micro-batch may hold them, and attention then takes each alone
 
 
 def enable_gradient_checkpointing(model: PreTrainedModel, has_vision: bool, layers: int, recomputed: int) -> None:
