@@ -30,7 +30,7 @@ class Tiles(NamedTuple):
 HOPPER_TILES = Tiles(128, 256, 64, num_warps=8, num_stages=3)
 OTHER_TILES = Tiles(128, 128, 32, num_warps=4, num_stages=4)  # these fit the 99 KiB of shared memory in consumer cards
 NARROW_TILES = Tiles(64, MAX_RANK_TILE, 128, num_warps=4, num_stages=3)  # for an output as narrow as LoRA's rank
-WEIGHT_GRAD_TILES = Tiles(64, 128, MAX_RANK_TILE, num_warps=4, num_stages=3)
+WEIGHT_GRAD_TILES = Tiles(128, 64, MAX_RANK_TILE, num_warps=4, num_stages=5)
 
 
 class LoraTerm(NamedTuple):
