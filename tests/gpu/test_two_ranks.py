@@ -62,12 +62,12 @@ def set_learning_rate(optimizer, step, run, original=set_learning_rate):
 # Each asks the allocator for more than max_memory_gib, on rank 1 alone.
 OUT_OF_MEMORY_IN_FIRST_BACKWARD = """
 import itertools, torch
-from zeroloop.fast.sharded_decoder import ShardedDecoder
-def ordered_by_rank(*arguments, original=ShardedDecoder.ordered_by_rank, calls=itertools.count(1)):
+from zeroloop.fast.sharded_flats import ShardedFlats
+def ordered_by_rank(*arguments, original=ShardedFlats.ordered_by_rank, calls=itertools.count(1)):
     if next(calls) == 3 and torch.distributed.get_rank() == 1:
         torch.empty(2**33, device="cuda")
     return original(*arguments)
-ShardedDecoder.ordered_by_rank = ordered_by_rank
+ShardedFlats.ordered_by_rank = ordered_by_rank
 """
 OUT_OF_MEMORY_IN_STEP_3 = """
 import torch

@@ -9,37 +9,17 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage2
 from support.harness import final_weights, logged, write_ds_config
-from support.runs import Job, assert_identical, patch
+from support.runs import Job, assert_identical, patch, try_on_the_cpu_too
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import train
 from zeroloop.fast.layer import FusedLayer
-from zeroloop.fast.sharded_decoder import ShardedDecoder
+from zeroloop.fast.sharded_flats import ShardedFlats
 from zeroloop.memory import measurement, trial
 
 
 def job_for(folder, model, **settings):
     return Job(folder, model, **{"max_steps": 2, "finetuning_type": "full", "weight_decay": 0.1} | settings)
-
-
-def try_on_the_cpu_too(rank):
-    """A hook. train.py runs the trial only on a GPU."""
-    engines = []
-
-    def build_engine(original, *arguments):
-        engines.append(original(*arguments))
-        return engines[0]
-
-    def plan_and_try(original, model, settings, ds_config, dataset, *arguments):
-        def plan_for(budget):
-            return original(model, settings, ds_config, dataset, *arguments[:-1], budget)
-
-        plan = plan_for(arguments[-1])
-        model.apply_plan(plan.memory)
-        return trial.try_heaviest_micro_batch(engines[0], dataset, plan, plan_for)
-
-    patch(train, "build_engine", build_engine)(rank)
-    patch(train, "plan_micro_batches", plan_and_try)(rank)
 
 
 def allow_fp16(rank):
@@ -102,7 +82,7 @@ def own_layer_fails_in_the_trial(rank):
     patch(trial, "try_heaviest_micro_batch", start_counting)(rank)
 
 
-BACKWARD_FAILS = fails_once(ShardedDecoder, "ordered_by_rank", on_call=3)  # after the last layer's gradients
+BACKWARD_FAILS = fails_once(ShardedFlats, "ordered_by_rank", on_call=3)  # after the last layer's gradients
 SLOW = pytest.mark.slow
 
 

@@ -136,11 +136,11 @@ def test_hierarchical_partitioning_keeps_the_models_own_layers(tmp_path, models)
 
 
 def test_adapters_in_a_block_that_is_gathered_whole_train_although_its_input_is_frozen(tmp_path, models):
-    """The first layer's delta net is such a block."""
+    """The first layer's delta net is such a block, where DeepSpeed's own hooks gather the layers."""
     model = models(**FAMILIES["qwen3.5"])
     unsharded = job_for(tmp_path / "unsharded", model, stage=1, ranks=1, max_steps=2)
     unsharded.run()
-    sharded = job_for(tmp_path / "sharded", model, max_steps=2)
+    sharded = job_for(tmp_path / "sharded", model, max_steps=2, fast_paths=False)
     sharded.run()
     assert logged(sharded.out, "grad_norm") == pytest.approx(logged(unsharded.out, "grad_norm"), rel=1e-4)
     torch.testing.assert_close(final_weights(sharded.out), final_weights(unsharded.out), atol=2e-5, rtol=0)

@@ -9,6 +9,7 @@ import torch
 
 import train
 from support.harness import conversations, final_weights, logged, run_train, write_ds_config, write_rows
+from zeroloop.memory import trial
 from zeroloop.run.training_run import TrainingRun
 
 # Ten rows in steps of four: an epoch is three steps, the last of them short.
@@ -118,6 +119,26 @@ def try_heaviest_on_the_cpu_too(rank):
 
     train.build_engine = build_and_keep_engine
     train.print_summary = summarise_and_try
+
+
+def try_on_the_cpu_too(rank):
+    """A hook. train.py runs the trial only on a GPU."""
+    engines = []
+
+    def build_engine(original, *arguments):
+        engines.append(original(*arguments))
+        return engines[0]
+
+    def plan_and_try(original, model, settings, ds_config, dataset, *arguments):
+        def plan_for(budget):
+            return original(model, settings, ds_config, dataset, *arguments[:-1], budget)
+
+        plan = plan_for(arguments[-1])
+        model.apply_plan(plan.memory)
+        return trial.try_heaviest_micro_batch(engines[0], dataset, plan, plan_for)
+
+    patch(train, "build_engine", build_engine)(rank)
+    patch(train, "plan_micro_batches", plan_and_try)(rank)
 
 
 def die(*_):

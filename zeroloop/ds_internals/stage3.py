@@ -1,22 +1,25 @@
-"""What the fused layers need from ZeRO-3: each rank's shards, and flat parameters that are made of them.
+"""What the fused layers and blocks need from ZeRO-3: each rank's shards, and flat parameters that are made of them.
 
 ZeRO-3 pads every parameter to a multiple of the world size, and gives each rank one equal slice of it: its shard.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import deepspeed
 import torch
 from deepspeed import DeepSpeedEngine
-from deepspeed.runtime.zero.partition_parameters import _init_external_params
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, _init_external_params
 from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
 from zeroloop.ds_internals.parameters import is_sharded
 
 Members = Sequence[tuple[nn.Parameter, int]]  # the parameters in a flat one, with their shards' offsets in its shard
+
+# Where the engine's hooks are defined, and the decorator that hides that for one of them.
+GATHER_HOOK_MODULES = ("deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx")
 
 
 def local_shard(parameter: Tensor) -> Tensor:
@@ -99,31 +102,90 @@ def share_shard_with_members(flat: nn.Parameter) -> None:
         shard.data = local_shard(flat)[offset : offset + len(shard)]
 
 
+# Gathering without the engine's hooks
+
+
+def set_gathered(parameter: nn.Parameter, whole: Tensor) -> None:
+    """Without the status, ZeRO-3 would gather the parameter itself as soon as a forward pass reads it."""
+    parameter.data = whole
+    vars(parameter)["ds_status"] = ZeroParamStatus.AVAILABLE
+
+
+def set_released(parameter: nn.Parameter) -> None:
+    parameter.data = parameter.data.new_empty(0)
+    vars(parameter)["ds_status"] = ZeroParamStatus.NOT_AVAILABLE
+
+
+def equals_gathered(tensor: Tensor, parameter: nn.Parameter) -> bool:
+    """Whether it has the bytes that DeepSpeed's own gather gives the parameter. This is a collective."""
+    with deepspeed.zero.GatheredParameters([parameter]):
+        return torch.equal(tensor.flatten().view(torch.uint8), parameter.data.flatten().view(torch.uint8))
+
+
+class GatheringParameters(dict[str, nn.Parameter | None]):
+    """Stands in for a module's `_parameters`, and calls `gather` on one that is read while it is released."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter | None], gather: Callable[[nn.Parameter], None]) -> None:
+        super().__init__(parameters)
+        self.gather = gather
+
+    def __getitem__(self, name: str) -> nn.Parameter | None:
+        parameter = super().__getitem__(name)
+        if parameter is not None and vars(parameter).get("ds_status") == ZeroParamStatus.NOT_AVAILABLE:
+            self.gather(parameter)
+        return parameter
+
+
 @contextmanager
-def gathered_on_use(model: nn.Module) -> Iterator[None]:
-    """Let a sharded model run without gradients before `deepspeed.initialize` has given it the engine's hooks."""
-    open_gathers: list[ExitStack] = []
+def gathered_on_use(model: nn.Module, apart_from: nn.Module, before_gather: Callable[[], None]) -> Iterator[None]:
+    """Let a sharded model run before `deepspeed.initialize` has given it the engine's hooks.
 
-    def gather(module: nn.Module, args: object) -> None:
+    A parameter is gathered when it is read, by whichever module, and released when that module returns. If a backward
+    pass can come through the module, it stays until this block ends. So `apart_from` must hold the bulk of the model.
+    """
+    open_gathers: list[ExitStack] = []  # one for each module that is running
+    skipped = set(apart_from.modules())
+
+    def gather(parameter: nn.Parameter) -> None:
+        if open_gathers:
+            before_gather()
+            open_gathers[-1].enter_context(deepspeed.zero.GatheredParameters([parameter]))
+
+    def enter_module(module: nn.Module, args: tuple[object, ...]) -> None:
         open_gathers.append(ExitStack())
-        open_gathers[-1].enter_context(deepspeed.zero.GatheredParameters(list(module.parameters(recurse=False))))
 
-    def release(module: nn.Module, args: object, output: object) -> None:
-        open_gathers.pop().close()
+    def leave_module(module: nn.Module, args: tuple[object, ...], output: object) -> None:
+        gathers = open_gathers.pop()
+        if any(isinstance(argument, Tensor) and argument.requires_grad for argument in args):
+            at_end.enter_context(gathers)
+        else:
+            gathers.close()
 
-    with ExitStack() as hooks:
+    with ExitStack() as at_end:
         for module in model.modules():
-            if any(map(is_sharded, module.parameters(recurse=False))):
-                hooks.enter_context(module.register_forward_pre_hook(gather))
-                hooks.enter_context(module.register_forward_hook(release, always_call=True))
+            if module in skipped:
+                continue
+            at_end.enter_context(module.register_forward_pre_hook(enter_module))
+            at_end.enter_context(module.register_forward_hook(leave_module, always_call=True))
+            at_end.callback(setattr, module, "_parameters", module._parameters)
+            module._parameters = GatheringParameters(module._parameters, gather)
         yield
+
+
+def remove_gather_hooks(layers: nn.Module) -> None:
+    """Take off the hooks by which the engine gathers and releases each module's parameters, in both passes."""
+    for module in layers.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", None) in GATHER_HOOK_MODULES:
+                    del hooks[key]
 
 
 # Patches to a live engine. Together they save tens of milliseconds of Python in every step.
 
 
 def stop_keeping_gathered(engine: DeepSpeedEngine, parameters: Iterable[nn.Parameter]) -> None:
-    """ZeRO-3 gathers all small parameters after each step, which is wasted on those that the fused layers gather."""
+    """ZeRO-3 gathers all small parameters after each step, which is wasted on those that come with their layer."""
     parameters = set(parameters)
     persistent = engine.optimizer.persistent_parameters
     persistent[:] = [parameter for parameter in persistent if parameter not in parameters]

@@ -9,7 +9,8 @@ operations.py          the elementwise work in plain PyTorch; kernels/ has the s
 by_block.py            the same blocks inside any other architecture's own layers
 module_checks.py       whether a model's modules can be fused
 flat_parameters.py     many parameters as views of a few flat ones
-sharded_decoder.py     the fused decoder under ZeRO-3, with layer_gather.py and shard_layout.py
+sharded_decoder.py     the fused decoder under ZeRO-3, with layer_gather.py, sharded_flats.py and shard_layout.py
+sharded_layers.py      a model's own layers under ZeRO-3, gathered in the same way
 cuda_graphs.py         replaying the layers' passes
 activation_offload.py  keeping checkpointed layers' inputs on the host
 vision_tower.py        shortcuts in Qwen's vision tower

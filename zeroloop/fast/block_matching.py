@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from zeroloop.ds_internals.parameters import full_shape
 from zeroloop.fast.linear import base_layer
 from zeroloop.fast.module_checks import is_plain_lora
 from zeroloop.fast.operations import ACTIVATIONS
@@ -75,11 +76,11 @@ def rms_norm_offset(module: nn.Module) -> float | None:
     """If the module computes rms_norm(x) * (offset + weight), the offset: 0, or 1 as in Gemma 3. Otherwise None."""
     eps = epsilon_of(module)
     weights = dict(module.named_parameters())
-    has_only_a_vector = all(name == "weight" and weight.ndim == 1 for name, weight in weights.items())
+    has_only_a_vector = all(name == "weight" and len(full_shape(weight)) == 1 for name, weight in weights.items())
     if not eps or not has_only_a_vector or not takes_one_input(module) or not is_untouched(module):
         return None
 
-    width = len(weights["weight"]) if weights else 8
+    width = full_shape(weights["weight"])[0] if weights else 8
     generator = torch.Generator().manual_seed(0)
     x = eps**0.5 * (1 + torch.randn(1, 2, width, generator=generator))  # so small that a misplaced eps shows
     weight = torch.randn(width, generator=generator) if weights else torch.ones(width)

@@ -48,8 +48,8 @@ class BlockPass:
 current_pass: ContextVar[BlockPass | None] = ContextVar("block_pass", default=None)
 
 
-class BlockForward(ABC):
-    kind: str  # for the summary
+class ReplacedForward:
+    """A callable that can take the place of a module's `forward`, and give it back."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -63,6 +63,10 @@ class BlockForward(ABC):
         del vars(self.module)["forward"]
         if self.previous_forward:
             vars(self.module)["forward"] = self.previous_forward
+
+
+class BlockForward(ReplacedForward, ABC):
+    kind: str  # for the summary
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         block_pass = current_pass.get()

@@ -7,6 +7,7 @@ their own code.
 block_matching.py   which modules match
 block_modules.py    what those modules then run, with experts.py and delta_net.py
 block_autograd.py   how the blocks' hand-written backward passes join autograd
+sharded_layers.py   how ZeRO-3's shards become a layer's weights
 """
 
 from collections import Counter
@@ -20,6 +21,8 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from zeroloop.distributed.context import DistContext
+from zeroloop.ds_internals import stage3
 from zeroloop.fast import block_matching, delta_net
 from zeroloop.fast.block_autograd import BlockGroup
 from zeroloop.fast.block_modules import BlockForward, BlockPass, LinearForward, MlpForward, NormForward, current_pass
@@ -30,6 +33,7 @@ from zeroloop.fast.linear import fuse_linears
 from zeroloop.fast.lora import active_adapter
 from zeroloop.fast.mlp import GatedMlp
 from zeroloop.fast.operations import TorchOps
+from zeroloop.fast.sharded_layers import ShardedLayers, why_layers_cannot_be_gathered
 from zeroloop.memory.estimate import SEGMENT_ELEMENTS
 from zeroloop.model.attention import Packing
 from zeroloop.model.fusable import why_not_fusable
@@ -57,24 +61,38 @@ def fuse_blocks(model: LogProbModel, optimizer: torch.optim.Optimizer, ops: Torc
         why_not.delta_net_kernels = why_not.kernels or model.dist.first_not_none(delta_net.why_no_kernels(delta_nets))
 
     blocks = FusedBlocks(model.decoder, ops)
-    if not model.sharded:  # ZeRO-3 gathers a weight only for the module that owns it
+    if not model.sharded:
         blocks.add_weight_blocks(optimizer)
+    elif blocks.layers:
+        # With a reason, DeepSpeed gathers each module when it is called, so only blocks that call theirs can run.
+        why_not.fused_blocks = why_layers_cannot_be_gathered(model, blocks.layers)
+        if not why_not.fused_blocks:
+            blocks.add_sharded_weight_blocks(optimizer, model.dist)
     if not why_not.delta_net_kernels:
         blocks.add_delta_net_kernels(delta_nets)
     if not why_not.kernels:
         blocks.forwards += find_experts(model.decoder)
-    if not blocks.forwards and why_not.kernels:
+    if not blocks.forwards and not blocks.sharded_layers and why_not.kernels:
         return
 
     for forward in blocks.forwards:
         forward.install()
     model.blocks = blocks
-    if not model.sharded:  # a sharded model cannot run yet, and `finish_setup` probes it
+    if blocks.sharded_layers:
+        why_not.fused_blocks = blocks.sharded_layers.probe(model, with_images=False)
+    elif model.sharded:
+        return  # its layers cannot run yet, and `finish_setup` probes them
+    else:
         why_not.fused_blocks = model.probe_current_path(with_images=False, backward=True)
+    blocks.is_probed = True
+
     if why_not.fused_blocks:
         model.blocks = None
         for forward in blocks.forwards:
             forward.remove()
+    elif blocks.sharded_layers:
+        blocks.sharded_layers.install()
+        model.flat_parameters.extend(blocks.sharded_layers.flatten(optimizer))
     else:
         model.flat_views = blocks.flatten(optimizer)
         model.flat_parameters.extend(model.flat_views)
@@ -84,11 +102,14 @@ class FusedBlocks(BlockReplacement):
     def __init__(self, decoder: nn.Module, ops: TorchOps) -> None:
         self.decoder = decoder
         self.ops = ops
+        self.layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+        self.sharded_layers: ShardedLayers | None = None
         self.forwards: list[BlockForward] = []
         self.groups: list[BlockGroup] = []
         self.lora_layers: list[LoraLayer] = []
         self.has_dropout = False
         self.has_weights = False
+        self.is_probed = False
         self.has_delta_net_kernels = False
         self.fuses_mlp_adapters = False
 
@@ -96,13 +117,12 @@ class FusedBlocks(BlockReplacement):
     def kinds(self) -> list[str]:
         return list(dict.fromkeys(forward.kind for forward in self.forwards))
 
-    def add_weight_blocks(self, optimizer: torch.optim.Optimizer) -> None:
-        layers = [module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    def add_weight_blocks(self, optimizer: torch.optim.Optimizer, group_by_layer: bool = False) -> None:
         trained_elements = sum(weight.numel() for weight in self.decoder.parameters() if weight.requires_grad)
         finder = BlockFinder(self.decoder, optimizer)
-        for layer in layers:
+        for layer in self.layers:
             # All of a group's gradients are in memory at once, so a large model gets one group for each layer.
-            if not self.groups or trained_elements > SEGMENT_ELEMENTS:
+            if not self.groups or group_by_layer or trained_elements > SEGMENT_ELEMENTS:
                 self.groups.append(BlockGroup())
             self.forwards += finder.find_inside(layer, self.groups[-1])
 
@@ -112,6 +132,11 @@ class FusedBlocks(BlockReplacement):
         self.has_weights = bool(self.forwards)
         mlps = [forward.mlp for forward in self.forwards if isinstance(forward, MlpForward)]
         self.fuses_mlp_adapters = all(mlp.fuses_adapters for mlp in mlps)
+
+    def add_sharded_weight_blocks(self, optimizer: torch.optim.Optimizer, dist: DistContext) -> None:
+        stage3.shard_remaining(parameter for layer in self.layers for parameter in layer.parameters())
+        self.add_weight_blocks(optimizer, group_by_layer=True)
+        self.sharded_layers = ShardedLayers(self.layers, self.groups, dist)
 
     def add_delta_net_kernels(self, delta_nets: list[nn.Module]) -> None:
         self.forwards += [delta_net.DeltaNetForward(module) for module in delta_nets]
@@ -126,6 +151,9 @@ class FusedBlocks(BlockReplacement):
         return views
 
     def refresh_views(self) -> None:
+        if self.sharded_layers:
+            self.sharded_layers.take_over_from_engine()
+            return
         for group in self.groups:
             for weight in group.weights:
                 weight.refresh_views()

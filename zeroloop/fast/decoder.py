@@ -55,7 +55,7 @@ class FusedDecoder(DecoderReplacement):
         self.fuses_mlp_adapters = all(layer.mlp_block.mlp.fuses_adapters for layer in self.layers)
 
         # `flatten` sets these two.
-        self.segments = [Segment(range(len(self.layers)), [])]
+        self.segments = [Segment(layer_indices, []) for layer_indices in self.segment_ranges()]
         self.overwritten_elements: Counter[Tensor] = Counter()  # of each flat gradient; they need no zeroing
         # `apply_plan` sets these two.
         self.plan = MemoryPlan(0)

@@ -36,7 +36,9 @@ class StackedWeight:
         self.flat: nn.Parameter | None = None
         self.offset = 0  # within `flat`, in elements
         shapes = [full_shape(parameter) for parameter in parameters]
-        self.shape = torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]])
+        self.shape = shapes[0]
+        if len(shapes) > 1:
+            self.shape = torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]])
         if is_sharded(parameters[0]):
             self.data = parameters[0].data.new_empty(0)
         elif len(parameters) == 1:
@@ -46,9 +48,15 @@ class StackedWeight:
 
     def set_data(self, data: Tensor) -> None:
         self.data = data
-        views = data.split([len(parameter) for parameter in self.parameters])
-        for parameter, view in zip(self.parameters, views, strict=True):
+        for parameter, view in self.split(data).items():
             parameter.data = view
+
+    def split(self, stacked: Tensor) -> dict[nn.Parameter, Tensor]:
+        """Each parameter's part of a tensor that has this weight's shape."""
+        if len(self.parameters) == 1:  # which may be a scalar
+            return {self.parameters[0]: stacked}
+        views = stacked.split([full_shape(parameter)[0] for parameter in self.parameters])
+        return dict(zip(self.parameters, views, strict=True))
 
     def view_in(self, flat: Tensor) -> Tensor:
         """This weight's part of the flat parameter, or of its gradient."""
@@ -86,12 +94,24 @@ def move_into_flat_parameter(weights: Sequence[StackedWeight]) -> nn.Parameter:
     return flat
 
 
+def refuse_stray_gradient(grad: Tensor) -> None:
+    """The fused layers send gradients only to the flat parameters, so one that reaches a view came from elsewhere."""
+    raise UserError(
+        "The loss reaches a layer's weight other than through engine(batch). The optimizer holds flat copies of those "
+        "weights and would miss that gradient. Set fast_paths to false."
+    )
+
+
 def flatten_weights(
     weights: Sequence[StackedWeight],
     optimizer: torch.optim.Optimizer,
     make_flat_parameter: Callable[[Sequence[StackedWeight]], nn.Parameter] = move_into_flat_parameter,
+    on_gradient: Callable[[Tensor], None] = refuse_stray_gradient,
 ) -> list[nn.Parameter]:
-    """In each of the optimizer's groups, replace these weights by one flat parameter. Returns the flat parameters."""
+    """In each of the optimizer's groups, replace these weights by one flat parameter. Returns the flat parameters.
+
+    `on_gradient` is called if autograd gives one of the replaced parameters a gradient.
+    """
     group_indices = optimizer_group_indices(optimizer)
     flat_parameters = []
     for index, group in enumerate(optimizer.param_groups):
@@ -101,7 +121,7 @@ def flatten_weights(
         flat = make_flat_parameter(members)
         replaced = {parameter for weight in members for parameter in weight.parameters}
         for parameter in replaced:
-            parameter.register_hook(refuse_stray_gradient)
+            parameter.register_hook(on_gradient)
         others = [parameter for parameter in group["params"] if parameter not in replaced]
         group["params"] = [flat, *others]
         flat_parameters.append(flat)
@@ -119,11 +139,3 @@ def flat_views(flat_parameters: Sequence[nn.Parameter], weights: Sequence[Stacke
             views[weight.flat].append((parameter, offset))
             offset += parameter.numel()
     return views
-
-
-def refuse_stray_gradient(grad: Tensor) -> None:
-    """The fused layers send gradients only to the flat parameters, so one that reaches a view came from elsewhere."""
-    raise UserError(
-        "The loss reaches a layer's weight other than through engine(batch). The optimizer holds flat copies of those "
-        "weights and would miss that gradient. Set fast_paths to false."
-    )

@@ -5,7 +5,7 @@ appear at the same address, as CUDA graphs need. Gathering a layer overwrites th
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -53,6 +53,7 @@ class LayerGatherer:
         """`layers` has each layer's weights. Their `data` become views of the layer's slot."""
         self.device_module = torch.get_device_module(dist.device)  # a CPU's streams and events do nothing
         self.stream = self.device_module.Stream()
+        self.before_gather: Callable[[], None] | None = None  # set during the probe
         layouts = [layouts_by_dtype(weights, dist.world_size) for weights in layers]
         self.slots = [Slot(buffers_for(layouts, dist.device), dist.device) for _ in range(2)]
         scratch = buffers_for(layouts, dist.device) if dist.world_size > 1 else None
@@ -81,18 +82,30 @@ class LayerGatherer:
 
         The host has only queued the layer's kernels by then, so the prefetch runs on the GPU at the same time as they.
         """
-        slot = self.slot_of(index)
-        self.start_gather(index)
-        slot.filled.wait()
+        self.acquire(index)
         yield
-        slot.last_used.record()
-        if 0 <= next_index < len(self.all_gathers):
-            self.start_gather(next_index)
+        self.release(index)
+        self.prefetch(next_index)
+
+    def acquire(self, index: int) -> None:
+        """Kernels that are queued from now on find the layer in its slot."""
+        self.start_gather(index)
+        self.slot_of(index).filled.wait()
+
+    def release(self, index: int) -> None:
+        """The slot may be overwritten once the kernels that are queued so far have run."""
+        self.slot_of(index).last_used.record()
+
+    def prefetch(self, index: int) -> None:
+        if 0 <= index < len(self.all_gathers):
+            self.start_gather(index)
 
     def start_gather(self, index: int) -> None:
         slot = self.slot_of(index)
         if slot.layer_index == index:
             return
+        if self.before_gather:
+            self.before_gather()
         with self.device_module.stream(self.stream):
             slot.last_used.wait()
             for collective in self.all_gathers[index]:

@@ -8,11 +8,12 @@ from deepspeed import DeepSpeedEngine
 from zeroloop.config import Settings
 from zeroloop.ds_internals import offloaded_step, optimizer_step, stage3
 from zeroloop.fast import vision_tower
-from zeroloop.fast.by_block import fuse_blocks
+from zeroloop.fast.by_block import FusedBlocks, fuse_blocks
 from zeroloop.fast.decoder import FusedDecoder
 from zeroloop.fast.module_checks import why_modules_cannot_be_fused
 from zeroloop.fast.operations import TorchOps
 from zeroloop.fast.sharded_decoder import ShardedDecoder
+from zeroloop.fast.sharded_layers import ShardedLayers
 from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.probe import describe
@@ -64,10 +65,8 @@ def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tok
 def probe_fused_layers(model: LogProbModel) -> str | None:
     """How they differ from the model's own layers, or fail, on any rank."""
     if not isinstance(model.fused, ShardedDecoder):
-        return model.probe_current_path()
-    with stage3.gathered_on_use(model):
-        mismatch = model.probe_current_path()
-    return mismatch or model.dist.first_not_none(model.fused.why_backward_fails(model.vision))
+        return model.probe_current_path(backward=True)
+    return model.fused.own_layers.probe(model)
 
 
 def speed_up_step(engine: DeepSpeedEngine, settings: Settings) -> None:
@@ -75,8 +74,8 @@ def speed_up_step(engine: DeepSpeedEngine, settings: Settings) -> None:
     model: LogProbModel = engine.module
     if model.dist.world_size == 1:
         optimizer_step.skip_single_rank_reduction(engine, bf16_state=settings.optimizer_precision == "bf16")
-    if model.sharded and model.fused:
-        stage3.stop_keeping_gathered(engine, [*model.decoder.layers.parameters(), *model.flat_parameters])
+    if sharded_layers := sharded_layers_of(model):
+        stage3.stop_keeping_gathered(engine, [*sharded_layers.modules.parameters(), *model.flat_parameters])
         stage3.cache_module_walks(engine)
     if isinstance(model.fused, FusedDecoder) and settings.optimizer_precision == "bf16":
         model.fused.may_add_to_grad = partial(optimizer_step.is_accumulating_in_grad, engine)
@@ -87,6 +86,13 @@ def speed_up_step(engine: DeepSpeedEngine, settings: Settings) -> None:
 
         replace_adamw_step(engine.basic_optimizer)
         optimizer_step.replace_gradient_accumulation(engine, accumulate)
+
+
+def sharded_layers_of(model: LogProbModel) -> ShardedLayers | None:
+    """None unless the fast paths gather the model's layers in DeepSpeed's place."""
+    if isinstance(model.fused, ShardedDecoder):
+        return model.fused.own_layers
+    return model.blocks.sharded_layers if isinstance(model.blocks, FusedBlocks) else None
 
 
 @torch.no_grad()

@@ -65,6 +65,7 @@ class BlockReplacement(ABC):
     """What `fast.fuse_layers` puts in place of some modules inside the model's own layers."""
 
     has_weights: bool  # norms, MLPs or linear layers are among them, and not only attention and delta nets
+    is_probed: bool  # False where ZeRO-3's own hooks gather the layers, which cannot run before they have those
     has_delta_net_kernels: bool
     fuses_mlp_adapters: bool
 
@@ -171,7 +172,7 @@ class LogProbModel(nn.Module):
             self.fused.refresh_views()
         elif self.packs_sequences:
             self.why_not.packing = self.probe_current_path()
-            if self.why_not.packing and self.blocks and self.sharded:  # its blocks could not be probed before
+            if self.why_not.packing and self.blocks and not self.blocks.is_probed:
                 self.why_not.fused_blocks = self.why_not.packing
                 self.blocks = None
                 self.why_not.packing = self.probe_current_path()
@@ -180,22 +181,22 @@ class LogProbModel(nn.Module):
         bypasses_adapters = self.fused or (self.blocks and self.blocks.has_weights)
         self.change_guard.start(fused_modules=self.decoder if bypasses_adapters else None)
 
-    def probe_current_path(self, with_images: bool = True, backward: bool | None = None) -> str | None:
+    def probe_current_path(self, with_images: bool = True, backward: bool = False) -> str | None:
         """How the packed or fused path differs from the model's own forward pass on any rank, if it does.
 
-        With `backward`, it compares gradients too. That is the default for fused layers, unless ZeRO-3's hooks would
-        take it for a training step's backward pass.
+        With `backward`, it compares gradients too. Under ZeRO-3 that works only before `deepspeed.initialize`, since
+        the engine's hooks would take it for a training step's backward pass.
         """
 
         def hidden_states(batch: Batch, packing: Packing) -> Tensor:
             return self.packed_hidden_states(batch, packing)[0]
 
         vision = self.vision if self.sees_images and with_images else None
-        if backward is None:
-            backward = self.fused is not None and not self.sharded
         self.eval()
         try:
             mismatch = probe.mismatch(self.base, self.head, hidden_states, self.dist.device, vision, backward)
+        except probe.FailedOnAnotherRank as failure:
+            return str(failure)  # the ranks have already agreed on it
         except (TypeError, AttributeError, IndexError) as error:  # such as arithmetic on our stand-in for the mask
             mismatch = f"its forward pass fails on packed sequences ({error})"
         except Exception as error:
@@ -206,6 +207,14 @@ class LogProbModel(nn.Module):
             self.train()
         # Ranks on different paths would plan different micro-batches, and hang.
         return self.dist.first_not_none(mismatch)
+
+    def check_other_ranks_are_probing(self) -> None:
+        """Call it before each collective inside the probe, which a rank that has failed would never join.
+
+        Such a rank is sharing its reason at the end of `probe_current_path`, and this call receives it.
+        """
+        if reason := self.dist.first_not_none(None):
+            raise probe.FailedOnAnotherRank(reason)
 
     def why_no_cuda_graphs(self) -> str | None:
         if self.why_not.cuda_graphs:

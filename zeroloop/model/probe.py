@@ -12,13 +12,15 @@ from functools import partial
 
 import numpy as np
 import torch
-from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zeroloop.dataset.collation import Batch, collate
 from zeroloop.dataset.store import IGNORE_INDEX
+from zeroloop.ds_internals.parameters import is_sharded
+from zeroloop.ds_internals.stage3 import local_shard
 from zeroloop.model.attention import Packing
 from zeroloop.model.head import Head
 from zeroloop.model.loading import takes_images
@@ -46,6 +48,10 @@ LEAK_TOLERANCE_16BIT = 0.02
 TOLERANCE_FP32 = 1e-3
 HIDDEN_TOLERANCE_16BIT = 0.1  # or more, if the model's own rounding noise is larger
 GRAD_TOLERANCE_16BIT = 0.3  # likewise
+
+
+class FailedOnAnotherRank(Exception):
+    """Its message is that rank's reason."""
 
 
 def hooked(module: nn.Module) -> bool:
@@ -157,8 +163,9 @@ def mismatch(
             if packing.unsupported:
                 return f"its attention needs {' and '.join(sorted(packing.unsupported))}"
 
-    is_fp32 = reference.logits.dtype == torch.float32 and model.dtype == torch.float32
-    return compare(packed_passes, reference.passes, is_fp32)
+        # This waits for the GPU, which may still be reading the live adapters from offloaded shards.
+        is_fp32 = reference.logits.dtype == torch.float32 and model.dtype == torch.float32
+        return compare(packed_passes, reference.passes, is_fp32)
 
 
 @dataclass
@@ -212,10 +219,10 @@ def live_adapters(model: PreTrainedModel) -> Iterator[None]:
     generator = torch.Generator().manual_seed(0)
     originals = []
     for module in model.modules():
-        if not isinstance(module, LoraLayer) or isinstance(module, ParamWrapper):  # the latter adapts routed experts
+        if not isinstance(module, LoraLayer):
             continue
         for name, lora_b in module.lora_B.items():
-            weight = lora_b.weight.data
+            weight = (local_shard(lora_b.weight) if is_sharded(lora_b.weight) else lora_b.weight).data
             originals.append((weight, weight.clone()))
             std = ADAPTER_GAIN / (module.scaling[name] * module.r[name] ** 0.5)
             weight.copy_(std * torch.randn(weight.shape, generator=generator))
