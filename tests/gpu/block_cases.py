@@ -7,6 +7,7 @@ Without a GPU the cases that train are a rehearsal, with fused blocks but no ker
 
 import copy
 import os
+import re
 import sys
 from functools import partial
 from itertools import accumulate
@@ -16,7 +17,7 @@ import torch
 from gpu.fast_path_cases import HAS_GPU, ROWS, relative_error, run
 from support.equivalence import fast_line
 from support.families import FAMILIES
-from support.harness import save_tiny_model, write_rows
+from support.harness import save_tiny_model, write_ds_config, write_rows
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from zeroloop.fast import delta_net, setup
@@ -128,15 +129,19 @@ def attention_with_wide_heads():
         compare_attention(512, window, with_sinks=False)
 
 
-def training(family, tuning, **settings):
-    """Through train.py, the fast paths' first gradient is as near to fp32 as that of the model's own modules."""
-    save_tiny_model("model", **FAMILIES[family] | SIZES | CHANGES[family])
+def save_model(family, **changes):
+    save_tiny_model("model", **FAMILIES[family] | SIZES | CHANGES[family] | changes)
     model = AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16)
     for name, weight in model.named_parameters():
         # Gemma 4 leaves the scaling of its scores to these weights. Without it, rounding alone changes every gradient.
         if family.startswith("gemma4") and name.endswith("k_norm.weight"):
             weight.data /= len(weight) ** 0.5
     model.save_pretrained("model")
+
+
+def training(family, tuning, **settings):
+    """Through train.py, the fast paths' first gradient is as near to fp32 as that of the model's own modules."""
+    save_model(family)
     shared = {"finetuning_type": tuning, "max_steps": 3, "eval_steps": 3, "lora_dropout": 0.0, "learning_rate": 2e-4}
     fast = run("fast", micro_batch_tokens=300, **shared, **settings)
     plain = run("plain", fast_paths=False, **shared)
@@ -157,10 +162,34 @@ def training(family, tuning, **settings):
     assert relative_error(fast.eval_losses, plain.eval_losses) < 0.002
 
 
+def training_on_stage_3(family, tuning, offload=False, **settings):
+    """The same blocks and kernels run as on stage 1, on weights that another stream gathers meanwhile."""
+    # Twice the layers, so that each slot is overwritten between a layer's two passes.
+    layer_types = FAMILIES[family].get("layer_types", ["full_attention"] * 2)
+    save_model(family, num_hidden_layers=2 * len(layer_types), layer_types=2 * layer_types)
+    settings |= {"finetuning_type": tuning, "max_steps": 3, "eval_steps": 3, "lora_dropout": 0.0}
+    settings |= {"learning_rate": 2e-4, "micro_batch_tokens": 300}
+    stage_1 = run("stage-1", **settings)
+    stage_3 = run("stage-3", deepspeed=write_ds_config(Path(), 3, offload), **settings)
+
+    blocks = [re.findall(r"fused blocks \(.*?\)", fast_line(result.output)) for result in (stage_1, stage_3)]
+    print(blocks[1])
+    assert blocks[0] and blocks[1] == blocks[0], stage_3.output
+    assert ("kernels" in fast_line(stage_3.output)) == HAS_GPU, stage_3.output
+    print(f"gradient norms: {stage_3.grad_norms.tolist()} beside {stage_1.grad_norms.tolist()}")
+    assert relative_error(stage_3.grad_norms, stage_1.grad_norms) < 0.02
+    assert relative_error(stage_3.losses, stage_1.losses) < 0.002
+    assert relative_error(stage_3.eval_losses, stage_1.eval_losses) < 0.002
+
+
 CASES = {case.__name__: case for case in (delta_net_kernels, attention_with_sinks, attention_with_wide_heads)}
 CASES |= {f"{family}-lora": partial(training, family, "lora") for family in CHANGES}
 CASES["qwen3.5-full-recomputed"] = partial(training, "qwen3.5", "full", gradient_checkpointing=True)
 CASES["gpt-oss-full"] = partial(training, "gpt-oss", "full")
+CASES["zero3-qwen3.5-lora-offload"] = partial(training_on_stage_3, "qwen3.5", "lora", offload=True)
+CASES["zero3-qwen3-moe-4bit"] = partial(training_on_stage_3, "qwen3-moe", "lora", quantization_bit=4)
+CASES["zero3-gemma4-e2b-recomputed"] = partial(training_on_stage_3, "gemma4-e2b", "lora", gradient_checkpointing=True)
+CASES["zero3-gpt-oss-full"] = partial(training_on_stage_3, "gpt-oss", "full")
 
 if __name__ == "__main__":
     case_name, folder = sys.argv[1:]

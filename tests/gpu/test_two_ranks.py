@@ -13,6 +13,7 @@ from functools import partial
 
 import pytest
 from support import images
+from support.equivalence import fast_line
 from support.families import QWEN3_5
 from support.harness import conversations, flags, logged, save_tiny_model, write_ds_config, write_rows
 from support.launch import LAYOUT_VARIABLES, Project, free_port
@@ -28,7 +29,14 @@ SIZES = {
     "initializer_range": 0.04,
     "num_hidden_layers": 5,
 }
-DELTA_NET = QWEN3_5 | {"num_hidden_layers": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+CHANGES = {
+    # The kernels need heads of 128. With four layers, each slot is overwritten between a layer's two passes.
+    "qwen3_5_text": QWEN3_5
+    | {"num_hidden_layers": 4, "layer_types": 2 * QWEN3_5["layer_types"]}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    # Every token goes to every expert, or else rounding would change the routing.
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64},
+}
 ROWS = conversations(30)
 STEPS = 8
 BATCH = 6
@@ -125,7 +133,7 @@ def assert_follows(run_folder, expected):
 
 def prepare_text_job(folder, tuning, kind="qwen2", **loading):
     """Returns its settings, and the plain loop's result."""
-    model = save_tiny_model(folder / "model", kind, **SIZES | (DELTA_NET if kind == "qwen3_5_text" else {}))
+    model = save_tiny_model(folder / "model", kind, **SIZES | CHANGES.get(kind, {}))
     write_rows(folder / "rows.jsonl", ROWS)
     keep_transformers_off_fla(AutoModelForCausalLM.from_pretrained(model))  # the plain loop runs on the CPU
     expected = plain_loop(model, ROWS, STEPS, BATCH, RATE, lora={} if tuning == "lora" else None, **loading)
@@ -136,7 +144,8 @@ def prepare_text_job(folder, tuning, kind="qwen2", **loading):
 # since preparing uses torch's global random state.
 
 
-def one_layout(ranks, folder, tuning, stage, offload=False, kind="qwen2", fp16=False, four_bits=False):
+def one_layout(ranks, folder, tuning, stage, offload=False, kind="qwen2", fp16=False, four_bits=False, blocks=()):
+    """`blocks` are kinds of fused blocks that must run. Without any, the model must have fused layers."""
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     settings, expected = prepare_text_job(folder, tuning, kind, **{"quantization_config": nf4} if four_bits else {})
     sections = {"fp16": {"enabled": True, "initial_scale_power": 8}} if fp16 else {}  # so that no step is skipped
@@ -145,23 +154,20 @@ def one_layout(ranks, folder, tuning, stage, offload=False, kind="qwen2", fp16=F
     settings["quantization_bit"] = 4 if four_bits else None
 
     def train_and_check():
-        has_fused_layers = kind == "qwen2"
-        edit = WARM_UP_ANYWAY if has_fused_layers else ""
-        output = ranks.train(folder, edit=edit, eval_dataset="rows.jsonl", eval_steps=4, **settings)
-        if has_fused_layers:
-            (fast_line,) = (line for line in output.splitlines() if line.startswith("fast "))
-            assert "fused layers" in fast_line and "CUDA graphs" in fast_line, output
+        output = ranks.train(folder, edit=WARM_UP_ANYWAY, eval_dataset="rows.jsonl", eval_steps=4, **settings)
+        for path in blocks or ("fused layers", "CUDA graphs"):
+            assert path in fast_line(output), output
         assert "cannot be captured" not in output, output
         assert_follows(folder / "out", expected)
 
     return train_and_check
 
 
-def images_on_one_rank_only(ranks, folder):
-    model = images.tiny_model(folder)
+def images_on_one_rank_only(ranks, folder, kind, fast_path):
+    model = images.tiny_model(folder, kind)
     rows = images.mixed_rows(folder)[:2]  # one has an image, and each rank gets one
     images.write_jsonl(folder / "rows.jsonl", rows)
-    inputs = [images.own_inputs(model, "qwen2_5_vl", row, folder) for row in rows]
+    inputs = [images.own_inputs(model, kind, row, folder) for row in rows]
     expected = images.plain_loop(model, inputs, STEPS, 2, RATE, lora=False, tower=True, projector=True)
     settings = {
         "model_name_or_path": model,
@@ -174,7 +180,8 @@ def images_on_one_rank_only(ranks, folder):
     }
 
     def train_and_check():
-        ranks.train(folder, **settings)
+        output = ranks.train(folder, **settings)
+        assert fast_path in fast_line(output), output
         assert_follows(folder / "out", expected)
 
     return train_and_check
@@ -257,11 +264,15 @@ CASES = {
     "zero3_full_fp16": partial(one_layout, tuning="full", stage=3, fp16=True),
     "zero3_lora_offload": partial(one_layout, tuning="lora", stage=3, offload=True),
     "zero3_four_bits": partial(one_layout, tuning="lora", stage=3, four_bits=True),
-    "zero3_experts": partial(one_layout, tuning="full", stage=3, kind="mixtral"),
-    "zero3_delta_net": partial(one_layout, tuning="lora", stage=3, kind="qwen3_5_text"),
+    "zero3_experts": partial(one_layout, tuning="full", stage=3, kind="mixtral", blocks=["norms", "linear layers"]),
+    "zero3_adapted_experts": partial(one_layout, tuning="lora", stage=3, kind="qwen3_moe", blocks=["norms", "experts"]),
+    "zero3_delta_net": partial(
+        one_layout, tuning="lora", stage=3, offload=True, kind="qwen3_5_text", blocks=["MLPs", "delta nets"]
+    ),
     "zero3_back_off": backing_off_together,
     "one_message": one_message_when_a_rank_runs_out_of_memory,
-    "zero3_images": images_on_one_rank_only,
+    "zero3_images": partial(images_on_one_rank_only, kind="qwen2_5_vl", fast_path="fused layers"),
+    "zero3_images_by_block": partial(images_on_one_rank_only, kind="qwen3_vl", fast_path="linear layers"),
 }
 
 
