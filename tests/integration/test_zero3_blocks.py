@@ -220,7 +220,17 @@ def test_layers_that_share_a_weight_keep_deepspeeds_own_gathers(tmp_path, models
     assert not has_blocks(output)
 
 
-# The probe. The first two mistakes are invisible to a forward pass with LoRA's B at zero.
+# The probe
+
+
+def test_the_probe_gathers_the_rows_of_added_tokens(tmp_path, models):
+    """PEFT keeps them in a module that it never calls."""
+    output = job_for(tmp_path, models("smollm3"), ranks=1, max_steps=1, add_special_tokens="<tool>").run()
+    assert "sequence packing" in fast_line(output)
+    assert has_blocks(output)
+
+
+# These three mistakes are invisible to a forward pass with LoRA's B at zero.
 
 
 def wrong_lora_scale(original, self, x, lora_hidden, lora_b):

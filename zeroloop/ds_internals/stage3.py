@@ -137,14 +137,16 @@ class GatheringParameters(dict[str, nn.Parameter | None]):
 
 
 @contextmanager
-def gathered_on_use(model: nn.Module, apart_from: nn.Module, before_gather: Callable[[], None]) -> Iterator[None]:
-    """Let a sharded model run before `deepspeed.initialize` has given it the engine's hooks.
+def gathered_on_use(
+    model: nn.Module, before_gather: Callable[[], None], apart_from: Iterable[nn.Module] = ()
+) -> Iterator[None]:
+    """Let a sharded model run outside the engine's forward pass, even before `deepspeed.initialize`.
 
     A parameter is gathered when it is read, by whichever module, and released when that module returns. If a backward
-    pass can come through the module, it stays until this block ends. So `apart_from` must hold the bulk of the model.
+    pass can come through the module, it stays until this block ends, so `apart_from` must then hold the layers.
     """
     open_gathers: list[ExitStack] = []  # one for each module that is running
-    skipped = set(apart_from.modules())
+    skipped = {module for parent in apart_from for module in parent.modules()}
 
     def gather(parameter: nn.Parameter) -> None:
         if open_gathers:

@@ -82,7 +82,7 @@ class ShardedLayers:
         self.install()
         self.gatherer.before_gather = model.check_other_ranks_are_probing
         try:
-            with stage3.gathered_on_use(model, self.modules, model.check_other_ranks_are_probing):
+            with stage3.gathered_on_use(model, model.check_other_ranks_are_probing, apart_from=self.modules):
                 return model.probe_current_path(with_images, backward=True)
         finally:
             self.gatherer.before_gather = None

@@ -26,6 +26,7 @@ from transformers import PreTrainedModel
 from zeroloop.config import Settings
 from zeroloop.dataset.collation import Batch
 from zeroloop.distributed.context import DistContext
+from zeroloop.ds_internals.stage3 import gathered_on_use
 from zeroloop.model import probe
 from zeroloop.model.attention import Packing, has_varlen, packed, use_packed_attention
 from zeroloop.model.head import Head, LogitsFn, recording_inputs
@@ -171,15 +172,22 @@ class LogProbModel(nn.Module):
         if self.fused:  # it has been probed already
             self.fused.refresh_views()
         elif self.packs_sequences:
-            self.why_not.packing = self.probe_current_path()
+            self.why_not.packing = self.probe_packing()
             if self.why_not.packing and self.blocks and not self.blocks.is_probed:
                 self.why_not.fused_blocks = self.why_not.packing
                 self.blocks = None
-                self.why_not.packing = self.probe_current_path()
+                self.why_not.packing = self.probe_packing()
         if self.vision and self.sees_images:
             self.vision.check_inputs()
         bypasses_adapters = self.fused or (self.blocks and self.blocks.has_weights)
         self.change_guard.start(fused_modules=self.decoder if bypasses_adapters else None)
+
+    def probe_packing(self) -> str | None:
+        if not self.sharded:
+            return self.probe_current_path()
+        # ZeRO-3 gathers a weight that is read without a call to its module, but only inside `engine(batch)`.
+        with gathered_on_use(self.base, self.check_other_ranks_are_probing):
+            return self.probe_current_path()
 
     def probe_current_path(self, with_images: bool = True, backward: bool = False) -> str | None:
         """How the packed or fused path differs from the model's own forward pass on any rank, if it does.
