@@ -225,6 +225,25 @@ def test_a_cutoff_never_cuts_through_an_image(load):
     assert len(load([two_images], cutoff_len=image_positions[6])[0][0]["images"]) == 1
 
 
+def test_a_cutoff_never_cuts_through_the_tokens_that_follow_gemma3s_start_of_image(load):
+    two_images = {"messages": exchange("<image>", "A", "<image>", "B"), "images": ["a.png", "a.png"]}
+    dataset = load([two_images], "gemma3")
+    soft_token_id = dataset.processor.hf_processor.tokenizer.convert_tokens_to_ids("<image_soft_token>")
+    last_position = int(np.flatnonzero(dataset[0][0]["input_ids"] == soft_token_id)[-1])
+    with pytest.raises(UserError, match=r"would cut through .*a.png, which takes 4 tokens"):
+        load([two_images], "gemma3", cutoff_len=last_position)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3", "gemma4-31b", "mistral3"])
+def test_the_image_inputs_for_generation_are_the_processors_own(tmp_path, tmp_path_factory, load, kind):
+    two_images = mixed_rows(tmp_path)[2]
+    dataset = load([two_images], kind)
+    expected = own_inputs(tiny_model(tmp_path_factory.getbasetemp(), kind), kind, two_images, tmp_path)
+    inputs = dataset.processor.pixels(dataset[0][0]["images"], expected["input_ids"])
+    names = expected.keys() - {"input_ids", "attention_mask", "labels"}
+    torch.testing.assert_close(inputs, {name: expected[name] for name in names})
+
+
 def test_mask_history_drops_an_early_image_with_its_turn(tmp_path, load):
     noise(56, 56).save(tmp_path / "b.png")
     two_images = {"messages": exchange("<image>", "A", "<image>", "B"), "images": ["a.png", "b.png"]}

@@ -29,11 +29,20 @@ class Expansion(NamedTuple):
     num_image_tokens: int
 
 
+def feature_token_id(processor: ProcessorMixin) -> int:
+    """The token whose places the model fills with an image's features.
+
+    Gemma 3's processor gives <start_of_image> as its `image_token_id`, and has the right one in `image_token_ids`.
+    """
+    token_ids = processor.image_token_ids
+    return token_ids[0] if len(token_ids) == 1 else processor.image_token_id  # a longer list has delimiters too
+
+
 class Processor:
     def __init__(self, processor: ProcessorMixin) -> None:
         self.hf_processor = processor
         self.token: str = processor.image_token
-        self.token_id: int = processor.image_token_id
+        self.token_id = feature_token_id(processor)
         # Qwen's processors keep the aspect ratio, and spend one token on each square of pixels.
         self.resizes_by_area = hasattr(processor.image_processor, "merge_size")
         self.expansions: dict[int | tuple[int, int], Expansion] = {}  # cached by number of patches, or by size
