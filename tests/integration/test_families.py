@@ -1,15 +1,17 @@
 """Architectures without fused layers are packed, get the blocks that match them, and equal a plain PyTorch loop."""
 
+import functools
 import sys
 from types import SimpleNamespace
 
 import pytest
-from support.cli import zeroloop
+from support.cli import greedy, plain, zeroloop
 from support.equivalence import ROWS, STEPS, compare, fast_line
 from support.families import FAMILIES
 from support.harness import SIZES, byte_tokenizer, logged, run_train, write_rows
 from support.reference import encode, mean_loss
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from zeroloop.fast import block_modules, delta_net, linear
 from zeroloop.model import attention, recurrent
@@ -75,6 +77,24 @@ def test_a_run_with_fused_blocks_resumes_without_them_and_is_merged(tmp_path, mo
         for folder in ("out/final", "merged")
     ]
     assert answers[0] == answers[1]
+
+
+def test_generating_on_a_cpu_never_calls_fla(tmp_path, models, monkeypatch):
+    """Before 5.27, Transformers wraps both functions so that they call fla-core whenever it is installed."""
+    model = models(**FAMILIES["qwen3.5"])
+    prompt_ids = byte_tokenizer().encode("<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n")
+    expected = byte_tokenizer().decode(greedy(plain(model), prompt_ids, 4), skip_special_tokens=True)
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+
+        @functools.wraps(getattr(modeling_qwen3_5, name))
+        def call_fla(*_, **__):
+            raise RuntimeError("0 active drivers")
+
+        monkeypatch.setattr(modeling_qwen3_5, name, call_fla)
+    assert expected.strip()
+    assert (
+        expected in zeroloop(tmp_path, "generate", model, "--prompt", "red", "--max_new_tokens", 4).succeeded().output
+    )
 
 
 # The probe. Each mistake is invisible to a short forward pass with LoRA's B at zero.

@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import train
+from zeroloop.model.recurrent import keep_transformers_off_fla
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
@@ -73,6 +74,7 @@ def save_tiny_model(folder, kind="llama", **changes):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a mistake in either
                 parameter += 0.1 * torch.randn_like(parameter)
+    keep_transformers_off_fla(model)  # the references run on the CPU, where Transformers 5.20 would call fla-core
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder

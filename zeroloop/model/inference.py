@@ -23,6 +23,7 @@ from zeroloop.model.loading import (
     takes_images,
     text_tokenizer,
 )
+from zeroloop.model.recurrent import keep_transformers_off_fla
 from zeroloop.model.stop_tokens import GENERATION_CONFIG
 
 
@@ -70,6 +71,8 @@ def load_model(name: str, settings: Settings, device: torch.device | None = None
     base_name = whole_model_name(name, settings)
     with explain_failure(base_name, "weights"):
         model = from_pretrained(base_name, load_config(base_name, settings), **options)
+    if not torch.cuda.is_available():
+        keep_transformers_off_fla(model)
     if is_adapter_folder(name):
         # PEFT does not read an adapter's generation config, so its model card says to do this.
         model.generation_config = generation_config_in(name) or model.generation_config

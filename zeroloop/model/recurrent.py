@@ -17,6 +17,7 @@ from zeroloop.ds_internals.stage3 import gather_whole
 from zeroloop.model.attention import current_packing
 
 TORCH_SCAN = "torch_chunk_gated_delta_rule"  # its name in Transformers' modeling files
+TORCH_DECODING_STEP = "torch_recurrent_gated_delta_rule"  # the same for one token, in generation
 
 
 def convolution_of(module: nn.Module) -> nn.Conv1d | None:
@@ -75,5 +76,6 @@ def keep_transformers_off_fla(decoder: nn.Module) -> None:
     """
     for block in recurrent_blocks(decoder):
         modeling_file = sys.modules[type(block).__module__]
-        if hasattr(modeling_file, TORCH_SCAN):
-            setattr(modeling_file, TORCH_SCAN, inspect.unwrap(getattr(modeling_file, TORCH_SCAN)))
+        for name in (TORCH_SCAN, TORCH_DECODING_STEP):
+            if hasattr(modeling_file, name):
+                setattr(modeling_file, name, inspect.unwrap(getattr(modeling_file, name)))
