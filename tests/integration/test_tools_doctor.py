@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import ModuleType
 
 import pytest
 from support.cli import refused, zeroloop
@@ -56,6 +57,12 @@ def test_it_runs_when_torch_cannot_be_imported(tmp_path):
 def run_patched(folder, target, name, value, *arguments):
     """Run doctor in a child process in which `target.name` is `value`."""
     return zeroloop(folder, "doctor", *arguments, before=lambda: setattr(target, name, value))
+
+
+@pytest.mark.parametrize("xxhash", [None, ModuleType("xxhash")], ids=["missing", "empty"])
+def test_a_broken_xxhash_is_named(tmp_path, xxhash):
+    outcome = zeroloop(tmp_path, "doctor", before=lambda: sys.modules.update(xxhash=xxhash))
+    assert_failed(outcome, "pip install --force-reinstall xxhash")
 
 
 def test_package_failures_name_their_fix(tmp_path):

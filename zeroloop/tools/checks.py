@@ -19,6 +19,7 @@ Check = Callable[[], str]  # returns what it found, or raises
 
 TORCH_FIX = "Install a CUDA build of torch for this GPU, in this Python; on aarch64, use NVIDIA's PyTorch image."
 INSTALL_FIX = "In zeroloop's checkout, with this Python, run: pip install -c constraints.txt ."
+XXHASH_FIX = "Every checkpoint needs it. With this Python, run: pip install --force-reinstall xxhash"
 TORCHAO_FIX = "PEFT refuses an old torchao, such as that in NVIDIA's images. Run: pip uninstall torchao"
 NCCL_FIX = "Set NCCL_SOCKET_IFNAME to the nodes' shared interface; NCCL_DEBUG=INFO shows which one NCCL uses."
 BNB_FIX = "Only quantization_bit needs it. Upgrade it, or set BNB_CUDA_VERSION to a CUDA that it was built for."
@@ -75,7 +76,8 @@ def run_check(name: str, check: Check, fix: str, fatal: bool = True) -> bool:
 def check_packages() -> bool:
     if not check_import("torch", TORCH_FIX):
         return False  # the other imports would only repeat its error
-    results = [check_import(name, INSTALL_FIX) for name in ("deepspeed", "transformers", "peft", "datasets")]
+    results = [run_check("xxhash", try_checksum, XXHASH_FIX)]  # before datasets, which would fail for its sake
+    results += [check_import(name, INSTALL_FIX) for name in ("deepspeed", "transformers", "peft", "datasets")]
     # Transformers imports these two whenever they are installed, so a broken one stops every run.
     for name in ("torchvision", "torchao"):
         if is_installed(name):
@@ -110,6 +112,14 @@ def is_installed(package: str) -> bool:
         return bool(version(package))
     except PackageNotFoundError:
         return False
+
+
+def try_checksum() -> str:
+    """Datasets may import with an xxhash that lacks the hash of our checksums."""
+    import xxhash
+
+    xxhash.xxh3_128_hexdigest(b"")
+    return xxhash.VERSION
 
 
 def try_quantization() -> str:
