@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple, get_type_hints
 
+from zeroloop.config.adapter_modules import used_targets
 from zeroloop.config.adapter_tokens import trained_tokens
 from zeroloop.config.chatml import with_template_markers
 from zeroloop.config.ds_config import DsConfig, JsonValue, Section, ignored_keys, parse_ds_config, without_auto
@@ -229,11 +230,12 @@ def adapter_overrides(settings: Settings) -> Overrides:
     # A lora_target that the user gave, such as `all`, may name the same modules in other words. Whether it does shows
     # when the adapter's weights are loaded.
     target_modules = adapter_config["target_modules"]
+    exclude_modules = adapter_config.get("exclude_modules")
     expert_weights = adapter_config.get("target_parameters") or []
     if "lora_target" not in settings.given and isinstance(target_modules, list):
-        values["lora_target"] = sorted([*target_modules, *expert_weights])
+        values["lora_target"] = sorted([*used_targets(path.parent, target_modules, exclude_modules), *expert_weights])
     # An adapter with none on the experts or on a recurrent block's out_proj is what PEFT itself makes of those names.
-    has_out_proj = "out_proj" in str(target_modules) and "out_proj" not in str(adapter_config.get("exclude_modules"))
+    has_out_proj = "out_proj" in str(target_modules) and "out_proj" not in str(exclude_modules)
     if not expert_weights and not has_out_proj and "peft_lora_targets" not in settings.given:
         values["peft_lora_targets"] = True
     return {name: Override(str(path), value) for name, value in values.items()}

@@ -18,13 +18,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from zeroloop.config import UserError
+from zeroloop.config.adapter_modules import ADAPTER_WEIGHTS
 from zeroloop.config.adapter_tokens import trained_token_ids
 from zeroloop.model.experts_4bit import unpacked_for_peft
 from zeroloop.model.peft_setup import expose_head_bias
 from zeroloop.model.reshaping import reshape_to_fit
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_ADAPTER_WEIGHTS = "adapter_model.bin"  # PEFT's older format, which it still reads
 TOKEN_ROWS = "trainable_tokens_delta"  # how PEFT's name for the trained rows of added tokens ends
 MAX_REASON_CHARACTERS = 200  # PEFT's errors list every key
