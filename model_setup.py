@@ -169,7 +169,7 @@ def add_adapters(model: PreTrainedModel, settings: Settings) -> PeftModel:
         trainable_token_indices=token_rows,
     )
     try:
-        with peft_setup.gathering_for_peft(model, settings):
+        with peft_setup.gathering_for_peft(model, settings), peft_setup.keeping_target_names(model):
             model = get_peft_model(model, lora, revision=settings.model_revision, autocast_adapter_dtype=False)
     except ValueError as error:
         raise UserError(f"PEFT cannot add these adapters: {error} Name linear layers in lora_target.") from None

@@ -3,17 +3,21 @@
 import copy
 import json
 import re
+from operator import itemgetter
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from support.harness import conversations, final_weights, logged, run_train, write_ds_config, write_rows
+from support.cli import logits, plain, zeroloop
+from support.families import FAMILIES
+from support.harness import byte_tokenizer, conversations, final_weights, logged, run_train, write_ds_config, write_rows
 from support.reference import encode, mean_loss, plain_loop
 from support.runs import stop_at
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import model_setup
 from zeroloop.config import Settings, UserError
+from zeroloop.config.overrides import adapter_overrides, apply_overrides
 from zeroloop.model.experts import RoutedLora
 
 ROWS = conversations(8)
@@ -83,12 +87,12 @@ def test_all_is_every_projection_and_equals_plain_peft(tmp_path, models, kind):
     assert any(isinstance(module, RoutedLora) for module in model.modules()) == (kind != "llama4_text")
 
     model.save_pretrained(tmp_path)
-    plain = AutoPeftModelForCausalLM.from_pretrained(tmp_path, is_trainable=True)
-    assert plain.load_state_dict(model.state_dict(), strict=True)  # for the experts' biases, which are not zero here
+    reopened = AutoPeftModelForCausalLM.from_pretrained(tmp_path, is_trainable=True)
+    assert reopened.load_state_dict(model.state_dict(), strict=True)  # for the experts' biases, not zero here
     rows = [encode(AutoTokenizer.from_pretrained(folder), messages) for messages in ROWS[:2]]
     loss, grads = gradients(model, rows)
     assert all(grad.any() for grad in grads.values())
-    torch.testing.assert_close((loss, grads), gradients(plain, rows), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close((loss, grads), gradients(reopened, rows), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
@@ -162,11 +166,44 @@ def test_a_delta_nets_out_proj_is_adapted_and_mambas_bypassed_weights_are_not(mo
 
 
 def test_all_leaves_out_a_router_and_a_grouped_layer_that_look_like_projections(models):
-    assert {name.split(".")[-2] for name in adapted_weights(adapted(models("jetmoe", kv_channels=8)))} == {"kv_proj"}
+    jetmoe = adapted(models("jetmoe", kv_channels=8))
+    assert {name.split(".")[-2] for name in adapted_weights(jetmoe)} == {"kv_proj", "input_linear", "output_linear"}
     sizes = {"head_dim": 8, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "n_routed_experts": 4}
     model = adapted(models("deepseek_v4", **sizes, **TOP_2))
     names = {name.split(".")[-2] for name in adapted_weights(model)}
     assert "o_b_proj" in names and "o_a_proj" not in names
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_gemma3ns_clamped_weight_gets_an_adapter_only_in_a_run_of_the_first_release(models, released):
+    model = adapted(models(**FAMILIES["gemma3n"]), peft_lora_targets=released).train()
+    _, grads = gradients(model, [encode(byte_tokenizer(), ROWS[0])])
+    without_gradient = {name.split(".")[-4] for name, grad in grads.items() if grad is None}
+    assert without_gradient == ({"correction_coefs"} if released else set())
+
+
+def test_a_long_list_of_targets_that_leaves_the_experts_out_opens_in_plain_peft(tmp_path, models):
+    folder = models("glm4_moe", **MIXTURES["glm4_moe"], num_hidden_layers=4)
+    targets = tuple(name.removesuffix(".weight") for name in matrices(folder) if ".experts." not in name)
+    model = adapted(folder, lora_target=targets)
+    assert len(targets) >= 20  # from which PEFT shortens the names
+    model.save_pretrained(tmp_path)
+    assert adapted_weights(AutoPeftModelForCausalLM.from_pretrained(tmp_path)) == adapted_weights(model)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"kind": "mamba", "num_hidden_layers": 5}, {"kind": "jetmoe", "kv_channels": 8}, FAMILIES["gemma3n"]],
+    ids=itemgetter("kind"),
+)
+def test_a_run_from_an_adapter_leaves_out_the_modules_that_it_left_out(tmp_path, models, config):
+    first = adapted(models(**config))
+    first.save_pretrained(tmp_path)
+    settings = Settings(adapter_name_or_path=str(tmp_path), precision="fp32")
+    apply_overrides(settings, adapter_overrides(settings))
+    second = model_setup.add_adapters(AutoModelForCausalLM.from_pretrained(models(**config)), settings)
+    assert adapted_weights(second) == adapted_weights(first)
+    assert ("out_proj" in settings.lora_target) == (config["kind"] == "mamba")  # as in the first release's identity
 
 
 def train(folder, model, ranks=1, stage=1, **settings):
@@ -194,6 +231,18 @@ def test_training_on_zero3_equals_the_plain_loop_and_the_adapter_trains_on(tmp_p
     train(tmp_path, folder, adapter_name_or_path="out/final", output_dir="next", max_steps=1, global_batch_size=8)
     rows = [encode(AutoTokenizer.from_pretrained(folder), messages) for messages in ROWS]
     assert logged(tmp_path / "next") == pytest.approx([mean_loss(trained, rows).item()], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_jetmoes_experts_train_on_zero3_as_in_the_plain_loop_and_merge(tmp_path, models):
+    folder = models("jetmoe", kv_channels=8, num_local_experts=4)
+    train(tmp_path, folder, ranks=2, stage=3)
+    lora = {"target_modules": ["kv_proj"], "target_parameters": ["input_linear.weight", "output_linear.weight"]}
+    losses, norms, trained = plain_loop(folder, ROWS, 3, 4, 2e-4, lora=lora)
+    assert logged(tmp_path / "out") == pytest.approx(losses, abs=1e-5)
+    assert logged(tmp_path / "out", "grad_norm") == pytest.approx(norms, rel=1e-4)
+    zeroloop(tmp_path, "export", "out", "merged", "--merge").succeeded()
+    torch.testing.assert_close(logits(plain(tmp_path / "merged")), logits(trained.eval()), atol=1e-4, rtol=0)
 
 
 def test_a_run_of_the_first_release_keeps_pefts_choice_of_adapters(tmp_path, models):

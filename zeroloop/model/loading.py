@@ -29,6 +29,7 @@ from zeroloop.ds_internals.stage3 import gather_whole
 from zeroloop.model import quantized_checkpoints
 from zeroloop.model.experts_4bit import quantizing_experts, random_experts
 from zeroloop.model.random_4bit import initialize_in_4bit
+from zeroloop.model.recurrent import pass_input_by_position
 
 HFModel: TypeAlias = PreTrainedModel | PeftModel
 Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin  # an image-text model has a processor
@@ -126,11 +127,21 @@ def gather_experts_together(model: nn.Module) -> None:
     Ranks route their tokens to different experts, and ZeRO-3 hangs unless all ranks gather the same modules in the
     same order.
     """
-    moe_classes = {
-        type(module) for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)
-    }
+    moe_classes = set()
+    for module in model.modules():
+        # JetMoE's blocks have no `experts`. PEFT reads their adapters' weights without calling the adapters' modules.
+        if any(name == "experts" or is_experts_class(child) for name, child in module.named_children()):
+            moe_classes.add(type(module))
+    for module in model.modules():
+        if type(module) in moe_classes:  # JetMoE's attention is such a block, and gets its input by keyword
+            module.register_forward_pre_hook(pass_input_by_position, with_kwargs=True)
     if moe_classes:
         gather_whole(model, moe_classes)
+
+
+def is_experts_class(module: nn.Module) -> bool:
+    """Transformers has no base class for the modules that hold a matrix for each expert, but names them alike."""
+    return type(module).__name__.endswith("Experts")
 
 
 # 4-bit quantization

@@ -13,8 +13,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from zeroloop.config import Settings, UserError
-from zeroloop.model.experts import expert_weight_names, is_router
-from zeroloop.model.loading import frozen_parts
+from zeroloop.model.experts import expert_weight_names, is_router, unpacked_shape
+from zeroloop.model.loading import frozen_parts, is_experts_class
 
 ALL = ("all", "all-linear")
 # Transformers keeps the experts' gate and up projections in one parameter, which takes one adapter.
@@ -33,11 +33,11 @@ class LoraTargets:
 
 def choose(model: PreTrainedModel, settings: Settings) -> LoraTargets:
     frozen = frozen_pattern(model, settings)
-    expert_weights = [name for name in expert_weight_names(model) if not re.fullmatch(frozen, name)]
+    expert_weights = [name for name in stacked_weight_names(model) if not re.fullmatch(frozen, name)]
     named = checked_names(model, settings, expert_weights)
     leave_to_peft = settings.peft_lora_targets and settings.lora_experts
 
-    unusable = unadaptable_modules(model, every_convolution=leave_to_peft)
+    unusable = unadaptable_modules(model, as_released=leave_to_peft)
     if not named and not leave_to_peft:
         unusable += [name for name, module in model.named_modules() if is_router(model, name, module)]
     patterns = [frozen, *(rf"{re.escape(name)}(\..*)?" for name in unusable)]
@@ -47,12 +47,11 @@ def choose(model: PreTrainedModel, settings: Settings) -> LoraTargets:
 
     # On a mixture of experts, PEFT takes a bare name such as gate_proj to mean the experts too, at twice the rank.
     # It leaves a name alone that comes with its parent's, such as shared_expert.gate_proj.
-    modules = set()
-    for name, module in model.named_modules():
-        is_projection = isinstance(module, nn.Linear) and module is not model.get_output_embeddings()
-        is_wanted = is_named(name, named) if named else is_projection
-        if is_wanted and not re.fullmatch(excluded or "", name):
-            modules.add(shortest_name(name, named))
+    candidates = {name: module for name, module in model.named_modules() if not re.fullmatch(excluded or "", name)}
+    if named:
+        modules = {shortest_name(name, named) for name in candidates if is_named(name, named)}
+    else:
+        modules = projection_targets(candidates, head=model.get_output_embeddings())
     experts = set()
     if settings.lora_experts:
         experts = {shortest_name(name, named) for name in expert_weights if not named or names_weight(name, named)}
@@ -63,20 +62,49 @@ def choose(model: PreTrainedModel, settings: Settings) -> LoraTargets:
     return LoraTargets(sorted(modules), excluded, sorted(experts))
 
 
+def projection_targets(modules: dict[str, nn.Module], head: nn.Module) -> set[str]:
+    """Names for all linear layers but the head: short ones, unless another kind of module shares that name.
+
+    In Gemma 4's vision tower, self_attn.q_proj is a wrapper around a linear layer, which PEFT would refuse.
+    """
+    projections = [name for name, module in modules.items() if isinstance(module, nn.Linear) and module is not head]
+    ambiguous = {shortest_name(name, []) for name in modules.keys() - projections}
+    targets = set()
+    for name in projections:
+        short_name = shortest_name(name, [])
+        targets.add(name if short_name in ambiguous else short_name)
+    return targets
+
+
+def stacked_weight_names(model: PreTrainedModel) -> list[str]:
+    """The 3-D parameters that hold a matrix for each expert.
+
+    Most are in a module called `experts`. JetMoE has a module for each projection, and Inkling has `shared_experts`.
+    """
+    names = expert_weight_names(model)
+    for module_name, module in model.named_modules():
+        if not is_experts_class(module):
+            continue
+        for name, parameter in module.named_parameters(module_name, recurse=False):
+            if len(unpacked_shape(parameter)) == 3 and name not in names:
+                names.append(name)
+    return names
+
+
 def frozen_pattern(model: PreTrainedModel, settings: Settings) -> str:
     """A regex for the names in a frozen vision tower or projector. For a text model it is empty."""
     return "|".join(rf"{re.escape(part)}(\..*)?" for part in frozen_parts(model, settings))
 
 
-def unadaptable_modules(model: PreTrainedModel, every_convolution: bool) -> list[str]:
+def unadaptable_modules(model: PreTrainedModel, as_released: bool) -> list[str]:
     """The names of the modules whose adapters would never get a gradient, or would not fit.
 
-    With `every_convolution`, as under `peft_lora_targets`, any block with a `conv1d` counts as a Mamba block.
+    `as_released` is the rule under `peft_lora_targets`: only the `out_proj` of any block with a `conv1d` is left out.
     """
     names = []
     for name, module in model.named_modules():
         has_convolution = hasattr(module, "conv1d")
-        if every_convolution:
+        if as_released:
             if has_convolution:
                 names.append(f"{name}.out_proj")
         elif has_convolution and hasattr(module, "D"):
@@ -86,6 +114,9 @@ def unadaptable_modules(model: PreTrainedModel, every_convolution: bool) -> list
             # Sparse attention uses only the indices that its indexer picks.
             # DeepSeek V4's grouped layer is a Linear by class, but block-diagonal.
             names.append(name)
+        elif hasattr(module, "correction_coefs") and module.config.altup_coef_clip is not None:
+            # In training, Gemma 3n's AltUp clamps this layer's weight and applies it itself.
+            names.append(f"{name}.correction_coefs")
     return names
 
 
@@ -125,7 +156,9 @@ def is_fused(name: str) -> bool:
 
 def names_weight(name: str, targets: list[str]) -> bool:
     """Whether `targets` ask for this weight of the experts."""
-    return is_named(name, targets) or (is_fused(name) and set(FUSED_HALVES) <= set(targets))
+    if is_named(name, targets) or is_named(name.removesuffix(".weight"), targets):
+        return True
+    return is_fused(name) and set(FUSED_HALVES) <= set(targets)
 
 
 def shortest_name(name: str, targets: list[str]) -> str:

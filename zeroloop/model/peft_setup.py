@@ -1,11 +1,13 @@
-"""What PEFT needs in order to train the rows of new tokens, or DoRA, under ZeRO-3 and with the chunked head."""
+"""What PEFT needs in order to adapt mixtures, and to train new tokens or DoRA under ZeRO-3 and the chunked head."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
 import deepspeed
 from peft import PeftModel
+from peft.tuners import tuners_utils
 from peft.tuners.lora import dora
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor
@@ -13,6 +15,7 @@ from transformers import PreTrainedModel
 
 from zeroloop.config import Settings, UserError
 from zeroloop.model import vocabulary
+from zeroloop.model.experts import expert_weight_names
 from zeroloop.model.experts_4bit import unpacked_for_peft
 from zeroloop.model.loading import Tokenizer
 
@@ -51,6 +54,19 @@ def gathering_for_peft(model: PreTrainedModel, settings: Settings) -> Iterator[N
         mock.patch.object(dora, "gather_params_ctx", deepspeed.zero.GatheredParameters),
         unpacked_for_peft(model),
     ):
+        yield
+
+
+@contextmanager
+def keeping_target_names(model: PreTrainedModel) -> Iterator[None]:
+    """On a mixture of experts, stop `get_peft_model` from shortening a list of 20 targets or more in the saved config.
+
+    It would make gate_proj of shared_expert.gate_proj. On loading, it takes that bare name to mean the experts too.
+    """
+    if not expert_weight_names(model):
+        yield
+        return
+    with mock.patch.object(tuners_utils, "MIN_TARGET_MODULES_FOR_OPTIMIZATION", math.inf):
         yield
 
 
