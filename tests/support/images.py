@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, get_scheduler
 
 from data import rows_of_step
-from support.families import ALTERNATING_WINDOW, FAMILIES, QWEN3_5
+from support.families import ALTERNATING_WINDOW, FAMILIES
 from support.harness import SIZES, byte_tokenizer, run_train, write_ds_config
+from zeroloop.model.recurrent import keep_transformers_off_fla
 
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 STEPS, BATCH, RATE = 4, 3, 2e-4
@@ -26,9 +28,11 @@ WRITTEN = {
     "qwen2_5_vl": QWEN_IMAGE,
     "qwen3_vl": QWEN_IMAGE,
     "qwen3_5": QWEN_IMAGE,
+    "qwen3_5_moe": QWEN_IMAGE,
     "idefics3": "<image>",
     "gemma3": "<start_of_image>",
     "gemma4-e2b": "<|image|>",
+    "gemma4-26b-a4b": "<|image|>",
     "gemma4-31b": "<|image|>",
     "mistral3": "[IMG]",
 }
@@ -86,14 +90,14 @@ def tiny_parts(kind):
         processor = transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor(), **chat)
         tower = QWEN_TOWER | {"patch_size": 14, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}
         text |= {"head_dim": 8}
-        if kind == "qwen3_5":
-            text |= QWEN3_5
-            del tower["deepstack_visual_indexes"]
+        if kind.startswith("qwen3_5"):
+            text |= FAMILIES["qwen3.5-moe" if kind == "qwen3_5_moe" else "qwen3.5"]
+            del text["kind"], tower["deepstack_visual_indexes"]
     return processor, {"text_config": text, "vision_config": tower, **ids}
 
 
 def gemma4_parts(kind, tokenizer, chat):
-    """E2B has an audio tower too. In 31B, the tokens of an image see one another."""
+    """E2B has an audio tower too. In the larger ones, the tokens of an image see one another."""
     markers = {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>"}
     markers |= {"audio": "<|audio|>", "boa": "<|audio>", "eoa": "<audio|>"}
     tokenizer.add_tokens(list(markers.values()), special_tokens=True)
@@ -130,6 +134,7 @@ def tiny_model(root, kind="qwen2_5_vl"):
         for parameter in model.parameters():
             if parameter.ndim == 1 or not parameter.any():  # ones and zeros would hide a mistake
                 parameter += 0.1 * torch.randn_like(parameter)
+    keep_transformers_off_fla(model)  # the references run on the CPU, where Transformers 5.20 would call fla-core
     model.save_pretrained(root / kind)
     processor.save_pretrained(root / kind)
     return root / kind
@@ -204,8 +209,11 @@ def plain_loop(folder, rows, steps, batch, rate, lora, tower, projector):
 
     if lora:
         linear = [name for name, each in model.named_modules() if type(each) is torch.nn.Linear and name != "lm_head"]
+        projections = [name for name in linear if is_trained(name) and not re.search("router|expert_gate", name)]
+        experts = [name for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3]
         torch.manual_seed(42)
-        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=list(filter(is_trained, linear))))
+        config = LoraConfig(r=16, lora_alpha=32, target_modules=projections, target_parameters=experts or None)
+        model = get_peft_model(model, config)
     else:
         for name, each in model.named_parameters():
             each.requires_grad_(is_trained(name))
