@@ -152,6 +152,8 @@ def training(family, tuning, **settings):
     assert "fused blocks" in paths, fast.output
     assert ("kernels" in paths) == HAS_GPU, fast.output
     assert ("delta nets" in paths) == (HAS_GPU and family == "qwen3.5"), fast.output
+    has_experts = family in ("qwen3-moe", "gemma4-26b-a4b", "gpt-oss")
+    assert ("experts" in paths) == (HAS_GPU and has_experts and tuning == "lora"), fast.output
     fast_error = relative_error(fast.gradient, exact.gradient)
     plain_error = relative_error(plain.gradient, exact.gradient)
     print(f"gradient from fp32: {fast_error:.1e} beside the plain path's {plain_error:.1e}")

@@ -54,7 +54,13 @@ def test_lora_with_every_layer_recomputed(tmp_path, models, family, ranks, stage
 @slow
 def test_zero3_gathers_the_weights_that_gemma3n_reads_without_calling_their_module(tmp_path, models):
     reference = {"lora": {"target_modules": ["q_proj"]}}
-    compare(tmp_path, models(**FAMILIES["gemma3n"]), "lora", stage=3, reference=reference, lora_target="q_proj")
+    settings = {"lora_target": "q_proj", "fast_paths": False}
+    compare(tmp_path, models(**FAMILIES["gemma3n"]), "lora", stage=3, reference=reference, **settings)
+
+
+@slow
+def test_zero3_gathers_a_mixture_without_the_fast_paths(tmp_path, models):
+    compare(tmp_path, models(**FAMILIES["qwen3-moe"]), "lora", 2, stage=3, fast_paths=False)
 
 
 def test_recurrent_blocks_are_packed_without_the_fast_paths(tmp_path, models):

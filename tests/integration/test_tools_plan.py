@@ -133,3 +133,14 @@ def test_mistakes_are_refused(tmp_path):
     refused(plan(tmp_path, QWEN_7B, gpus=0), "--gpus")
     refused(plan(tmp_path, QWEN_7B, gpu_memory_gib=80, row_tokens=8, trained_tokens=9), "--row_tokens")
     refused(zeroloop(tmp_path, "plan", "--gpu_memory_gib", 80, "--model_name_or_path", tmp_path), "Cannot load")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"finetuning_type": "full"}, "cannot be trained"), ({"quantization_bit": 4}, "cannot be quantized again")],
+)
+def test_what_training_refuses_on_a_quantized_checkpoint_is_not_planned(tmp_path, settings, cause):
+    sizes = QWEN_7B | {"quantization_config": {"quant_method": "fp8"}}
+    outcome = plan(tmp_path, sizes, gpu_memory_gib=H100_GIB, **{"finetuning_type": "lora"} | settings)
+    assert outcome.statuses == [2]
+    assert cause in outcome.output

@@ -73,7 +73,7 @@ class TrainingLayout:
             lora_dropout=is_lora and settings.lora_dropout > 0,
             fused=fused,
             whole_logits=padded,
-            fused_blocks=settings.fast_paths and not fused and not padded and stage < 3,
+            fused_blocks=settings.fast_paths and not fused and not padded,
             delta_net_kernels=settings.fast_paths and settings.precision != "fp32" and find_spec("fla") is not None,
             fuses_mlp_adapters=is_lora and adapts_whole_mlp and settings.lora_rank <= GATE_RANK,
         )
@@ -114,8 +114,8 @@ def weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
 
     shard = 0 if layout.offload_parameters else all_weights / layout.world_size
     # Gathered at one time: the layer that runs, the one that is prefetched, and the embeddings or the LM head.
-    # Fused layers also have a buffer that receives the other ranks' shards.
-    gathered_layers = 3 if layout.fused and layout.world_size > 1 else 2
+    # Fused layers and blocks also have a buffer that receives the other ranks' shards.
+    gathered_layers = 3 if (layout.fused or layout.fused_blocks) and layout.world_size > 1 else 2
     gathered_elements = gathered_layers * shape.linear / shape.layers + shape.embedding_parameters
     return shard + layout.element_bytes * gathered_elements
 

@@ -21,6 +21,7 @@ from zeroloop.model.device import DTYPES, choose_precision, measure_flops
 from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.inference import load_config
 from zeroloop.model.loading import explain_failure
+from zeroloop.model.quantized_checkpoints import check_can_train
 from zeroloop.run.expert_quantization import new_run_quantizes_experts
 from zeroloop.run.schedule import make_schedule, requested_batch_size
 from zeroloop.tools import cost_model, plan_report, project
@@ -116,6 +117,7 @@ def read_hardware(options: Namespace, precision: str) -> Hardware:
 
 def read_workload(options: Namespace, settings: Settings, world_size: int) -> Workload:
     model_config = load_config(settings.model_name_or_path, settings)
+    check_can_train(model_config, settings)
     row_tokens = options.row_tokens or settings.cutoff_len or DEFAULT_ROW_TOKENS
     with explain_failure(settings.model_name_or_path, "config"):
         settings = settings.with_values(quantize_experts=new_run_quantizes_experts(settings, model_config))
