@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -8,7 +9,8 @@ import pytest
 
 # Ranks are forked from the test process, which is safe only while it has started no threads and no CUDA.
 # So it sees no GPU, and the GPU tests start processes of their own, with the environment as it was.
-ORIGINAL_ENVIRONMENT = dict(os.environ)
+# The workers of pytest-xdist inherit the changed environment, so a variable hands them the original one.
+ORIGINAL_ENVIRONMENT = json.loads(os.environ.setdefault("ZEROLOOP_TEST_ENVIRONMENT", json.dumps(dict(os.environ))))
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_DEACTIVATE_ASYNC_LOAD="1")
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
