@@ -9,6 +9,7 @@ import copy
 import os
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -77,9 +78,12 @@ def delta_net_kernels():
     exact_x = x.float().requires_grad_()
     output = torch.cat([exact(sequence) for sequence in exact_x.split(LENGTHS, 1)], 1)
     expected = output_and_gradients(output, {"x": exact_x, **dict(exact.named_parameters())}, grad_output)
-    with attention.packed(packing_of(LENGTHS)):
-        output = delta_net.DeltaNetForward(module).forward(None, x.requires_grad_())
-    assert_close(output_and_gradients(output, {"x": x, **dict(module.named_parameters())}, grad_output), expected, 0.03)
+    # A CUDA graph knows no lengths, and has empty sequences and spare chunks.
+    for packing in (packing_of(LENGTHS), replace(packing_of([*LENGTHS, 0, 0]), lengths=None)):
+        with attention.packed(packing):
+            output = delta_net.DeltaNetForward(module).forward(None, x.requires_grad_())
+        results = output_and_gradients(output, {"x": x, **dict(module.named_parameters())}, grad_output)
+        assert_close(results, expected, 0.03)
 
 
 def attention_in_fp32(query, key, value, sinks, window, scale):
@@ -154,6 +158,9 @@ def training(family, tuning, **settings):
     assert ("delta nets" in paths) == (HAS_GPU and family == "qwen3.5"), fast.output
     has_experts = family in ("qwen3-moe", "gemma4-26b-a4b", "gpt-oss")
     assert ("experts" in paths) == (HAS_GPU and has_experts and tuning == "lora"), fast.output
+    gets_graphs = HAS_GPU and tuning == "lora" and not family.startswith("gemma4")
+    assert ("CUDA graphs" in paths) == gets_graphs, fast.output
+    assert (fast.replays > 6) == gets_graphs, fast.output  # the trial and the heaviest micro-batch make three
     fast_error = relative_error(fast.gradient, exact.gradient)
     plain_error = relative_error(plain.gradient, exact.gradient)
     print(f"gradient from fp32: {fast_error:.1e} beside the plain path's {plain_error:.1e}")
@@ -162,6 +169,16 @@ def training(family, tuning, **settings):
     print(f"losses: {fast.losses.tolist()} beside {plain.losses.tolist()}, and in fp32 {exact.losses.tolist()}")
     assert relative_error(fast.losses, plain.losses) < 0.002
     assert relative_error(fast.eval_losses, plain.eval_losses) < 0.002
+
+
+def dropout_under_graphs():
+    """The trial admits it, which shows that a replay draws its masks from the seed, as an eager pass does."""
+    save_model("qwen3.5")
+    settings = {"finetuning_type": "lora", "max_steps": 3, "eval_steps": 3, "lora_dropout": 0.3, "learning_rate": 2e-4}
+    graphs = run("graphs", **settings)
+    plain = run("plain", fast_paths=False, **settings)
+    assert ("CUDA graphs" in fast_line(graphs.output)) == HAS_GPU, graphs.output
+    assert relative_error(graphs.eval_losses, plain.eval_losses) < 0.005
 
 
 def training_on_stage_3(family, tuning, offload=False, **settings):
@@ -187,6 +204,7 @@ def training_on_stage_3(family, tuning, offload=False, **settings):
 CASES = {case.__name__: case for case in (delta_net_kernels, attention_with_sinks, attention_with_wide_heads)}
 CASES |= {f"{family}-lora": partial(training, family, "lora") for family in CHANGES}
 CASES["qwen3.5-full-recomputed"] = partial(training, "qwen3.5", "full", gradient_checkpointing=True)
+CASES["dropout-under-graphs"] = dropout_under_graphs
 CASES["gpt-oss-full"] = partial(training, "gpt-oss", "full")
 CASES["zero3-qwen3.5-lora-offload"] = partial(training_on_stage_3, "qwen3.5", "lora", offload=True)
 CASES["zero3-qwen3-moe-4bit"] = partial(training_on_stage_3, "qwen3-moe", "lora", quantization_bit=4)

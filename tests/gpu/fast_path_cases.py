@@ -28,7 +28,7 @@ from transformers import AutoModelForCausalLM
 import model_setup
 import train
 from zeroloop.fast import decoder, layer, setup
-from zeroloop.fast.cuda_graphs import StaticBuffers
+from zeroloop.fast.graph_buckets import StaticPacking
 from zeroloop.memory import estimate, search
 from zeroloop.memory.device import configure_allocator
 from zeroloop.model import attention, device
@@ -56,7 +56,7 @@ ERROR_FLOORS = {"gradient": 2**-6, "grad_norms": 2**-6, "losses": 2**-9, "eval_l
 original_add_adapters = model_setup.add_adapters
 original_build_engine = train.build_engine
 original_set_learning_rate = train.set_learning_rate
-original_fill = StaticBuffers.fill
+original_fill = StaticPacking.fill
 original_forward = LogProbModel.forward
 
 
@@ -117,7 +117,7 @@ def run(output_dir, **settings):
     with (
         mock.patch.object(train, "build_engine", build_engine),
         mock.patch.object(model_setup, "add_adapters", add_nonzero_adapters),
-        mock.patch.object(StaticBuffers, "fill", count_and_fill),
+        mock.patch.object(StaticPacking, "fill", count_and_fill),
         contextlib.redirect_stdout(io.StringIO()) as stdout,
     ):
         train.main(flags(**DEFAULT_SETTINGS | settings, output_dir=output_dir))

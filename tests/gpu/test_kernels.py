@@ -209,6 +209,31 @@ def check_attention(randn):
             assert_close(grad, expected_grad, qkv.dtype)
 
 
+def check_causal_conv(randn):
+    from zeroloop.fast.kernels.causal_conv import CausalConv
+
+    lengths = [1, 2, 30, 3, 1, 28, 34]  # sequences begin on both sides of the kernel's blocks of 32
+    widths = (24, 520)
+    x = randn(sum(lengths), sum(widths) + 8)[:, 8:].requires_grad_()
+    position_ids = torch.cat([torch.arange(length) for length in lengths]).to(x.device)
+    grad_output = randn(*x.shape)
+    for is_trained in (True, False):
+        weight = randn(sum(widths), 4).requires_grad_(is_trained)
+        x64 = float64_leaf(x.detach())
+        weight64 = float64_leaf(weight.detach())
+        sequences = [
+            F.conv1d(F.pad(part.T, (3, 0)), weight64[:, None], groups=len(weight)) for part in x64.split(lengths)
+        ]
+        expected = F.silu(torch.cat(sequences, 1).T)
+        expected_grads = torch.autograd.grad(expected, (x64, weight64), grad_output.double())
+
+        output = torch.cat(CausalConv.apply(x, weight, position_ids, widths), 1)
+        assert_close(output, expected, x.dtype)
+        grads = torch.autograd.grad(output, (x, weight) if is_trained else x, grad_output)
+        for grad, expected_grad in zip(grads, expected_grads, strict=False):
+            assert_close(grad, expected_grad, x.dtype)
+
+
 def check_accumulate(device):
     from zeroloop.fast.kernels.optimizer import accumulate
 
@@ -354,6 +379,7 @@ def check_all_kernels():
         check(ops, randn)
     check_score(score_in_triton, randn)
     check_attention(randn)
+    check_causal_conv(randn)
     check_accumulate(device)
     check_adamw(device, torch.float32)
     if on_gpu:

@@ -2,7 +2,7 @@
 
 import random
 
-from zeroloop.fast.cuda_graphs import GraphRunner, Mode
+from zeroloop.fast.graph_buckets import BucketedGraphs, Mode
 
 MAX_TOKENS = 8192
 MAX_SEQLEN = 512
@@ -18,7 +18,7 @@ def choose(runner, num_tokens, num_sequences=16, mode=TRAINING):
 
 def warmed_up_runner():
     """A runner that has seen 100 micro-batches of 3,000 tokens."""
-    runner = GraphRunner([], [], MAX_TOKENS, MAX_SEQLEN)
+    runner = BucketedGraphs(MAX_TOKENS, MAX_SEQLEN)
     assert choose(runner, 3000) == (MAX_TOKENS, 16)  # the largest bucket is captured first
     assert {choose(runner, 3000) for _ in range(99)} == {(3072, 16)}
     return runner

@@ -8,6 +8,7 @@ block_matching.py   which modules match
 block_modules.py    what those modules then run, with experts.py and delta_net.py
 block_autograd.py   how the blocks' hand-written backward passes join autograd
 sharded_layers.py   how ZeRO-3's shards become a layer's weights
+graphed_blocks.py   when the layers replay CUDA graphs, with block_graphs.py and graph_trial.py
 """
 
 from collections import Counter
@@ -159,7 +160,7 @@ class FusedBlocks(BlockReplacement):
                 weight.refresh_views()
 
     @contextmanager
-    def active(self, packing: Packing | None) -> Iterator[None]:
+    def active(self, packing: Packing | None) -> Iterator[BlockPass]:
         if packing:
             packing.choose_kernel = self.ops.attention_kernel
         context = Context(
@@ -171,9 +172,10 @@ class FusedBlocks(BlockReplacement):
             selective_recompute=False,
             is_first_tile=False,  # a module may be called several times, so every gradient is added to its buffer
         )
-        reset_token = current_pass.set(BlockPass(context, uses_dropout=self.has_dropout and self.decoder.training))
+        block_pass = BlockPass(context, uses_dropout=self.has_dropout and self.decoder.training)
+        reset_token = current_pass.set(block_pass)
         try:
-            yield
+            yield block_pass
         finally:
             current_pass.reset(reset_token)
 

@@ -18,6 +18,7 @@ PARTS = {*INPUT_PROJECTIONS, "conv1d", "norm", "out_proj"}
 # The kernels' fixed configs are for this size, which all published models have. It also keeps them clear of the tile
 # of 64 that Triton 3.4 to 3.7.0 miscompiles on Hopper.
 HEAD_DIM = 128
+CONVOLUTION_TOKENS = 4
 
 
 def is_delta_net(module: nn.Module) -> bool:
@@ -30,6 +31,8 @@ def why_no_kernels(modules: list["Qwen3_5GatedDeltaNet"]) -> str | None:
     for module in modules:
         if {module.head_k_dim, module.head_v_dim} != {HEAD_DIM}:
             return f"they need heads of {HEAD_DIM}"
+        if module.conv_kernel_size != CONVOLUTION_TOKENS:
+            return f"they need a convolution over {CONVOLUTION_TOKENS} tokens"
         if {module.activation, module.norm.activation} != {"silu"}:
             return "they need the SiLU activation"
         if hooked(module.conv1d) or hooked(module.norm) or not isinstance(module.forward, EachSequenceAlone):

@@ -10,10 +10,12 @@ from zeroloop.ds_internals import offloaded_step, optimizer_step, stage3
 from zeroloop.fast import vision_tower
 from zeroloop.fast.by_block import FusedBlocks, fuse_blocks
 from zeroloop.fast.decoder import FusedDecoder
+from zeroloop.fast.graphed_blocks import GraphedBlocks
 from zeroloop.fast.module_checks import why_modules_cannot_be_fused
 from zeroloop.fast.operations import TorchOps
 from zeroloop.fast.sharded_decoder import ShardedDecoder
 from zeroloop.fast.sharded_layers import ShardedLayers
+from zeroloop.memory.search import why_blocks_get_no_graphs
 from zeroloop.model.fusable import why_not_fusable
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.probe import describe
@@ -59,7 +61,12 @@ def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tok
             model.flat_parameters.extend(decoder.flat_parameters())
     if not model.fused:
         fuse_blocks(model, optimizer, ops)
-    why_not.cuda_graphs = why_not.fused_layers or no_warm_up
+    if isinstance(model.blocks, FusedBlocks):
+        why_not.cuda_graphs = no_warm_up or why_blocks_get_no_graphs(model.shape, model.sharded)
+        if not why_not.cuda_graphs:
+            model.replay = GraphedBlocks(model, model.blocks)
+    else:
+        why_not.cuda_graphs = why_not.fused_layers or no_warm_up
 
 
 def probe_fused_layers(model: LogProbModel) -> str | None:

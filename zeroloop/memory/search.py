@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from zeroloop.config.settings import Settings
-from zeroloop.memory.estimate import TrainingLayout, peak_bytes
-from zeroloop.model.attention import LONG_MAX_HEAD_DIM, LONG_SEQUENCE_TOKENS
+from zeroloop.memory.estimate import SEGMENT_ELEMENTS, TrainingLayout, peak_bytes
+from zeroloop.model.attention import LONG_MAX_HEAD_DIM, LONG_SEQUENCE_TOKENS, MAX_FLASH_HEAD_DIM
 from zeroloop.model.head import CHUNK_LOGITS
 from zeroloop.model.inspection import ModelShape
 from zeroloop.model.recomputation import MemoryPlan
@@ -142,6 +142,17 @@ def halvings(first: int, last: int) -> Iterator[int]:
         first //= 2
 
 
+def why_blocks_get_no_graphs(shape: ModelShape, sharded: bool) -> str | None:
+    """A model without fused layers has one graph for all its layers, and a static buffer for all their gradients."""
+    if sharded:
+        return "on ZeRO-3 they need fused layers"
+    if shape.trained_head_parameters or shape.trained > SEGMENT_ELEMENTS:
+        return "with this many trained weights they need fused layers"
+    if shape.head_size > MAX_FLASH_HEAD_DIM:
+        return f"they need heads of at most {MAX_FLASH_HEAD_DIM}"
+    return None
+
+
 def try_graphs(
     shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, fit_to: Callable[[TrainingLayout], MemoryPlan]
 ) -> tuple[TrainingLayout, MemoryPlan, str | None]:
@@ -150,8 +161,11 @@ def try_graphs(
     Returns the new layout, the new plan and None. If graphs would be slower, returns the given ones and the reason.
     """
     # Only long rows make a micro-batch this large, or a slow link, or the user. Launches then take little of its time.
-    if plan.tokens > AMPLE_TOKENS and shape.head_size <= LONG_MAX_HEAD_DIM:
+    has_long_rows = plan.tokens > AMPLE_TOKENS or (plan.several_long_rows and not layout.fused)
+    if has_long_rows and shape.head_size <= LONG_MAX_HEAD_DIM:
         return layout, plan, "rows this long have a faster attention kernel outside them"
+    if plan.recomputed_layers and not layout.fused:
+        return layout, plan, "only fused layers can be recomputed inside them"
 
     sums_gradients_in_place = layout.stage == 1 and layout.optimizer_element_bytes == 2
     if sums_gradients_in_place and shape.trained >= LARGE_MODEL_PARAMETERS and plan.tokens >= EFFICIENT_TOKENS:

@@ -4,6 +4,7 @@ The fused layers call `attend` directly. Transformers' own layers reach it throu
 In the shapes, T is the number of tokens in the micro-batch, and S the number of sequences.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -55,6 +56,30 @@ class Packing:
     choose_kernel: Callable[[Tensor], VarlenKernel | None] | None = None
     # The model's own layers get the mask that the model describes, and not a causal one. See `Vision.looks_ahead`.
     uses_model_mask: bool = False
+    # The results of `chunks`, which every layer asks for, by chunk size.
+    chunk_tables: dict[int, Tensor] = field(default_factory=dict, init=False)
+
+    def position_ids(self, num_tokens: int) -> Tensor:
+        """Each token's index in its sequence: [T]."""
+        return self.chunks(num_tokens, chunk_size=1)[:, 1]
+
+    def chunks(self, num_tokens: int, chunk_size: int) -> Tensor:
+        """Cut each sequence into chunks, and return each chunk's sequence and its index there: [chunks, 2].
+
+        Without `lengths`, it has as many chunks as any packing could need. The spare ones lie past the last sequence.
+        """
+        if chunk_size not in self.chunk_tables:
+            num_sequences = len(self.cu_seqlens) - 1
+            if self.lengths is None:
+                num_chunks = (num_tokens + num_sequences * (chunk_size - 1)) // chunk_size
+            else:
+                num_chunks = sum(math.ceil(length / chunk_size) for length in self.lengths)
+            counts = (self.cu_seqlens.diff() + chunk_size - 1) // chunk_size  # [S]
+            starts = counts.cumsum(0) - counts
+            chunks = torch.arange(num_chunks, device=starts.device)
+            sequences = torch.searchsorted(starts, chunks, right=True) - 1
+            self.chunk_tables[chunk_size] = torch.stack((sequences, chunks - starts[sequences]), 1).int()
+        return self.chunk_tables[chunk_size]
 
     def effective_window(self, window: int | None) -> int | None:
         """None if the window masks nothing."""

@@ -10,7 +10,7 @@ Where there are no fused layers, `fast.fuse_layers` may instead put fused blocks
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,6 +22,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from zeroloop.config import Settings
 from zeroloop.dataset.collation import Batch
@@ -40,6 +41,7 @@ from zeroloop.model.vision import Vision
 from zeroloop.model.workarounds import forget_longest_sequence, gather_altup_with_its_layer, turn_off_hub_kernels
 
 RouterLogits = Sequence[Tensor] | None  # for each layer of a mixture of experts: [tokens, experts]
+LayersFn = Callable[[Tensor, Tensor, Packing], Tensor]  # see `LogProbModel.text_hidden_states`
 
 
 class LogProbOutput(NamedTuple):
@@ -76,12 +78,28 @@ class BlockReplacement(ABC):
         """Of the blocks, for the summary."""
 
     @abstractmethod
-    def active(self, packing: Packing | None) -> AbstractContextManager[None]:
+    def active(self, packing: Packing | None) -> AbstractContextManager[object]:
         """The blocks run in this context, for one forward pass. Outside it, the model's own modules do."""
 
     @abstractmethod
     def refresh_views(self) -> None:
         """Make the model's parameters views of the flat ones again, after DeepSpeed has moved those."""
+
+
+class LayerReplay(ABC):
+    """What `fast.fuse_layers` adds to fused blocks: the model's own layers as CUDA graphs."""
+
+    @property
+    @abstractmethod
+    def why_not(self) -> str | None:
+        """Read it after `finish_setup`, since it tries them."""
+
+    @abstractmethod
+    def apply_plan(self, plan: MemoryPlan) -> None: ...
+
+    @abstractmethod
+    def __call__(self, input_ids: Tensor, position_ids: Tensor, packing: Packing) -> Tensor | None:
+        """As `LogProbModel.text_hidden_states`. Returns None if the micro-batch must run eagerly."""
 
 
 class DecoderReplacement(ABC):
@@ -119,6 +137,7 @@ class LogProbModel(nn.Module):
         # `fast.fuse_layers` fills these.
         self.fused: DecoderReplacement | None = None
         self.blocks: BlockReplacement | None = None
+        self.replay: LayerReplay | None = None
         self.flat_parameters = nn.ParameterList()  # registered here, so that the engine finds them
         self.flat_views: dict[nn.Parameter, list[tuple[nn.Parameter, int]]] = {}  # the parameters in each, by offset
 
@@ -231,13 +250,15 @@ class LogProbModel(nn.Module):
             return "they would keep memory that the vision tower needs between replays"
         if not has_varlen(self.dist.device, self.base.dtype, self.shape.head_size):
             return "they need variable-length attention, in 16 bits on Ampere or later"
-        return None
+        return self.why_not.packing or (self.replay.why_not if self.replay else None)
 
     def apply_plan(self, plan: MemoryPlan) -> None:
-        """Set the head's chunk size and the recomputation. Fused layers also start to use any planned CUDA graphs."""
+        """Set the head's chunk size and the recomputation. The layers also start to use any planned CUDA graphs."""
         self.head.chunk_logits = plan.chunk_logits
         if self.fused:
             self.fused.apply_plan(plan)
+        if self.replay:
+            self.replay.apply_plan(plan)
         own_layers_recomputed = 0 if self.fused else plan.recomputed_layers
         if own_layers_recomputed or plan.recompute_vision_tower:
             enable_gradient_checkpointing(self.base, self.vision is not None, self.shape.layers, own_layers_recomputed)
@@ -285,17 +306,31 @@ class LogProbModel(nn.Module):
             return self.fused(embeddings, position_ids, packing, batch.target_positions), None
 
         input_ids = batch.input_ids[None]  # [1, T]
+        replayed = self.replay(input_ids, position_ids, packing) if self.replay else None
+        if replayed is not None:
+            return replayed.index_select(0, batch.target_positions), None
+
         packing.uses_model_mask = bool(self.vision and batch.images and self.vision.looks_ahead)
-        with packed(packing), self.blocks_active(packing):
-            output = self.base.base_model(
+        with self.blocks_active(packing):
+            output = self.run_own_layers(input_ids, position_ids, packing, self.extra_inputs(batch, input_ids))
+        hidden = output[0].squeeze(0)  # [T, hidden]
+        return hidden.index_select(0, batch.target_positions), getattr(output, "router_logits", None)
+
+    def text_hidden_states(self, input_ids: Tensor, position_ids: Tensor, packing: Packing) -> Tensor:
+        """From packed token ids [1, T], without images, to all the final hidden states: [T, hidden]."""
+        return self.run_own_layers(input_ids, position_ids, packing, extra_inputs={})[0].squeeze(0)
+
+    def run_own_layers(
+        self, input_ids: Tensor, position_ids: Tensor, packing: Packing, extra_inputs: dict[str, Any]
+    ) -> ModelOutput:
+        with packed(packing):
+            return self.base.base_model(
                 input_ids=input_ids,
                 position_ids=position_ids,
                 attention_mask=torch.ones_like(input_ids),  # without one, Transformers syncs to look for packed rows
                 use_cache=False,
-                **self.extra_inputs(batch, input_ids),
+                **extra_inputs,
             )
-        hidden = output[0].squeeze(0)  # [T, hidden]
-        return hidden.index_select(0, batch.target_positions), getattr(output, "router_logits", None)
 
     def padded_logits(self, batch: Batch) -> tuple[Tensor, Tensor | None, RouterLogits]:
         """The logits and the final hidden states at the target positions: [N, vocabulary] and [N, hidden]."""
@@ -313,7 +348,7 @@ class LogProbModel(nn.Module):
         hidden = head_inputs[-1][at_targets] if head_inputs else None
         return output.logits[at_targets], hidden, getattr(output, "router_logits", None)
 
-    def blocks_active(self, packing: Packing | None) -> AbstractContextManager[None]:
+    def blocks_active(self, packing: Packing | None) -> AbstractContextManager[object]:
         return self.blocks.active(packing) if self.blocks else nullcontext()
 
     def extra_inputs(self, batch: Batch, input_ids: Tensor) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from zeroloop.model.attention import current_packing
 
 TORCH_SCAN = "torch_chunk_gated_delta_rule"  # its name in Transformers' modeling files
 TORCH_DECODING_STEP = "torch_recurrent_gated_delta_rule"  # the same for one token, in generation
+PADDING_MASK = "create_recurrent_attention_mask"
 
 
 def convolution_of(module: nn.Module) -> nn.Conv1d | None:
@@ -36,10 +38,22 @@ def run_each_sequence_alone(decoder: nn.Module, sharded: bool) -> None:
     for block in blocks:
         block.forward = EachSequenceAlone(block.forward)
         block.register_forward_pre_hook(pass_input_by_position, with_kwargs=True)
+        skip_padding_mask(sys.modules[type(block).__module__])
     if sharded and blocks:
         # Ranks have different numbers of sequences, and ZeRO-3 hangs unless all gather the same modules in the same
         # order. So it gathers a block whole, once.
         gather_whole(decoder, {type(block) for block in blocks})
+
+
+def skip_padding_mask(modeling_file: ModuleType) -> None:
+    """Transformers waits for the GPU in every forward pass, to see if the rows are padded. Packed ones never are."""
+    own_function = getattr(modeling_file, PADDING_MASK, None)
+    if own_function is not None and not isinstance(own_function, partial):
+        setattr(modeling_file, PADDING_MASK, partial(padding_mask_unless_packed, own_function))
+
+
+def padding_mask_unless_packed(own_function: Callable[..., Tensor | None], *args: Any, **kwargs: Any) -> Tensor | None:
+    return None if current_packing() else own_function(*args, **kwargs)
 
 
 class EachSequenceAlone:

@@ -77,7 +77,8 @@ def estimate(ds_config: DsConfig, workload: Workload, hardware: Hardware) -> Est
     smallest_plan = fit_plan(workload, layout, budget=0)
     min_gpu_bytes = gpu_memory.peak_bytes(shape, layout, smallest_plan, workload.target_share)
     plan = fit_plan(workload, layout, budget)
-    if layout.fused and layout.element_bytes == 2:  # CUDA graphs need the fused layers, in 16 bits
+    blocks_get_graphs = layout.fused_blocks and not search.why_blocks_get_no_graphs(shape, layout.stage == 3)
+    if (layout.fused or blocks_get_graphs) and layout.element_bytes == 2:
         layout, plan, _ = search.try_graphs(
             shape, layout, plan, lambda graph_layout: fit_plan(workload, graph_layout, budget)
         )

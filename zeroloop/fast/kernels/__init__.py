@@ -11,6 +11,8 @@ reduction.py      the sum of several programs' partial results
 experts.py        a layer's routed experts, from the kernels of the next two files
 routed_matmul.py  their grouped matmuls, with LoRA and the bias inside
 routed_glu.py     their activation
+delta_net.py      the gated delta net, from fla-core's kernels and the next file's
+causal_conv.py    its short convolution
 cross_entropy.py  the head's log-probabilities and their gradient
 optimizer.py      AdamW and gradient accumulation
 self_check.py     launching some of them once, before training relies on them

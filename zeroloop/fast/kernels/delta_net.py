@@ -1,28 +1,26 @@
-"""The gated delta net between its projections: fla-core's kernels, each with one fixed config.
+"""The gated delta net between its projections: our convolution, then fla-core's kernels with fixed configs.
 
 Left to itself, fla compiles and times dozens of configs for each kernel, which takes about three minutes.
 In the shapes, T is the number of tokens in the micro-batch.
 """
 
 import sys
-from functools import cache, lru_cache
-from itertools import accumulate
+from functools import cache
 
 import torch
-from fla.modules.causal_conv1d import causal_conv1d
 from fla.modules.norm.fused_norm_gate import rms_norm_gated
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor
 from triton.runtime import Autotuner, KernelInterface
 
+from zeroloop.fast.kernels.causal_conv import CausalConv
 from zeroloop.model.attention import Packing
 
 HOPPER = (9, 0)  # its compute capability
+CHUNK_TOKENS = 64  # fla's scan takes this many at a time
 
 # For heads of 128 on Hopper, by kernel name. Other GPUs get the first config that fla offers them, its smallest.
 HOPPER_CONFIGS = {
-    "causal_conv1d_fwd_kernel": {"BD": 64, "num_warps": 4},
-    "causal_conv1d_bwd_kernel": {"BD": 64, "num_warps": 8},
     "l2norm_fwd_kernel": {"BT": 32, "num_warps": 4},
     "l2norm_bwd_kernel": {"BT": 32, "num_warps": 4},
     "layer_norm_gated_fwd_kernel": {"BT": 32, "num_warps": 4},
@@ -46,30 +44,34 @@ def gated_delta_net(
     output_gate: Tensor,  # [1, T, value_heads * head_dim]
     beta: Tensor,  # [1, T, value_heads]
     log_decay: Tensor,  # [1, T, value_heads], in fp32
-    conv_weight: Tensor,  # [qkv's width, kernel size]
+    conv_weight: Tensor,  # [qkv's width, 4]
     norm_weight: Tensor,  # [head_dim]
     norm_eps: float,
     packing: Packing,
 ) -> Tensor:
     """The convolution, the delta rule and the gated norm, within each sequence. Returns `output_gate`'s shape."""
     use_fixed_configs()
-    assert packing.lengths is not None
+    num_tokens = qkv.shape[1]
     head_dim = len(norm_weight)
     value_dim = output_gate.shape[-1]
     key_dim = (qkv.shape[-1] - value_dim) // 2
-    sequences = {"cu_seqlens": packing.cu_seqlens, "cu_seqlens_cpu": host_cu_seqlens(tuple(packing.lengths))}
 
-    qkv, _ = causal_conv1d(qkv, conv_weight, activation="silu", **sequences)
-    query, key, value = (part.unflatten(-1, (-1, head_dim)) for part in qkv.split([key_dim, key_dim, value_dim], -1))
-    output, _ = chunk_gated_delta_rule(query, key, value, log_decay, beta, use_qk_l2norm_in_kernel=True, **sequences)
+    parts = CausalConv.apply(
+        qkv.squeeze(0), conv_weight, packing.position_ids(num_tokens), (key_dim, key_dim, value_dim)
+    )
+    query, key, value = (part.view(1, num_tokens, -1, head_dim) for part in parts)
+    output, _ = chunk_gated_delta_rule(
+        query,
+        key,
+        value,
+        log_decay,
+        beta,
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=packing.cu_seqlens,
+        chunk_indices=packing.chunks(num_tokens, CHUNK_TOKENS),  # fla would wait for the GPU to make its own
+    )
     output = rms_norm_gated(output, output_gate.unflatten(-1, (-1, head_dim)), norm_weight, None, eps=norm_eps)
     return output.flatten(2)
-
-
-@lru_cache(maxsize=4)
-def host_cu_seqlens(lengths: tuple[int, ...]) -> Tensor:
-    """fla lays out its chunks once for each tensor object that it is given, so all layers must pass the same one."""
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
 def compile_for(key_heads: int, value_heads: int, kernel_size: int, head_dim: int, dtype: torch.dtype) -> None:
@@ -80,7 +82,7 @@ def compile_for(key_heads: int, value_heads: int, kernel_size: int, head_dim: in
     def ones(*shape: int) -> Tensor:
         return torch.ones(shape, dtype=dtype, device="cuda", requires_grad=True)
 
-    packing = Packing(host_cu_seqlens((length,)).cuda(), length, [length])
+    packing = Packing(torch.tensor([0, length], dtype=torch.int32, device="cuda"), length, [length])
     beta = ones(1, length, value_heads)
     inputs = (ones(1, length, width), ones(1, length, value_heads * head_dim), beta, -beta.float())
     gated_delta_net(*inputs, ones(width, kernel_size), ones(head_dim), 1e-6, packing).sum().backward()
@@ -103,7 +105,6 @@ def autotuners() -> dict[str, Autotuner]:
         "fla.ops.common",
         "fla.ops.gated_delta_rule",
         "fla.ops.utils",
-        "fla.modules.causal_conv1d",
         "fla.modules.norm.l2norm",
         "fla.modules.norm.fused_norm_gate",
     )

@@ -1,0 +1,106 @@
+"""A model's own layers replayed as graphs, with a stand-in for CUDA's. tests/gpu/block_cases.py has the real ones."""
+
+import pytest
+import torch
+from support.equivalence import compare, fast_line
+from support.families import FAMILIES
+from support.recorded_graphs import RecordedGraph, use_recorded_graphs
+from transformers.models.olmo3.modeling_olmo3 import Olmo3DecoderLayer
+
+from zeroloop.model.attention import current_packing
+from zeroloop.model.log_prob_model import LogProbModel
+
+
+def count_replays(rank):
+    def replay(self, own=RecordedGraph.replay):
+        print("replayed", flush=True)
+        own(self)
+
+    use_recorded_graphs()
+    RecordedGraph.replay = replay
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "stage", "lora"),
+    [
+        ("gemma4-e2b", 1, 1, {}),
+        ("olmo3", 1, 1, {"use_dora": True}),  # no block takes these adapters, so autograd computes their gradients
+        pytest.param("olmo3", 2, 2, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_replays_equal_the_plain_loop(tmp_path, models, family, ranks, stage, lora):
+    settings = {"before": count_replays, "reference": {"lora": lora}, "micro_batch_tokens": 300, **lora}
+    output = compare(tmp_path, models(**FAMILIES[family]), "lora", ranks, stage, **settings)
+    assert "CUDA graphs" in fast_line(output)
+    assert output.count("replayed") > 10
+
+
+def draw_on_the_host(hidden, packing):
+    torch.rand([])
+    return hidden
+
+
+def use_the_lengths(hidden, packing):
+    return torch.cat(hidden.split(packing.lengths, 1), 1)
+
+
+def read_the_device(hidden, packing):
+    """The identity, unless `first_length` is another micro-batch's."""
+    first_length = int(packing.cu_seqlens[1])
+    return hidden * (1 + packing.cu_seqlens[1] - first_length)
+
+
+@pytest.mark.parametrize(
+    ("extra_step", "reason"),
+    [
+        (draw_on_the_host, "draw random numbers on the host"),
+        (use_the_lengths, "cannot be captured"),
+        (read_the_device, "different result in a replay"),
+    ],
+)
+def test_layers_that_need_python_run_without_graphs(tmp_path, models, extra_step, reason):
+    def forward(self, hidden, *args, own=Olmo3DecoderLayer.forward, **kwargs):
+        packing = current_packing()
+        return own(self, extra_step(hidden, packing) if packing else hidden, *args, **kwargs)
+
+    def before(rank):
+        use_recorded_graphs()
+        Olmo3DecoderLayer.forward = forward
+
+    output = compare(tmp_path, models(**FAMILIES["olmo3"]), "lora", before=before)
+    assert "CUDA graphs" not in fast_line(output)
+    assert reason in output
+
+
+@pytest.mark.parametrize(
+    ("family", "tuning", "settings", "reason"),
+    [
+        ("lfm2", "lora", {}, "take each row alone"),
+        ("qwen3-moe", "lora", {}, "do not use the kernels"),
+        ("olmo3", "lora", {"gradient_checkpointing": True}, "only fused layers can be recomputed"),
+        ("olmo3", "full", {}, "this many trained weights"),
+    ],
+)
+def test_the_summary_says_why_there_are_no_graphs(tmp_path, models, family, tuning, settings, reason):
+    output = compare(tmp_path, models(**FAMILIES[family]), tuning, before=count_replays, **settings)
+    assert reason in output
+    assert "CUDA graphs" not in fast_line(output)
+
+
+def test_a_hook_that_is_added_in_mid_run_is_called(tmp_path, models):
+    calls = []
+
+    def forward(self, batch, own=LogProbModel.forward):
+        calls.append(batch)
+        if len(calls) == 3:
+            self.decoder.layers[0].register_forward_hook(lambda *_: print("hook called", flush=True))
+        return own(self, batch)
+
+    def before(rank):
+        use_recorded_graphs()
+        LogProbModel.forward = forward
+
+    output = compare(tmp_path, models(**FAMILIES["olmo3"]), "lora", before=before, micro_batch_tokens=2048)
+    assert "CUDA graphs" in fast_line(output)
+    assert output.count("without CUDA graphs from here on") == 1
+    assert output.count("hook called") == 3
