@@ -494,6 +494,7 @@ WORKLOADS = {
         global_batch_size=16,
         warmup_steps=15,
         window_steps=5,
+        step_multiplier=6,
         entries=[
             ZEROLOOP_DEFAULT,
             *UNSLOTH_ENTRIES,
@@ -595,6 +596,7 @@ WORKLOADS = {
         global_batch_size=16,
         warmup_steps=15,
         window_steps=5,
+        step_multiplier=3,
         entries=[
             Entry("zeroloop", "zero2_offload", WHOLE_GPU, ds_config("zero2_offload")),
             Entry("trainer", "zero2_offload, 16 x 1", WHOLE_GPU, ds_config("zero2_offload")),

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from support import images
 from support.equivalence import compare, fast_line
 from support.families import FAMILIES
+from support.harness import logged
 from support.recorded_graphs import RecordedGraph, use_recorded_graphs
 from transformers.models.olmo3.modeling_olmo3 import Olmo3DecoderLayer
 
@@ -33,6 +35,21 @@ def test_replays_equal_the_plain_loop(tmp_path, models, family, ranks, stage, lo
     output = compare(tmp_path, models(**FAMILIES[family]), "lora", ranks, stage, **settings)
     assert "CUDA graphs" in fast_line(output)
     assert output.count("replayed") > 10
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "mistral3"])
+def test_an_image_model_replays_on_a_dataset_without_images(tmp_path, tmp_path_factory, family):
+    base = images.tiny_model(tmp_path_factory.getbasetemp(), family)
+    rows = [row for row in images.mixed_rows(tmp_path) if not row["images"]]
+    images.write_jsonl(tmp_path / "rows.jsonl", rows)
+    settings = {"finetuning_type": "lora", "max_steps": 3, "learning_rate": 2e-3}
+    output = images.run(tmp_path, base, before=count_replays, **settings).succeeded().output
+    assert output.count("replayed") > 6
+
+    inputs = [images.own_inputs(base, family, row, tmp_path) for row in rows]
+    losses, norms, _ = images.plain_loop(base, inputs, 3, images.BATCH, 2e-3, lora=True, tower=False, projector=False)
+    assert logged(tmp_path / "out") == pytest.approx(losses, abs=1e-4)
+    assert logged(tmp_path / "out", "grad_norm") == pytest.approx(norms, rel=1e-3)
 
 
 def draw_on_the_host(hidden, packing):

@@ -94,15 +94,16 @@ def try_replay(layers: OwnLayers, like_position_ids: Tensor) -> str | None:
         return "its layers cannot be captured"
     replayed = runner.passes
 
-    # The hidden states stay in their buffer, and so serve as their own gradient.
     torch.manual_seed(0)  # both draw the same dropout masks
     graphs.forward[0].replay()
-    graphs.backward[0].replay()
     torch.manual_seed(0)
     eager.forward(TRIAL_TOKENS, packing)
-    eager.backward()
     if differs(replayed.hidden, eager.hidden, HIDDEN_TOLERANCE_16BIT):
         return "its layers give a different result in a replay"
+
+    replayed.hidden.copy_(eager.hidden.normal_())  # the buffer now holds a gradient
+    graphs.backward[0].replay()
+    eager.backward()
     grad_errors = torch.nn.utils.get_total_norm(replayed.grads[key].sub_(grad) for key, grad in eager.grads.items())
     if not grad_errors <= GRAD_TOLERANCE_16BIT * torch.nn.utils.get_total_norm(eager.grads.values()):
         return "its layers give different gradients in a replay"
