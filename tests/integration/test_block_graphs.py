@@ -6,7 +6,7 @@ from support import images
 from support.equivalence import compare, fast_line
 from support.families import FAMILIES
 from support.harness import logged
-from support.recorded_graphs import RecordedGraph, use_recorded_graphs
+from support.recorded_graphs import RecordedGraph, RecordingPool, use_recorded_graphs
 from transformers.models.olmo3.modeling_olmo3 import Olmo3DecoderLayer
 
 from zeroloop.model.attention import current_packing
@@ -104,13 +104,26 @@ def test_the_summary_says_why_there_are_no_graphs(tmp_path, models, family, tuni
     assert "CUDA graphs" not in fast_line(output)
 
 
-def test_a_hook_that_is_added_in_mid_run_is_called(tmp_path, models):
+def add_a_hook(model):
+    model.decoder.layers[0].register_forward_hook(lambda *_: print("python ran", flush=True))
+
+
+def patch_a_forward(model):
+    def forward(*args, own=model.decoder.layers[0].forward, **kwargs):
+        print("python ran", flush=True)
+        return own(*args, **kwargs)
+
+    model.decoder.layers[0].forward = forward
+
+
+@pytest.mark.parametrize("change", [add_a_hook, patch_a_forward])
+def test_a_change_in_mid_run_ends_the_replays(tmp_path, models, change):
     calls = []
 
     def forward(self, batch, own=LogProbModel.forward):
         calls.append(batch)
         if len(calls) == 3:
-            self.decoder.layers[0].register_forward_hook(lambda *_: print("hook called", flush=True))
+            change(self)
         return own(self, batch)
 
     def before(rank):
@@ -120,4 +133,22 @@ def test_a_hook_that_is_added_in_mid_run_is_called(tmp_path, models):
     output = compare(tmp_path, models(**FAMILIES["olmo3"]), "lora", before=before, micro_batch_tokens=2048)
     assert "CUDA graphs" in fast_line(output)
     assert output.count("without CUDA graphs from here on") == 1
-    assert output.count("hook called") == 3
+    assert output.count("python ran") == 3
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
+def test_training_goes_on_when_a_later_capture_fails(tmp_path, models, error):
+    captures = []
+
+    def capture(self, launch_kernels, own=RecordingPool.capture):
+        captures.append(launch_kernels)
+        if len(captures) == 6:  # the trial makes two, and so does each bucket
+            raise error("no room")
+        return own(self, launch_kernels)
+
+    def before(rank):
+        use_recorded_graphs()
+        RecordingPool.capture = capture
+
+    output = compare(tmp_path, models(**FAMILIES["olmo3"]), "lora", before=before, micro_batch_tokens=2048)
+    assert output.count("without CUDA graphs from here on") == 1

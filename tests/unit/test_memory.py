@@ -3,6 +3,7 @@
 import itertools
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -190,3 +191,19 @@ class RowsOfLength:
     def __getitem__(self, row):
         input_ids = np.arange(self.lengths[row])
         return [{"input_ids": input_ids, "labels": input_ids}]
+
+
+def test_cuda_graphs_are_off_where_only_the_plan_without_them_fits():
+    shape = model_shape("qwen2.5-1.5b")
+    layout = TrainingLayout()
+    settings = Settings(gradient_checkpointing=False, micro_batch_tokens=4096)
+    lengths = RowLengths(shortest=10, longest=512, heaviest_step=8192)
+    smallest = search.fit(shape, layout, settings, 0, lengths)
+    just_enough = 1.001 * estimate.peak_bytes(shape, layout, smallest) / search.usable(1, layout)
+
+    def why_not(budget):
+        fit = partial(search.fit, shape, settings=settings, budget=budget, lengths=lengths)
+        return search.try_graphs(shape, layout, fit(layout), fit, budget, target_fraction=1.0)[2]
+
+    assert why_not(just_enough) == "memory is too tight"
+    assert why_not(2 * just_enough) is None

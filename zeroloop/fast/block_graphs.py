@@ -151,6 +151,8 @@ class BlockGraphRunner(BucketedGraphs):
         with self.pool.capture_stream():
             if not self.graphs:
                 self.pool.warm_up(both_passes)
+            # More sequences need a little more memory, and a capture cannot take it from the allocator's cache.
+            torch.cuda.empty_cache()
             return BucketGraphs([self.pool.capture(forward)], [self.pool.capture(passes.backward)])
 
 

@@ -1,5 +1,6 @@
 """Deciding when a model with fused blocks replays CUDA graphs: at set-up, and again for each micro-batch."""
 
+import gc
 from functools import cached_property
 
 import torch
@@ -14,6 +15,8 @@ from zeroloop.model.attention import Packing
 from zeroloop.model.log_prob_model import LayerReplay, LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
 
+WATCHED_ATTRIBUTES = ("training", "forward", "p", "attention_dropout")  # `p` is a dropout's rate
+
 
 class GraphedBlocks(LayerReplay):
     def __init__(self, model: LogProbModel, blocks: FusedBlocks) -> None:
@@ -21,7 +24,9 @@ class GraphedBlocks(LayerReplay):
         self.layers = OwnLayers(model.decoder, model.text_hidden_states, blocks.active, blocks.groups)
         self.modules = [model.base.base_model, *model.decoder.modules()]
         self.first_adapter = next((module for module in self.modules if isinstance(module, LoraLayer)), None)
+        self.other_parameters = self.layers.other_parameters
         self.runner: BlockGraphRunner | None = None
+        self.captured_state: list[object] = []
 
     @cached_property
     def why_not(self) -> str | None:
@@ -44,9 +49,32 @@ class GraphedBlocks(LayerReplay):
         adapters_are_off = self.first_adapter is not None and self.first_adapter.disable_adapters
         if self.runner is None or not is_training or adapters_are_off:
             return None
-        if graph_trial.has_hooks(self.modules):
-            notice("A module has been hooked, so the layers run without CUDA graphs from here on.")
-            self.runner = None
-            torch.cuda.empty_cache()  # the eager passes need the graphs' memory
+        state = self.python_state()
+        if not self.runner.graphs:
+            self.captured_state = state
+        if state != self.captured_state or graph_trial.has_hooks(self.modules):
+            self.stop("A module has been hooked or changed")
             return None
-        return self.runner(input_ids, position_ids, packing)
+
+        try:
+            hidden = self.runner(input_ids, position_ids, packing)
+            failure = "A capture has failed" if self.runner.capture_failed else None
+        except torch.OutOfMemoryError:
+            if not self.runner.graphs:  # the start-up trial then finds a smaller plan
+                raise
+            hidden = None
+            failure = "A capture has run out of memory"
+        if failure:  # only out here has the error let go of its tensors
+            self.stop(failure)
+        return hidden
+
+    def python_state(self) -> list[object]:
+        """What a loop may change in mid-run, and a replay would ignore."""
+        attributes = [vars(module).get(name) for module in self.modules for name in WATCHED_ATTRIBUTES]
+        return [*attributes, *(parameter.data_ptr() for parameter in self.other_parameters)]
+
+    def stop(self, cause: str) -> None:
+        notice(f"{cause}, so the layers run without CUDA graphs from here on.")
+        self.runner = None
+        gc.collect()
+        torch.cuda.empty_cache()  # the eager passes need the graphs' memory

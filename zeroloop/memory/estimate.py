@@ -159,6 +159,8 @@ def micro_batch_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPla
     saved = saved_activations(shape, layout, plan)
     layer = layer_workspace(shape, layout, plan) + unaccumulated_gradients(shape, layout)
     head = head_workspace(shape, layout, plan, target_fraction)
+    if layout.cuda_graphs and not layout.fused:  # evaluation runs the model's own layers outside the graphs' pool
+        head = max(head, saved_per_layer(shape, layout, plan))
     # The head and a layer never run at the same time, but the head cannot reuse the private pool of a CUDA graph.
     workspace = layer + head if layout.cuda_graphs else max(layer, head)
     language_model = saved + workspace

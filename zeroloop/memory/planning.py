@@ -55,7 +55,14 @@ def plan_micro_batches(
     # Ranks that chose differently would plan different micro-batches and hang, so one rank's reason holds for all.
     why_no_graphs = model.dist.first_not_none(model.why_no_cuda_graphs())
     if not why_no_graphs:
-        layout, plan, why_no_graphs = search.try_graphs(shape, layout, plan, fit)
+        graph_layout, graph_plan, why_no_graphs = search.try_graphs(
+            shape, layout, plan, fit, budget, lengths.target_fraction
+        )
+        if model.replay and not why_no_graphs:  # this captures the layers, so it comes last
+            why_no_graphs = model.dist.first_not_none(model.replay.why_not)
+        if not why_no_graphs:
+            layout = graph_layout
+            plan = graph_plan
     plan = replace(
         plan,
         cuda_graph_max_seqlen=None if why_no_graphs else train_dataset.longest,

@@ -154,7 +154,12 @@ def why_blocks_get_no_graphs(shape: ModelShape, sharded: bool) -> str | None:
 
 
 def try_graphs(
-    shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, fit_to: Callable[[TrainingLayout], MemoryPlan]
+    shape: ModelShape,
+    layout: TrainingLayout,
+    plan: MemoryPlan,
+    fit_to: Callable[[TrainingLayout], MemoryPlan],
+    budget: float,
+    target_fraction: float,
 ) -> tuple[TrainingLayout, MemoryPlan, str | None]:
     """Plan again with CUDA graphs, which need memory of their own. `fit_to` is `fit` for a given layout.
 
@@ -174,6 +179,8 @@ def try_graphs(
     graph_layout = replace(layout, cuda_graphs=True)
     graph_plan = fit_to(graph_layout)
     gathers_more_often = layout.stage == 3 and layout.offload_parameters and graph_plan.tokens < plan.tokens
-    if graph_plan.recomputed_layers > plan.recomputed_layers or graph_plan.offload_inputs or gathers_more_often:
+    recomputes_more = graph_plan.recomputed_layers > plan.recomputed_layers or graph_plan.offload_inputs
+    fits = peak_bytes(shape, graph_layout, graph_plan, target_fraction) <= usable(budget, layout)
+    if recomputes_more or gathers_more_often or not fits:
         return layout, plan, "memory is too tight"
     return graph_layout, graph_plan, None

@@ -250,7 +250,7 @@ class LogProbModel(nn.Module):
             return "they would keep memory that the vision tower needs between replays"
         if not has_varlen(self.dist.device, self.base.dtype, self.shape.head_size):
             return "they need variable-length attention, in 16 bits on Ampere or later"
-        return self.why_not.packing or (self.replay.why_not if self.replay else None)
+        return self.why_not.packing
 
     def apply_plan(self, plan: MemoryPlan) -> None:
         """Set the head's chunk size and the recomputation. The layers also start to use any planned CUDA graphs."""

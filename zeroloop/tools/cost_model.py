@@ -80,7 +80,12 @@ def estimate(ds_config: DsConfig, workload: Workload, hardware: Hardware) -> Est
     blocks_get_graphs = layout.fused_blocks and not search.why_blocks_get_no_graphs(shape, layout.stage == 3)
     if (layout.fused or blocks_get_graphs) and layout.element_bytes == 2:
         layout, plan, _ = search.try_graphs(
-            shape, layout, plan, lambda graph_layout: fit_plan(workload, graph_layout, budget)
+            shape,
+            layout,
+            plan,
+            lambda graph_layout: fit_plan(workload, graph_layout, budget),
+            budget,
+            workload.target_share,
         )
 
     rows_per_micro_batch = plan.tokens // workload.row_tokens
