@@ -1,5 +1,6 @@
 """What speed.py times: the models' shapes, the workloads, and the tools and settings that each is run with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -326,8 +327,10 @@ def lora_on_plain_text(
     layers: int | None = None,
     global_batch_size: int = 2,
     cutoff_len: int = 4096,
+    limits_gib: Sequence[float] = (),
 ) -> Workload:
-    """The job on which recent architectures are timed, beside Unsloth."""
+    """The job on which recent architectures are timed, beside Unsloth. `limits_gib` are the peaks that it had."""
+    capped = [Entry("zeroloop", f"{gib} GiB", gib + 1, {"max_memory_gib": gib}) for gib in limits_gib]
     return Workload(
         title=f"{title}, LoRA, {global_batch_size} x {cutoff_len:,} tokens",
         shape=shape,
@@ -340,7 +343,7 @@ def lora_on_plain_text(
         global_batch_size=global_batch_size,
         warmup_steps=4,
         window_steps=3,
-        entries=[ZEROLOOP_DEFAULT, *UNSLOTH_ENTRIES],
+        entries=[ZEROLOOP_DEFAULT, *capped, *UNSLOTH_ENTRIES],
     )
 
 
@@ -481,7 +484,7 @@ WORKLOADS = {
         ],
     ),
     # Recent architectures: linear attention, mixtures of experts, attention sinks, and shared keys and values.
-    "H": lora_on_plain_text("Qwen3.5-9B, 16 layers", "qwen3.5-9b", layers=16),
+    "H": lora_on_plain_text("Qwen3.5-9B, 16 layers", "qwen3.5-9b", layers=16, limits_gib=(32.6, 12.6)),
     "H-short": Workload(
         title="Qwen3.5-9B, 16 layers, LoRA, short rows",
         shape="qwen3.5-9b",
@@ -502,12 +505,17 @@ WORKLOADS = {
         ],
     ),
     "I": lora_on_plain_text(
-        "Qwen3-30B-A3B, 12 layers", "qwen3-30b-a3b", layers=12, global_batch_size=4, cutoff_len=2048
+        "Qwen3-30B-A3B, 12 layers",
+        "qwen3-30b-a3b",
+        layers=12,
+        global_batch_size=4,
+        cutoff_len=2048,
+        limits_gib=(28.2, 27.2),
     ),
-    "J": lora_on_plain_text("gpt-oss-20b, 6 layers", "gpt-oss-20b", layers=6),
-    "K": lora_on_plain_text("Gemma 4 E2B", "gemma-4-e2b"),
-    "K-26B": lora_on_plain_text("Gemma 4 26B-A4B, 12 layers", "gemma-4-26b-a4b", layers=12),
-    "K-31B": lora_on_plain_text("Gemma 4 31B, 12 layers", "gemma-4-31b", layers=12),
+    "J": lora_on_plain_text("gpt-oss-20b, 6 layers", "gpt-oss-20b", layers=6, limits_gib=(20.8, 14.9)),
+    "K": lora_on_plain_text("Gemma 4 E2B", "gemma-4-e2b", limits_gib=(36.4,)),
+    "K-26B": lora_on_plain_text("Gemma 4 26B-A4B, 12 layers", "gemma-4-26b-a4b", layers=12, limits_gib=(42.6, 26.1)),
+    "K-31B": lora_on_plain_text("Gemma 4 31B, 12 layers", "gemma-4-31b", layers=12, limits_gib=(42.8, 18.7)),
     "H-whole": whole_model("Qwen3.5-9B", "qwen3.5-9b", IN_80_GB),
     "I-whole": whole_model(
         "Qwen3-30B-A3B",
