@@ -510,7 +510,7 @@ WORKLOADS = {
         layers=12,
         global_batch_size=4,
         cutoff_len=2048,
-        limits_gib=(28.2, 27.2),
+        limits_gib=(28.2,),
     ),
     "J": lora_on_plain_text("gpt-oss-20b, 6 layers", "gpt-oss-20b", layers=6, limits_gib=(20.8, 14.9)),
     "K": lora_on_plain_text("Gemma 4 E2B", "gemma-4-e2b", limits_gib=(36.4,)),

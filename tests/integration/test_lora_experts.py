@@ -182,6 +182,20 @@ def test_gemma3ns_clamped_weight_gets_an_adapter_only_in_a_run_of_the_first_rele
     assert without_gradient == ({"correction_coefs"} if released else set())
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"kind": "bart", "decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 48},
+        {"kind": "big_bird", "is_decoder": True, "attention_type": "original_full"},
+    ],
+    ids=itemgetter("kind"),
+)
+def test_all_leaves_out_unused_cross_attention_and_poolers(models, config):
+    _, grads = gradients(adapted(models(**config)), [encode(byte_tokenizer(), ROWS[0])])
+    assert grads
+    assert [name for name, grad in grads.items() if grad is None] == []
+
+
 def test_a_long_list_of_targets_that_leaves_the_experts_out_opens_in_plain_peft(tmp_path, models):
     folder = models("glm4_moe", **MIXTURES["glm4_moe"], num_hidden_layers=4)
     targets = tuple(name.removesuffix(".weight") for name in matrices(folder) if ".experts." not in name)

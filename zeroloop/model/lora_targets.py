@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from zeroloop.config import Settings, UserError
 from zeroloop.model.experts import expert_weight_names, is_router, unpacked_shape
-from zeroloop.model.loading import frozen_parts, is_experts_class
+from zeroloop.model.loading import frozen_parts, is_experts_class, takes_images
 
 ALL = ("all", "all-linear")
 # Transformers keeps the experts' gate and up projections in one parameter, which takes one adapter.
@@ -40,6 +40,7 @@ def choose(model: PreTrainedModel, settings: Settings) -> LoraTargets:
     unusable = unadaptable_modules(model, as_released=leave_to_peft)
     if not named and not leave_to_peft:
         unusable += [name for name, module in model.named_modules() if is_router(model, name, module)]
+        unusable += never_called_modules(model)
     patterns = [frozen, *(rf"{re.escape(name)}(\..*)?" for name in unusable)]
     excluded = "|".join(pattern for pattern in patterns if pattern) or None
     if leave_to_peft or not expert_weights:
@@ -118,6 +119,13 @@ def unadaptable_modules(model: PreTrainedModel, as_released: bool) -> list[str]:
             # In training, Gemma 3n's AltUp clamps this layer's weight and applies it itself.
             names.append(f"{name}.correction_coefs")
     return names
+
+
+def never_called_modules(model: PreTrainedModel) -> list[str]:
+    """What half of an encoder-decoder, or an encoder, still carries when it is used alone as a causal model."""
+    if takes_images(model.config):  # its encoder is the vision tower
+        return []
+    return [name for name, _ in model.named_modules() if is_named(name, ["encoder_attn", "crossattention", "pooler"])]
 
 
 def checked_names(model: PreTrainedModel, settings: Settings, expert_weights: list[str]) -> list[str]:
