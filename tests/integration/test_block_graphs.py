@@ -3,9 +3,9 @@
 import pytest
 import torch
 from support import images
-from support.equivalence import compare, fast_line
+from support.equivalence import ROWS, compare, fast_line
 from support.families import FAMILIES
-from support.harness import logged
+from support.harness import logged, run_train, write_rows
 from support.recorded_graphs import RecordedGraph, RecordingPool, use_recorded_graphs
 from transformers.models.olmo3.modeling_olmo3 import Olmo3DecoderLayer
 
@@ -134,6 +134,33 @@ def test_a_change_in_mid_run_ends_the_replays(tmp_path, models, change):
     assert "CUDA graphs" in fast_line(output)
     assert output.count("without CUDA graphs from here on") == 1
     assert output.count("python ran") == 3
+
+
+def train_briefly(folder, model, before, output_dir, **settings):
+    settings |= {"model_name_or_path": model, "dataset": write_rows(folder / "rows.jsonl", ROWS), "precision": "fp32"}
+    settings |= {"max_steps": 4, "global_batch_size": 4, "logging_steps": 1, "output_dir": output_dir}
+    return run_train(folder, 1, before, **settings).succeeded().output
+
+
+def test_a_number_that_the_loop_anneals_takes_effect(tmp_path, models):
+    def forward(self, batch, own=LogProbModel.forward):
+        self.decoder.layers[0].self_attn.scaling *= 2
+        return own(self, batch)
+
+    def anneal(rank):
+        use_recorded_graphs()
+        LogProbModel.forward = forward
+
+    model = models(**FAMILIES["olmo3"])
+    assert "CUDA graphs" in fast_line(train_briefly(tmp_path, model, anneal, "graphs"))
+    train_briefly(tmp_path, model, anneal, "plain", fast_paths=False)
+    assert logged(tmp_path / "graphs") == pytest.approx(logged(tmp_path / "plain"), abs=1e-5)
+
+
+def test_evaluating_generating_and_saving_do_not_end_the_replays(tmp_path, models):
+    settings = {"val_size": 2, "eval_steps": 1, "save_steps": 1, "show_answers": 1}
+    output = train_briefly(tmp_path, models(**FAMILIES["gemma4-e2b"]), count_replays, "out", **settings)
+    assert output.count("replayed") == 2 * (1 + 4)  # both passes, in the trial and in each step
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import Tensor
+from torch import Tensor, nn
 
 from zeroloop.config import notice
 from zeroloop.fast import graph_trial
@@ -15,7 +15,7 @@ from zeroloop.model.attention import Packing
 from zeroloop.model.log_prob_model import LayerReplay, LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
 
-WATCHED_ATTRIBUTES = ("training", "forward", "p", "attention_dropout")  # `p` is a dropout's rate
+SCALAR_TYPES = (bool, int, float, str)
 
 
 class GraphedBlocks(LayerReplay):
@@ -25,6 +25,7 @@ class GraphedBlocks(LayerReplay):
         self.modules = [model.base.base_model, *model.decoder.modules()]
         self.first_adapter = next((module for module in self.modules if isinstance(module, LoraLayer)), None)
         self.other_parameters = self.layers.other_parameters
+        self.watched_attributes: list[tuple[dict[str, object], str]] = []
         self.runner: BlockGraphRunner | None = None
         self.captured_state: list[object] = []
 
@@ -49,10 +50,12 @@ class GraphedBlocks(LayerReplay):
         adapters_are_off = self.first_adapter is not None and self.first_adapter.disable_adapters
         if self.runner is None or not is_training or adapters_are_off:
             return None
-        state = self.python_state()
         if not self.runner.graphs:
-            self.captured_state = state
-        if state != self.captured_state or graph_trial.has_hooks(self.modules):
+            self.watched_attributes = [
+                (vars(module), name) for module in self.modules for name in watched_names(module)
+            ]
+            self.captured_state = self.python_state()
+        if self.python_state() != self.captured_state or graph_trial.has_hooks(self.modules):
             self.stop("A module has been hooked or changed")
             return None
 
@@ -70,11 +73,16 @@ class GraphedBlocks(LayerReplay):
 
     def python_state(self) -> list[object]:
         """What a loop may change in mid-run, and a replay would ignore."""
-        attributes = [vars(module).get(name) for module in self.modules for name in WATCHED_ATTRIBUTES]
-        return [*attributes, *(parameter.data_ptr() for parameter in self.other_parameters)]
+        values = [attributes.get(name) for attributes, name in self.watched_attributes]
+        return [*values, *(parameter.data_ptr() for parameter in self.other_parameters)]
 
     def stop(self, cause: str) -> None:
         notice(f"{cause}, so the layers run without CUDA graphs from here on.")
         self.runner = None
         gc.collect()
         torch.cuda.empty_cache()  # the eager passes need the graphs' memory
+
+
+def watched_names(module: nn.Module) -> list[str]:
+    """Its `forward`, and its scalars, such as `training`, a dropout's rate or a temperature that the loop anneals."""
+    return ["forward", *(name for name, value in vars(module).items() if isinstance(value, SCALAR_TYPES))]
