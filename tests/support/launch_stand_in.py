@@ -91,6 +91,8 @@ class StandIn:
                 self.wait_at_gate()
             if self.fault_step == str(step) and self.is_last_rank:
                 self.inject_fault()
+            # Read before the step shows, so that a signal sent on seeing it always stops the next step.
+            is_stopping = self.stop_requested
             if self.is_local_rank0:
                 (self.output_dir / f"checkpoint-{step}").mkdir()
                 print(f"step {step} on rank {self.rank}")
@@ -102,7 +104,7 @@ class StandIn:
                 seconds_left=3600.0 * (self.total_steps - step),
                 last_checkpoint=f"checkpoint-{step}",
             )
-            if self.stop_requested:
+            if is_stopping:
                 self.exit(STOPPED, f"Stopped at step {step}.")
         self.save_final()
         self.exit(FINISHED, "")
