@@ -23,6 +23,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from support.harness import conversations, final_weights, flags, logged, save_tiny_model, write_ds_config, write_rows
 from support.reference import plain_loop
+from support.streaming import check_streamed_adam
 from transformers import AutoModelForCausalLM
 
 import model_setup
@@ -31,6 +32,7 @@ from zeroloop.fast import decoder, layer, setup
 from zeroloop.fast.graph_buckets import StaticPacking
 from zeroloop.memory import estimate, search
 from zeroloop.memory.device import configure_allocator
+from zeroloop.memory.optimizer_groups import STREAMED_CHUNK_ELEMENTS
 from zeroloop.model import attention, device
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
@@ -262,6 +264,11 @@ def offloaded_tensors_are_pinned_at_their_own_size():
         del pinned
 
 
+def streamed_adam_follows_torchs():
+    configure_allocator(torch.device("cuda", 0), math.inf, train.Settings())
+    check_streamed_adam(torch.optim.AdamW, torch.device("cuda", 0), elements=4 * STREAMED_CHUNK_ELEMENTS + 1001)
+
+
 def four_bits():
     compare_fast_with_plain("llama", quantization_bit=4)
 
@@ -377,6 +384,7 @@ CASES = [
     bf16_optimizer_state,
     bf16_gradients_summed_in_place,
     offloaded_tensors_are_pinned_at_their_own_size,
+    streamed_adam_follows_torchs,
     four_bits,
     recomputed_tiled_and_offloaded,
     long_rows,

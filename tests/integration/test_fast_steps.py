@@ -9,9 +9,10 @@ from support.harness import final_weights, logged
 from support.runs import Job, patch
 
 import train
-from zeroloop.ds_internals import offloaded_step, optimizer_step
+from zeroloop.ds_internals import offloaded_step, optimizer_step, streamed_adam
 from zeroloop.fast import setup
 from zeroloop.fast.operations import TorchOps
+from zeroloop.memory import optimizer_groups
 from zeroloop.model.head import score_in_torch
 
 
@@ -29,12 +30,26 @@ def print_who_steps(original, *arguments):
     return engine
 
 
+def with_small_groups_and_chunks(rank):
+    """A hook. A tiny model then streams several groups, each in several chunks and a shorter last one."""
+    optimizer_groups.GROUP_ELEMENTS = 1
+    streamed_adam.STREAMED_CHUNK_ELEMENTS = 1000
+
+
+def print_streamed_group(original, *arguments):
+    print("a group is streamed")
+    return original(*arguments)
+
+
 @pytest.mark.slow
 def test_the_overlapped_offloaded_step_clips_skips_and_updates_as_deepspeeds_does(tmp_path, models):
     settings = {"stage": 2, "offload": True, "ranks": 2, "precision": "bf16", "max_grad_norm": 0.5, "weight_decay": 0.1}
     hooks = [patch(train, "train_step", overflow_in_step_2), patch(train, "build_engine", print_who_steps)]
+    hooks += [with_small_groups_and_chunks, patch(streamed_adam.StreamedAdam, "launch_update", print_streamed_group)]
     ours = job_for(tmp_path / "ours", models(), **settings)
-    assert f"the step is in {offloaded_step.__name__}" in ours.run(*hooks)
+    output = ours.run(*hooks)
+    assert f"the step is in {offloaded_step.__name__}" in output
+    assert "a group is streamed" in output
     own = job_for(tmp_path / "own", models(), **settings)
     assert "the step is in deepspeed" in own.run(*hooks, patch(offloaded_step, "overlap_offloaded_step", lambda *_: 0))
 

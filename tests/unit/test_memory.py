@@ -154,6 +154,27 @@ def test_a_trained_head_gets_one_chunk_only_if_memory_is_ample():
     assert plan_for(model_shape("qwen2.5-0.5b"), lengths, gib=79).chunk_logits == CHUNK_LOGITS  # LoRA's is frozen
 
 
+@pytest.mark.parametrize(
+    ("settings", "step_tokens", "gib", "expected_tokens"),
+    [
+        ({"finetuning_type": "full"}, 2**17, 79, 32768),
+        ({"finetuning_type": "full"}, 20_480, 79, 16384),
+        ({"finetuning_type": "full"}, 12_288, 79, 8192),
+        ({"finetuning_type": "full"}, 2**17, 26, 8192),  # a larger one would fit only with the head in chunks
+        ({"finetuning_type": "full", "micro_batch_tokens": 4096}, 2**17, 79, 4096),
+        ({"finetuning_type": "lora"}, 2**17, 79, 8192),
+    ],
+)
+def test_full_tuning_takes_larger_micro_batches_from_spare_memory(settings, step_tokens, gib, expected_tokens):
+    shape = model_shape("qwen2.5-0.5b", **settings)
+    layout = TrainingLayout()
+    lengths = RowLengths(1024, 1024, step_tokens)
+    plan = search.fit(shape, layout, Settings(**settings), gib * GIB, lengths)
+    plan = search.grow_into_spare_memory(shape, layout, Settings(**settings), plan, gib * GIB, lengths)
+    assert plan.tokens == expected_tokens
+    assert estimate.peak_bytes(shape, layout, plan) < gib * GIB
+
+
 def test_weights_that_cross_a_slow_link_get_large_micro_batches_and_recomputation():
     shape = model_shape("qwen2.5-7b")
     offloaded = TrainingLayout(stage=3, offload_optimizer=True, offload_parameters=True)

@@ -2,8 +2,11 @@
 
 DeepSpeed waits for the whole gradient to reach the host. The CPU then clips it, updates, casts the weights to 16 bits
 and zeroes the gradient, each in a pass of its own. Here the CPU only updates: the GPU clips and casts, and the copies
-of the next group and of the last one run during each group's update.
+of the next group and of the last one run during each group's update. With Adam, the GPU also updates half of the groups
+meanwhile, through streamed_adam.py.
 """
+
+from itertools import zip_longest
 
 import deepspeed
 import torch
@@ -12,6 +15,7 @@ from deepspeed.runtime.utils import all_gather_dp_groups
 from torch import Tensor
 
 from zeroloop.ds_internals.optimizer_step import clipping_divisor
+from zeroloop.ds_internals.streamed_adam import StreamedAdam, can_stream, split_evenly
 
 
 def overlap_offloaded_step(engine: DeepSpeedEngine) -> None:
@@ -23,6 +27,7 @@ def overlap_offloaded_step(engine: DeepSpeedEngine) -> None:
     if zero.low_precision_master_weights_and_grads or not all(map(zero._use_compact_grad_partition_buffer, groups)):
         return
     device_module = torch.get_device_module(engine.device)  # a CPU's events do nothing
+    streamed_adam = StreamedAdam(zero, engine.device)
 
     def step() -> None:
         gradients = [zero._get_compact_grad_partition_buffer(group).flat_partition for group in groups]
@@ -38,19 +43,31 @@ def overlap_offloaded_step(engine: DeepSpeedEngine) -> None:
 
     def update(gradients: list[Tensor], divisor: Tensor | None) -> None:
         masters = zero.single_partition_of_fp32_groups
-        arrivals = [device_module.Event() for _ in groups]
-        for gradient, master, arrival in zip(gradients, masters, arrivals, strict=True):
-            if divisor is not None:
+        working_weights = [shards[engine.global_rank].data for shards in zero.parallel_partitioned_bit16_groups]
+        host_groups = list(groups)
+        streamed_groups: list[int] = []
+        if all(can_stream(zero, group) for group in groups):
+            host_groups, streamed_groups = split_evenly([len(master) for master in masters])
+
+        if divisor is not None:
+            for gradient in gradients:
                 gradient /= divisor
-            master.grad.copy_(gradient, non_blocking=True)
+        streamed_adam.wait_for_gradients()
+        arrivals = {group: device_module.Event() for group in host_groups}
+        for group, arrival in arrivals.items():
+            masters[group].grad.copy_(gradients[group], non_blocking=True)
             arrival.record()
 
-        for group in groups:
-            arrivals[group].synchronize()
-            zero._optimizer_step(group)
-            # The gradient's buffer is free, and receives the fp32 weights, so that the GPU does the cast.
-            gradients[group].copy_(masters[group].data, non_blocking=True)
-            zero.parallel_partitioned_bit16_groups[group][engine.global_rank].data.copy_(gradients[group])
+        # They take turns, because launching all of a large model's chunks at once would block the host.
+        for group, streamed_group in zip_longest(host_groups, streamed_groups):
+            if streamed_group is not None:
+                streamed_adam.launch_update(streamed_group, gradients[streamed_group], working_weights[streamed_group])
+            if group is not None:
+                arrivals[group].synchronize()
+                zero._optimizer_step(group)
+                # The gradient's buffer is free, and receives the fp32 weights, so that the GPU does the cast.
+                gradients[group].copy_(masters[group].data, non_blocking=True)
+                working_weights[group].copy_(gradients[group])
         device_module.synchronize()
 
         all_gather_dp_groups(

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 
 from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_stage
 from zeroloop.config.settings import Settings
-from zeroloop.memory.optimizer_groups import SUB_GROUP_ELEMENTS
+from zeroloop.memory.optimizer_groups import STREAMED_CHUNK_ELEMENTS, STREAMED_CHUNKS_IN_FLIGHT, SUB_GROUP_ELEMENTS
 from zeroloop.model.attention import LONG_MAX_HEAD_DIM, MAX_FLASH_HEAD_DIM
 from zeroloop.model.inspection import MeasuredLayers, ModelShape
 from zeroloop.model.recomputation import MemoryPlan
@@ -321,6 +321,9 @@ def head_workspace(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, 
 
 def optimizer_step_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     """What `engine.step` allocates for a moment: copies of the largest piece of the gradient."""
+    if layout.offload_optimizer and layout.stage == 2:  # the master weights and both moments of the streamed chunks
+        streamed_elements = min(shape.trained / layout.world_size, STREAMED_CHUNKS_IN_FLIGHT * STREAMED_CHUNK_ELEMENTS)
+        return 3 * 4 * streamed_elements
     if layout.offload_optimizer:
         return 0
     largest_piece = max(shape.trained_head_parameters, min(shape.trained, SEGMENT_ELEMENTS))

@@ -63,6 +63,7 @@ def plan_micro_batches(
         if not why_no_graphs:
             layout = graph_layout
             plan = graph_plan
+    plan = search.grow_into_spare_memory(shape, layout, settings, plan, budget, lengths)
     plan = replace(
         plan,
         cuda_graph_max_seqlen=None if why_no_graphs else train_dataset.longest,

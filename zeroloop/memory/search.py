@@ -13,8 +13,9 @@ from zeroloop.model.inspection import ModelShape
 from zeroloop.model.recomputation import MemoryPlan
 
 # Micro-batch sizes, in tokens.
-AMPLE_TOKENS = 8192  # a larger micro-batch is no faster
+AMPLE_TOKENS = 8192  # a larger micro-batch makes the layers no faster
 EFFICIENT_TOKENS = 2048  # a smaller one loses more speed than recomputation does
+FULL_TUNING_TOKENS = 32768  # see `grow_into_spare_memory`
 SEARCH_STEP_TOKENS = 256
 # ZeRO-3 moves all weights twice for each micro-batch. A layer's matmuls hide that only if they have this many tokens:
 # about the GPU's FLOP/s divided by the link's bytes/s.
@@ -92,14 +93,6 @@ def fit(
         """A micro-batch must hold the longest row, and never needs to hold more than a whole step."""
         return max(lengths.longest, min(lengths.heaviest_step, tokens))
 
-    def with_tokens(plan: MemoryPlan, tokens: int) -> MemoryPlan:
-        """Rows are never split, so plan only for as many tokens as whole rows can fill."""
-        max_rows = tokens // lengths.shortest
-        tokens = min(tokens, max_rows * lengths.longest)
-        two_long_rows_fit = max_rows >= 2 and tokens >= 2 * LONG_SEQUENCE_TOKENS
-        has_long_rows = lengths.longest >= LONG_SEQUENCE_TOKENS
-        return replace(plan, tokens=tokens, several_long_rows=has_long_rows and two_long_rows_fit)
-
     if settings.micro_batch_tokens == "auto":
         efficient = efficient_tokens(layout, machine.nodes)
         max_tokens = clamp(max(AMPLE_TOKENS, efficient))
@@ -116,10 +109,19 @@ def fit(
         sizes = [*range(max_tokens, lower_limit, -SEARCH_STEP_TOKENS), lower_limit]
         for plan in plans:
             for tokens in sizes:
-                candidate = with_tokens(plan, tokens)
+                candidate = with_tokens(plan, tokens, lengths)
                 if peak_bytes(shape, layout, candidate, lengths.target_fraction) <= usable(budget, layout):
                     return with_one_chunk_if_it_fits(shape, layout, candidate, budget, lengths.target_fraction)
-    return with_tokens(plans[-1], lower_limits[-1])
+    return with_tokens(plans[-1], lower_limits[-1], lengths)
+
+
+def with_tokens(plan: MemoryPlan, tokens: int, lengths: RowLengths) -> MemoryPlan:
+    """Rows are never split, so plan only for as many tokens as whole rows can fill."""
+    max_rows = tokens // lengths.shortest
+    tokens = min(tokens, max_rows * lengths.longest)
+    two_long_rows_fit = max_rows >= 2 and tokens >= 2 * LONG_SEQUENCE_TOKENS
+    has_long_rows = lengths.longest >= LONG_SEQUENCE_TOKENS
+    return replace(plan, tokens=tokens, several_long_rows=has_long_rows and two_long_rows_fit)
 
 
 def with_one_chunk_if_it_fits(
@@ -133,6 +135,25 @@ def with_one_chunk_if_it_fits(
     spare_bytes = layout.element_bytes * all_logits  # for a loss on the logits, whose chunks grow with the head's
     if peak_bytes(shape, layout, one_chunk, target_fraction) + spare_bytes <= usable(budget, layout):
         return one_chunk
+    return plan
+
+
+def grow_into_spare_memory(
+    shape: ModelShape, layout: TrainingLayout, settings: Settings, plan: MemoryPlan, budget: float, lengths: RowLengths
+) -> MemoryPlan:
+    """Each micro-batch adds its whole gradient to the step's. With all weights trained, fewer of them are faster.
+
+    That gains only a few percent, so the larger plan must give up nothing: it keeps the head in one chunk.
+    """
+    if settings.micro_batch_tokens != "auto" or settings.finetuning_type != "full" or plan.recomputed_layers:
+        return plan
+    for tokens in halvings(FULL_TUNING_TOKENS, 2 * AMPLE_TOKENS):
+        if not plan.tokens < tokens <= lengths.heaviest_step:
+            continue
+        larger = with_tokens(plan, tokens, lengths)
+        one_chunk = with_one_chunk_if_it_fits(shape, layout, larger, budget, lengths.target_fraction)
+        if one_chunk.chunk_logits > larger.chunk_logits:
+            return one_chunk
     return plan
 
 

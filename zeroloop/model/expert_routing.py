@@ -61,12 +61,16 @@ class Combine(torch.autograd.Function):
         return ctx.routing.dispatch(grad), None
 
 
+def at_aligned_address(matrices: Tensor) -> Tensor:
+    """A view of one of ZeRO's flat buffers can begin anywhere. Kernels then refuse it, or load single elements."""
+    return matrices.clone() if matrices.data_ptr() % ALIGNMENT_BYTES else matrices
+
+
 def grouped_matmul(x: Tensor, matrices: Tensor, routing: Routing) -> Tensor:
     """Each row of x [S, in] times its expert's one of matrices [E, in, out]: [S, out]."""
     is_aligned = all(size * x.element_size() % ALIGNMENT_BYTES == 0 for size in matrices.shape[1:])
     if x.is_cuda and is_aligned and torch.cuda.get_device_capability(x.device) >= (8, 0):
-        if matrices.data_ptr() % ALIGNMENT_BYTES:  # a view of one of ZeRO's flat buffers can begin anywhere
-            matrices = matrices.clone()
-        return torch._grouped_mm(x, matrices, offs=routing.ends)  # pre-releases of torch 2.10 lack F.grouped_mm
+        # Pre-releases of torch 2.10 lack F.grouped_mm.
+        return torch._grouped_mm(x, at_aligned_address(matrices), offs=routing.ends)
     groups = x.tensor_split(routing.ends[:-1].tolist())
     return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])

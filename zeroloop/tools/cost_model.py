@@ -87,6 +87,7 @@ def estimate(ds_config: DsConfig, workload: Workload, hardware: Hardware) -> Est
             budget,
             workload.target_share,
         )
+    plan = search.grow_into_spare_memory(shape, layout, workload.settings, plan, budget, row_lengths(workload, layout))
 
     rows_per_micro_batch = plan.tokens // workload.row_tokens
     micro_batches = math.ceil(rows_per_rank(workload, layout) / rows_per_micro_batch)
@@ -116,12 +117,15 @@ def rows_per_rank(workload: Workload, layout: TrainingLayout) -> int:
     return math.ceil(workload.global_batch_size / layout.world_size)
 
 
-def fit_plan(workload: Workload, layout: TrainingLayout, budget: float) -> MemoryPlan:
-    """The fastest plan within the budget, or else the smallest."""
+def row_lengths(workload: Workload, layout: TrainingLayout) -> RowLengths:
     row_tokens = workload.row_tokens
     step_tokens = rows_per_rank(workload, layout) * row_tokens
-    lengths = RowLengths(row_tokens, row_tokens, step_tokens, workload.target_share)
-    return search.fit(workload.shape, layout, workload.settings, budget, lengths)
+    return RowLengths(row_tokens, row_tokens, step_tokens, workload.target_share)
+
+
+def fit_plan(workload: Workload, layout: TrainingLayout, budget: float) -> MemoryPlan:
+    """The fastest plan within the budget, or else the smallest."""
+    return search.fit(workload.shape, layout, workload.settings, budget, row_lengths(workload, layout))
 
 
 def host_memory_bytes(workload: Workload, hardware: Hardware, layout: TrainingLayout, plan: MemoryPlan) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor
 from zeroloop.fast.block_matching import ExpertActivation
 from zeroloop.fast.kernels.routed_glu import routed_glu, routed_glu_backward
 from zeroloop.fast.kernels.routed_matmul import LoraTerm, routed_lora_grad, routed_matmul
-from zeroloop.model.expert_routing import ALIGNMENT_BYTES, Routing
+from zeroloop.model.expert_routing import Routing, at_aligned_address
 from zeroloop.model.experts import dense_matrices
 from zeroloop.model.head import AutogradContext
 
@@ -27,9 +27,7 @@ class Projection(NamedTuple):
 
     def matrices(self, dtype: torch.dtype) -> Tensor:
         """[E, in, out]."""
-        matrices = dense_matrices(self.weight, self.is_transposed, dtype)
-        # A view of one of ZeRO's flat buffers can begin anywhere, and the kernel would then load single elements.
-        return matrices.clone() if matrices.data_ptr() % ALIGNMENT_BYTES else matrices
+        return at_aligned_address(dense_matrices(self.weight, self.is_transposed, dtype))
 
 
 class FusedExperts(torch.autograd.Function):
