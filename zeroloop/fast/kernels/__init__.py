@@ -16,6 +16,7 @@ causal_conv.py    its short convolution
 cross_entropy.py  the head's log-probabilities and their gradient
 optimizer.py      AdamW and gradient accumulation
 self_check.py     launching some of them once, before training relies on them
+compiling.py      compiling several at once, which shortens a first run's start
 
 In the kernels, `offs_*` are the indices of a tile along one axis, and BLOCK_* are its sizes, which are powers of two.
 The axis m runs over tokens, and r over the LoRA rank. In attention n runs over keys, and elsewhere over features.

@@ -14,6 +14,7 @@ from torch import Tensor
 from triton.runtime import Autotuner, KernelInterface
 
 from zeroloop.fast.kernels.causal_conv import CausalConv
+from zeroloop.fast.kernels.compiling import run_compiling_in_parallel
 from zeroloop.model.attention import Packing
 
 HOPPER = (9, 0)  # its compute capability
@@ -76,16 +77,20 @@ def gated_delta_net(
 
 def compile_for(key_heads: int, value_heads: int, kernel_size: int, head_dim: int, dtype: torch.dtype) -> None:
     """A forward and a backward pass on a few tokens."""
+    device = torch.device("cuda", torch.cuda.current_device())
     length = 16
     width = (2 * key_heads + value_heads) * head_dim
 
     def ones(*shape: int) -> Tensor:
-        return torch.ones(shape, dtype=dtype, device="cuda", requires_grad=True)
+        return torch.ones(shape, dtype=dtype, device=device, requires_grad=True)
 
-    packing = Packing(torch.tensor([0, length], dtype=torch.int32, device="cuda"), length, [length])
-    beta = ones(1, length, value_heads)
-    inputs = (ones(1, length, width), ones(1, length, value_heads * head_dim), beta, -beta.float())
-    gated_delta_net(*inputs, ones(width, kernel_size), ones(head_dim), 1e-6, packing).sum().backward()
+    def both_passes() -> None:
+        packing = Packing(torch.tensor([0, length], dtype=torch.int32, device=device), length, [length])
+        beta = ones(1, length, value_heads)
+        inputs = (ones(1, length, width), ones(1, length, value_heads * head_dim), beta, -beta.float())
+        gated_delta_net(*inputs, ones(width, kernel_size), ones(head_dim), 1e-6, packing).sum().backward()
+
+    run_compiling_in_parallel(both_passes, device)
 
 
 @cache

@@ -1,7 +1,10 @@
 """Finding out before training whether Triton works here. The layers' kernels are tried by the probe."""
 
+from functools import partial
+
 import torch
 
+from zeroloop.fast.kernels.compiling import run_compiling_in_parallel
 from zeroloop.fast.kernels.cross_entropy import score_in_triton
 from zeroloop.fast.kernels.operations import TritonOps
 from zeroloop.fast.kernels.optimizer import accumulate, adamw_update
@@ -9,6 +12,10 @@ from zeroloop.fast.kernels.optimizer import accumulate, adamw_update
 
 def launch_kernels_outside_layers(device: torch.device, dtype: torch.dtype) -> None:
     """Raises if one of them does not compile or run."""
+    run_compiling_in_parallel(partial(launch_each_kernel, device, dtype), device)
+
+
+def launch_each_kernel(device: torch.device, dtype: torch.dtype) -> None:
     x = torch.ones(16, 64, device=device, dtype=dtype)
     TritonOps().rms_norm(x, x[0], 1e-6, 0.0)
 
