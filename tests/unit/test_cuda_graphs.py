@@ -1,8 +1,12 @@
 """Which bucket's CUDA graphs a micro-batch takes. The choice needs no GPU; tests/gpu/ replays the graphs."""
 
 import random
+from itertools import accumulate
 
-from zeroloop.fast.graph_buckets import BucketedGraphs, Mode
+import pytest
+import torch
+
+from zeroloop.fast.graph_buckets import BucketedGraphs, Mode, StaticPacking
 
 MAX_TOKENS = 8192
 MAX_SEQLEN = 512
@@ -19,7 +23,7 @@ def choose(runner, num_tokens, num_sequences=16, mode=TRAINING):
 def warmed_up_runner():
     """A runner that has seen 100 micro-batches of 3,000 tokens."""
     runner = BucketedGraphs(MAX_TOKENS, MAX_SEQLEN)
-    assert choose(runner, 3000) == (MAX_TOKENS, 16)  # the largest bucket is captured first
+    assert choose(runner, 3000) == (MAX_TOKENS, 32)  # the largest bucket is captured first
     assert {choose(runner, 3000) for _ in range(99)} == {(3072, 16)}
     return runner
 
@@ -51,3 +55,17 @@ def test_every_choice_holds_its_micro_batch_and_little_more():
         padded_tokens += size
     assert padded_tokens < 1.1 * real_tokens
     assert len(runner.graphs) < len(runner.bucket_counts) / 2
+
+
+@pytest.mark.parametrize("lengths", [[1], [512], [300, 212], [512] * 15, [512] * 16, [1] * 8191, [7] * 32])
+def test_the_first_micro_batchs_padding_forms_sequences_no_longer_than_the_rows(lengths):
+    runner = BucketedGraphs(MAX_TOKENS, MAX_SEQLEN)
+    bucket = runner.choose_bucket(sum(lengths), len(lengths), TRAINING)
+    static = StaticPacking(runner.max_tokens, runner.max_seqlen, torch.device("cpu"))
+    static.fill(torch.tensor([0, *accumulate(lengths)]), sum(lengths), bucket)
+    packing = static.of(bucket)
+    padded_lengths = packing.cu_seqlens.diff().tolist()
+    assert padded_lengths[: len(lengths)] == lengths
+    assert sum(padded_lengths) == MAX_TOKENS
+    assert min(padded_lengths) >= 0
+    assert max(padded_lengths) <= packing.max_seqlen == MAX_SEQLEN

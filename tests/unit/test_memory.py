@@ -162,12 +162,13 @@ def test_a_trained_head_gets_one_chunk_only_if_memory_is_ample():
         ({"finetuning_type": "full"}, 12_288, 79, 8192),
         ({"finetuning_type": "full"}, 2**17, 26, 8192),  # a larger one would fit only with the head in chunks
         ({"finetuning_type": "full", "micro_batch_tokens": 4096}, 2**17, 79, 4096),
+        ({"finetuning_type": "full", "reference_mode": True}, 2**17, 139, 8192),
         ({"finetuning_type": "lora"}, 2**17, 79, 8192),
     ],
 )
 def test_full_tuning_takes_larger_micro_batches_from_spare_memory(settings, step_tokens, gib, expected_tokens):
     shape = model_shape("qwen2.5-0.5b", **settings)
-    layout = TrainingLayout()
+    layout = TrainingLayout(whole_logits="reference_mode" in settings)
     lengths = RowLengths(1024, 1024, step_tokens)
     plan = search.fit(shape, layout, Settings(**settings), gib * GIB, lengths)
     plan = search.grow_into_spare_memory(shape, layout, Settings(**settings), plan, gib * GIB, lengths)

@@ -23,6 +23,7 @@ from zeroloop.memory import estimate, measurement, search
 from zeroloop.memory.estimate import TrainingLayout
 from zeroloop.memory.measurement import measured_shape
 from zeroloop.memory.search import RowLengths
+from zeroloop.memory.stages import FitProblem
 from zeroloop.model.inspection import planned_shape
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
@@ -123,6 +124,16 @@ def test_the_measurement_equals_what_the_models_own_layers_keep(kind, finetuning
 def test_the_measurement_allows_for_fused_blocks(kind):
     kept, estimated = kept_and_estimated(kind, LORA)
     assert estimated == pytest.approx(kept, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["llama", "olmo3"])
+def test_dora_is_measured_on_the_families_that_have_formulas(kind):
+    settings = replace(LORA, use_dora=True)
+    kept, estimated = kept_and_estimated(kind, settings)
+    assert estimated == pytest.approx(kept, rel=0.05)
+    problem = FitProblem.on_device(tiny_config(kind), settings, ROW_TOKENS, 1, torch.device("cpu"), GIB)
+    assert not problem.layout({}).fused
+    assert not problem.layout({}).fused_blocks
 
 
 def test_eager_attention_is_measured_where_reference_mode_pads_a_known_family():

@@ -49,12 +49,12 @@ class OwnLayers:
 class StaticPasses:
     """The two passes of the layers, between tensors at fixed addresses. DeepSpeed sees neither of them."""
 
-    def __init__(self, layers: OwnLayers, position_ids: Tensor, max_tokens: int) -> None:
+    def __init__(self, layers: OwnLayers, position_ids: Tensor, max_tokens: int, max_seqlen: int) -> None:
         """`position_ids` is any micro-batch's: [1, T], or with M-RoPE [3, 1, T]."""
         self.layers = layers
         self.input_ids = position_ids.new_zeros(1, max_tokens, dtype=torch.long)
         self.position_ids = position_ids.new_zeros(*position_ids.shape[:-1], max_tokens)
-        self.packing = StaticPacking(max_tokens, position_ids.device)
+        self.packing = StaticPacking(max_tokens, max_seqlen, position_ids.device)
         trained = [*layers.flat_parameters, *layers.other_parameters]
         self.grads: dict[Tensor, Tensor] = {parameter: torch.zeros_like(parameter) for parameter in trained}
         # This holds the final hidden states, and then their gradient. The first pass makes it: [max_tokens, hidden].
@@ -66,7 +66,7 @@ class StaticPasses:
         num_tokens = input_ids.shape[1]
         self.input_ids[:, :num_tokens] = input_ids
         self.position_ids[..., :num_tokens] = position_ids
-        self.packing.fill(packing.cu_seqlens, bucket)
+        self.packing.fill(packing.cu_seqlens, num_tokens, bucket)
 
     def forward(self, num_tokens: int, packing: Packing) -> None:
         with torch.enable_grad(), self.stand_in_parameters(), self.layers.activate_blocks(packing) as block_pass:
@@ -131,7 +131,7 @@ class BlockGraphRunner(BucketedGraphs):
         if not self.can_take(num_tokens, packing):
             return None
         if not self.graphs:
-            self.passes = StaticPasses(self.layers, position_ids, self.max_tokens)
+            self.passes = StaticPasses(self.layers, position_ids, self.max_tokens, self.max_seqlen)
             self.pool = GraphPool(input_ids.device)
         bucket = self.choose_bucket(num_tokens, len(packing.cu_seqlens) - 1, TRAINING)
         self.passes.fill(input_ids, position_ids, packing, bucket)
@@ -142,7 +142,7 @@ class BlockGraphRunner(BucketedGraphs):
 
         def forward() -> None:
             # Kernels cache what they derive from a packing. The graph must derive it too, so each call gets a new one.
-            passes.forward(bucket.num_tokens, passes.packing.of(bucket, self.max_seqlen_of(bucket)))
+            passes.forward(bucket.num_tokens, passes.packing.of(bucket))
 
         def both_passes() -> None:
             forward()
@@ -151,8 +151,8 @@ class BlockGraphRunner(BucketedGraphs):
         with self.pool.capture_stream():
             if not self.graphs:
                 self.pool.warm_up(both_passes)
-            # More sequences need a little more memory, and a capture cannot take it from the allocator's cache.
-            torch.cuda.empty_cache()
+            else:  # more sequences need a little more memory, and a capture cannot take it from the allocator's cache
+                torch.cuda.empty_cache()
             return BucketGraphs([self.pool.capture(forward)], [self.pool.capture(passes.backward)])
 
 

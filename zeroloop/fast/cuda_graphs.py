@@ -21,7 +21,7 @@ class StaticBuffers:
     """The tensors that the graphs read and write. They fit the largest bucket, and smaller ones use their start."""
 
     def __init__(
-        self, x: Tensor, context: Context, flat_parameters: Sequence[Sequence[Tensor]], max_tokens: int
+        self, x: Tensor, context: Context, flat_parameters: Sequence[Sequence[Tensor]], max_tokens: int, max_seqlen: int
     ) -> None:
         def per_token_buffer(like: Tensor) -> Tensor:
             return like.new_zeros(max_tokens, *like.shape[1:])
@@ -34,7 +34,7 @@ class StaticBuffers:
             for layer_type, (cos, sin) in context.rope_tables.items()
         }
         self.token_keys = torch.zeros(max_tokens, dtype=torch.int32, device=x.device)
-        self.packing = StaticPacking(max_tokens, x.device)
+        self.packing = StaticPacking(max_tokens, max_seqlen, x.device)
 
         # A segment's gradients are copied out before the next segment runs, so segments can share their buffers.
         self.flat_grads: FlatGrads = {}
@@ -57,14 +57,14 @@ class StaticBuffers:
             static_sin[:num_tokens] = sin
         if context.token_keys is not None:
             self.token_keys[:num_tokens] = context.token_keys
-        self.packing.fill(context.packing.cu_seqlens, bucket)
+        self.packing.fill(context.packing.cu_seqlens, len(x), bucket)
 
-    def static_context(self, context: Context, bucket: Bucket, max_seqlen: int) -> Context:
+    def static_context(self, context: Context, bucket: Bucket) -> Context:
         """The context to capture with: its tensors are views of these buffers."""
         size = bucket.num_tokens
         return replace(
             context,
-            packing=self.packing.of(bucket, max_seqlen),
+            packing=self.packing.of(bucket),
             rope_tables={layer_type: (cos[:size], sin[:size]) for layer_type, (cos, sin) in self.rope_tables.items()},
             token_keys=None if context.token_keys is None else self.token_keys[:size],
             flat_grads=self.flat_grads,
@@ -94,7 +94,7 @@ class GraphRunner(BucketedGraphs):
         if not self.can_take(len(x), context.packing):
             return None
         if not self.graphs:
-            self.buffers = StaticBuffers(x, context, self.flat_parameters, self.max_tokens)
+            self.buffers = StaticBuffers(x, context, self.flat_parameters, self.max_tokens, self.max_seqlen)
             self.pool = GraphPool(x.device)
 
         num_sequences = len(context.packing.cu_seqlens) - 1
@@ -136,7 +136,7 @@ class GraphRunner(BucketedGraphs):
     def capture(self, bucket: Bucket, context: Context) -> BucketGraphs:
         size = bucket.num_tokens
         buffers = self.buffers
-        static_context = buffers.static_context(context, bucket, self.max_seqlen_of(bucket))
+        static_context = buffers.static_context(context, bucket)
         backward_fns: list[BackwardFn] = []
         next_input: list[Tensor] = []  # holds one segment's output until the next has read it
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zeroloop.fast.block_matching import ExpertActivation, expert_activation
 from zeroloop.fast.block_modules import BlockForward, BlockPass
+from zeroloop.fast.module_checks import is_patched
 from zeroloop.model.expert_routing import Routing
 from zeroloop.model.experts import (
     Adapter,
@@ -17,7 +18,6 @@ from zeroloop.model.experts import (
     add_down_bias,
     has_standard_layout,
     projection_names,
-    routed_forward,
 )
 
 
@@ -33,12 +33,6 @@ def find_experts(decoder: nn.Module) -> Iterator["ExpertsForward"]:
             forward = ExpertsForward(module, experts, activation)
             if forward.kernels_apply():
                 yield forward
-
-
-def is_patched(module: nn.Module) -> bool:
-    """Whether it has a `forward` of the user's. Experts in 4 bits have one of ours."""
-    forward = vars(module).get("forward")
-    return forward is not None and getattr(forward, "func", None) is not routed_forward
 
 
 class ExpertsForward(BlockForward):

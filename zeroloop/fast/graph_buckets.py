@@ -19,6 +19,7 @@ from zeroloop.model.attention import Packing
 TOKEN_MULTIPLE = 64  # every bucket's size is a multiple of this
 SIZES_PER_DOUBLING = 16  # with this many bucket sizes between two powers of two, padding wastes 2% on average
 RARE_ONE_IN = 32  # a bucket is rare if fewer than one micro-batch in this many has fallen into it
+NO_MORE_GRAPHS = "so the layers run without CUDA graphs from here on."
 
 
 class Mode(NamedTuple):
@@ -55,17 +56,21 @@ def bucket_size(num_tokens: int) -> int:
 class StaticPacking:
     """The sequences' boundaries, at a fixed address."""
 
-    def __init__(self, max_tokens: int, device: torch.device) -> None:
+    def __init__(self, max_tokens: int, max_seqlen: int, device: torch.device) -> None:
+        self.max_seqlen = max_seqlen
         # Every token may be a sequence of its own, and rounding up to a power of two at most doubles their number.
         self.cu_seqlens = torch.zeros(2 * max_tokens + 2, dtype=torch.int32, device=device)
 
-    def fill(self, cu_seqlens: Tensor, bucket: Bucket) -> None:
-        """The padding forms one more sequence. Any further sequences are empty."""
+    def fill(self, cu_seqlens: Tensor, num_tokens: int, bucket: Bucket) -> None:
+        """The padding forms further sequences of up to `max_seqlen` tokens. Any after those are empty."""
         self.cu_seqlens[: len(cu_seqlens)] = cu_seqlens
         self.cu_seqlens[len(cu_seqlens) : bucket.max_sequences + 2] = bucket.num_tokens
+        inner_boundaries = range(num_tokens + self.max_seqlen, bucket.num_tokens, self.max_seqlen)
+        for index, boundary in enumerate(inner_boundaries, start=len(cu_seqlens)):
+            self.cu_seqlens[index].fill_(boundary)
 
-    def of(self, bucket: Bucket, max_seqlen: int) -> Packing:
-        return Packing(self.cu_seqlens[: bucket.max_sequences + 2], max_seqlen, None)
+    def of(self, bucket: Bucket) -> Packing:
+        return Packing(self.cu_seqlens[: bucket.max_sequences + 2], min(bucket.num_tokens, self.max_seqlen), None)
 
 
 class GraphPool:
@@ -127,7 +132,10 @@ class BucketedGraphs:
         """A capture takes as long as several steps, so a rare bucket borrows the graphs of a slightly larger one."""
         # The largest size is captured first, so that later captures fit into the blocks that it leaves in the pool.
         size = min(bucket_size(num_tokens), self.max_tokens) if self.graphs else self.max_tokens
-        max_sequences = 1 << (num_sequences - 1).bit_length()  # the next power of two
+        # Every bucket has room for one sequence of padding. Only the first micro-batch can need more. They stay short,
+        # since torch's FlashAttention launches enough programs for each sequence to be as long as the longest.
+        extra_padding_sequences = max(0, size - num_tokens - 1) // self.max_seqlen
+        max_sequences = 1 << (num_sequences + extra_padding_sequences - 1).bit_length()  # the next power of two
         own_bucket = Bucket(size, max_sequences, mode)
         self.bucket_counts[own_bucket] += 1
         if self.bucket_counts[own_bucket] * RARE_ONE_IN >= self.bucket_counts.total():
@@ -139,11 +147,6 @@ class BucketedGraphs:
 
         return min(filter(can_borrow, self.graphs), default=own_bucket)
 
-    def max_seqlen_of(self, bucket: Bucket) -> int:
-        """The largest bucket is also used for the first micro-batch, whose padding can have any length."""
-        size = bucket.num_tokens
-        return size if size == self.max_tokens else min(size, self.max_seqlen)
-
     def capture_if_new(self, bucket: Bucket, capture: Callable[[], BucketGraphs]) -> bool:
         """Returns whether the bucket has its graphs."""
         if bucket not in self.graphs:
@@ -152,6 +155,6 @@ class BucketedGraphs:
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                notice(f"The layers cannot be captured in a CUDA graph, and run without: {str(error).splitlines()[0]}")
+                notice(f"A CUDA graph cannot be captured ({str(error).splitlines()[0]}), {NO_MORE_GRAPHS}")
                 self.capture_failed = True
         return not self.capture_failed

@@ -6,7 +6,7 @@ results, draw random numbers on the host, or use the sequences' lengths.
 
 import gc
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -16,25 +16,15 @@ from torch import Tensor, nn
 from zeroloop.fast.block_graphs import BlockGraphRunner, OwnLayers, StaticPasses
 from zeroloop.fast.block_modules import ReplacedForward
 from zeroloop.fast.delta_net import DeltaNetForward
-from zeroloop.fast.experts import ExpertsForward, is_patched
+from zeroloop.fast.experts import ExpertsForward
+from zeroloop.fast.module_checks import has_hooks, is_patched
 from zeroloop.model.attention import Packing
 from zeroloop.model.probe import GRAD_TOLERANCE_16BIT, HIDDEN_TOLERANCE_16BIT, describe, differs
-from zeroloop.model.recurrent import convolution_of, pass_input_by_position
+from zeroloop.model.recurrent import convolution_of
 
 TRIAL_TOKENS = 256
 CAPTURED_LENGTHS = [100, 7, 70]
 REPLAYED_LENGTHS = [30, 129, 2, 95]  # they need no padding, so the replay rounds as the eager pass does
-
-
-def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Whether any has a hook of the user's, which a replay would skip."""
-    for module in modules:
-        if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
-            return True
-        pre_hooks = module._forward_pre_hooks
-        if pre_hooks and any(hook is not pass_input_by_position for hook in pre_hooks.values()):
-            return True
-    return False
 
 
 def why_modules_cannot_be_captured(root: nn.Module) -> str | None:
@@ -75,7 +65,7 @@ def try_replay(layers: OwnLayers, like_position_ids: Tensor) -> str | None:
 
     captured = micro_batch(CAPTURED_LENGTHS)
     input_ids, position_ids, packing = micro_batch(REPLAYED_LENGTHS)
-    eager = StaticPasses(layers, position_ids, TRIAL_TOKENS)
+    eager = StaticPasses(layers, position_ids, TRIAL_TOKENS, TRIAL_TOKENS)
     eager.input_ids.copy_(input_ids)
     eager.position_ids.copy_(position_ids)
 

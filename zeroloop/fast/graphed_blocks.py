@@ -11,6 +11,8 @@ from zeroloop.config import notice
 from zeroloop.fast import graph_trial
 from zeroloop.fast.block_graphs import BlockGraphRunner, OwnLayers
 from zeroloop.fast.by_block import FusedBlocks
+from zeroloop.fast.graph_buckets import NO_MORE_GRAPHS
+from zeroloop.fast.module_checks import has_hooks
 from zeroloop.model.attention import Packing
 from zeroloop.model.log_prob_model import LayerReplay, LogProbModel
 from zeroloop.model.recomputation import MemoryPlan
@@ -55,20 +57,22 @@ class GraphedBlocks(LayerReplay):
                 (vars(module), name) for module in self.modules for name in watched_names(module)
             ]
             self.captured_state = self.python_state()
-        if self.python_state() != self.captured_state or graph_trial.has_hooks(self.modules):
-            self.stop("A module has been hooked or changed")
+        if self.python_state() != self.captured_state or has_hooks(self.modules):
+            notice(f"A module has been hooked or changed, {NO_MORE_GRAPHS}")
+            self.stop()
             return None
 
+        hidden = None
         try:
             hidden = self.runner(input_ids, position_ids, packing)
-            failure = "A capture has failed" if self.runner.capture_failed else None
+            has_failed = self.runner.capture_failed  # the runner has then said why
         except torch.OutOfMemoryError:
             if not self.runner.graphs:  # the start-up trial then finds a smaller plan
                 raise
-            hidden = None
-            failure = "A capture has run out of memory"
-        if failure:  # only out here has the error let go of its tensors
-            self.stop(failure)
+            notice(f"A capture has run out of memory, {NO_MORE_GRAPHS}")
+            has_failed = True
+        if has_failed:  # only out here has the error let go of its tensors
+            self.stop()
         return hidden
 
     def python_state(self) -> list[object]:
@@ -76,8 +80,7 @@ class GraphedBlocks(LayerReplay):
         values = [attributes.get(name) for attributes, name in self.watched_attributes]
         return [*values, *(parameter.data_ptr() for parameter in self.other_parameters)]
 
-    def stop(self, cause: str) -> None:
-        notice(f"{cause}, so the layers run without CUDA graphs from here on.")
+    def stop(self) -> None:
         self.runner = None
         gc.collect()
         torch.cuda.empty_cache()  # the eager passes need the graphs' memory

@@ -4,13 +4,17 @@ The fused layers read the modules' weights and never call the modules. So they w
 module or a LoRA variant, and a model that has one keeps its own layers.
 """
 
+from collections.abc import Iterable
+
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
+from zeroloop.model.experts import routed_forward
 from zeroloop.model.fusable import activation_of
 from zeroloop.model.probe import hooked
+from zeroloop.model.recurrent import pass_input_by_position
 
 # Apart from Transformers' own classes, a layer may contain these classes from these packages.
 KNOWN_PACKAGES = ("torch", "peft", "bitsandbytes")
@@ -45,3 +49,20 @@ def is_plain_lora(module: LoraLayer) -> bool:
     """Whether it has exactly one adapter, which is active, has no bias, and is no variant such as DoRA."""
     has_one_active_adapter = list(module.lora_A) == module.active_adapters[:1]
     return has_one_active_adapter and not module.lora_variant and not any(module.lora_bias.values())
+
+
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Whether any has a hook of the user's, and not only one of ours."""
+    for module in modules:
+        if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return True
+        pre_hooks = module._forward_pre_hooks
+        if pre_hooks and any(hook is not pass_input_by_position for hook in pre_hooks.values()):
+            return True
+    return False
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether it has a `forward` of the user's. Experts in 4 bits have one of ours."""
+    forward = vars(module).get("forward")
+    return forward is not None and getattr(forward, "func", None) is not routed_forward

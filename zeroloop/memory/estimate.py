@@ -14,6 +14,7 @@ from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_
 from zeroloop.config.settings import Settings
 from zeroloop.memory.optimizer_groups import STREAMED_CHUNK_ELEMENTS, STREAMED_CHUNKS_IN_FLIGHT, SUB_GROUP_ELEMENTS
 from zeroloop.model.attention import LONG_MAX_HEAD_DIM, MAX_FLASH_HEAD_DIM
+from zeroloop.model.fusable import uses_dora
 from zeroloop.model.inspection import MeasuredLayers, ModelShape
 from zeroloop.model.recomputation import MemoryPlan
 from zeroloop.model.tiled_attention import TILE_SCORES
@@ -73,7 +74,7 @@ class TrainingLayout:
             lora_dropout=is_lora and settings.lora_dropout > 0,
             fused=fused,
             whole_logits=padded,
-            fused_blocks=settings.fast_paths and not fused and not padded,
+            fused_blocks=settings.fast_paths and not fused and not padded and not uses_dora(settings),
             delta_net_kernels=settings.fast_paths and settings.precision != "fp32" and find_spec("fla") is not None,
             fuses_mlp_adapters=is_lora and adapts_whole_mlp and settings.lora_rank <= GATE_RANK,
         )
@@ -84,7 +85,9 @@ def peak_bytes(shape: ModelShape, layout: TrainingLayout, plan: MemoryPlan, targ
     micro_batch = micro_batch_bytes(shape, layout, plan, target_fraction)
     optimizer_step = optimizer_step_bytes(shape, layout)
     # CUDA graphs keep a private memory pool, so with them the optimizer step cannot reuse the activations' memory.
-    transient = micro_batch + optimizer_step if layout.cuda_graphs else max(micro_batch, optimizer_step)
+    # Nor can an offloaded step, whose chunks come from the pools of other streams.
+    reuses_memory = not layout.cuda_graphs and not layout.offload_optimizer
+    transient = max(micro_batch, optimizer_step) if reuses_memory else micro_batch + optimizer_step
     return model_state_bytes(shape, layout) + transient
 
 

@@ -21,6 +21,7 @@ from zeroloop.config import Settings
 from zeroloop.memory.meta_operations import LongLoopError, MetaOperations, without_autocast
 from zeroloop.memory.saved_tensors import SavedTensors
 from zeroloop.model.attention import Packing, packed, use_packed_attention
+from zeroloop.model.fusable import uses_dora
 from zeroloop.model.inspection import ActivationBytes, MeasuredLayers, ModelShape, meta_model, shape_of_meta_model
 from zeroloop.model.layer_widths import has_known_layers
 from zeroloop.model.loading import takes_images
@@ -63,7 +64,7 @@ def needs_measuring(model: PreTrainedModel, settings: Settings, padded: bool) ->
         return True
     if padded and not settings.reference_mode:  # a model that cannot be packed does more than its modules' names say
         return True
-    return not has_known_layers(decoder_of(model))
+    return uses_dora(settings) or not has_known_layers(decoder_of(model))
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:

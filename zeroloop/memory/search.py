@@ -147,6 +147,8 @@ def grow_into_spare_memory(
     """
     if settings.micro_batch_tokens != "auto" or settings.finetuning_type != "full" or plan.recomputed_layers:
         return plan
+    if layout.whole_logits:  # its rows are padded, and a larger micro-batch has more padding
+        return plan
     for tokens in halvings(FULL_TUNING_TOKENS, 2 * AMPLE_TOKENS):
         if not plan.tokens < tokens <= lengths.heaviest_step:
             continue

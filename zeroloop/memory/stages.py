@@ -15,7 +15,7 @@ from zeroloop.memory.device import has_unified_memory
 from zeroloop.memory.estimate import TrainingLayout
 from zeroloop.memory.measurement import measured_shape
 from zeroloop.memory.search import Machine, RowLengths
-from zeroloop.model.fusable import why_not_fusable
+from zeroloop.model.fusable import expects_fused_layers
 from zeroloop.model.inspection import ModelShape
 
 FASTEST_FIRST = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
@@ -49,7 +49,7 @@ class FitProblem:
         return cls(
             shape=measured_shape(model_config, settings, longest_row),
             settings=settings,
-            fused=settings.fast_paths and not why_not_fusable(model_config),
+            fused=expects_fused_layers(model_config, settings),
             longest_row=longest_row,
             world_size=world_size,
             budget=budget if device.type == "cuda" else math.inf,  # a CPU has nowhere to offload to

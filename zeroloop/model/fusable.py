@@ -2,6 +2,8 @@
 
 from transformers import PreTrainedConfig
 
+from zeroloop.config import Settings
+
 FUSED_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen2_5_vl")
 FUSED_ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 
@@ -19,3 +21,13 @@ def why_not_fusable(config: PreTrainedConfig) -> str | None:
     if text_config.attention_dropout:
         return "attention has dropout"
     return None
+
+
+def expects_fused_layers(config: PreTrainedConfig, settings: Settings) -> bool:
+    """As far as that is known before the model is built. An edit to the model can still rule them out."""
+    return settings.fast_paths and not uses_dora(settings) and not why_not_fusable(config)
+
+
+def uses_dora(settings: Settings) -> bool:
+    """PEFT's own forward pass then runs in every adapted module, and saves more than any formula counts."""
+    return settings.use_dora and settings.finetuning_type == "lora"

@@ -18,7 +18,7 @@ from zeroloop.config.verbosity import silence_libraries
 from zeroloop.memory import stages
 from zeroloop.memory.measurement import measured_shape
 from zeroloop.model.device import DTYPES, choose_precision, measure_flops
-from zeroloop.model.fusable import why_not_fusable
+from zeroloop.model.fusable import expects_fused_layers
 from zeroloop.model.inference import load_config
 from zeroloop.model.loading import explain_failure
 from zeroloop.model.quantized_checkpoints import check_can_train
@@ -128,7 +128,7 @@ def read_workload(options: Namespace, settings: Settings, world_size: int) -> Wo
     return Workload(
         shape=shape,
         settings=settings,
-        fusable=settings.fast_paths and not why_not_fusable(model_config),
+        fusable=expects_fused_layers(model_config, settings),
         global_batch_size=requested_batch_size(settings, world_size),
         row_tokens=row_tokens,
         target_tokens=target_tokens,
