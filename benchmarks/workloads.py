@@ -582,7 +582,10 @@ WORKLOADS = {
         global_batch_size=64,
         warmup_steps=2,
         window_steps=1,
-        entries=[Entry("zeroloop", "bf16 state", WHOLE_GPU, {"optimizer_precision": "bf16"})],
+        entries=[
+            Entry("zeroloop", "bf16 state", WHOLE_GPU, {"optimizer_precision": "bf16"}),
+            Entry("trainer", "1 x 64", WHOLE_GPU, per_device(1)),
+        ],
     ),
     "N": Workload(
         title="0.5B full, 128 x 1,024 tokens",
@@ -593,7 +596,7 @@ WORKLOADS = {
         global_batch_size=128,
         warmup_steps=3,
         window_steps=2,
-        entries=[ZEROLOOP_DEFAULT],
+        entries=[ZEROLOOP_DEFAULT, Entry("trainer", "zero1, 8 x 16", 48, ds_config("zero1") | per_device(8))],
     ),
     "O": Workload(
         title="1.5B full, short rows, optimizer offloaded",
