@@ -328,6 +328,7 @@ def lora_on_plain_text(
     global_batch_size: int = 2,
     cutoff_len: int = 4096,
     limits_gib: Sequence[float] = (),
+    other_entries: Sequence[Entry] = (),
 ) -> Workload:
     """The job on which recent architectures are timed, beside Unsloth. `limits_gib` are the peaks that it had."""
     capped = [Entry("zeroloop", f"{gib} GiB", gib + 1, {"max_memory_gib": gib}) for gib in limits_gib]
@@ -343,7 +344,7 @@ def lora_on_plain_text(
         global_batch_size=global_batch_size,
         warmup_steps=4,
         window_steps=3,
-        entries=[ZEROLOOP_DEFAULT, *capped, *UNSLOTH_ENTRIES],
+        entries=[ZEROLOOP_DEFAULT, *capped, *UNSLOTH_ENTRIES, *other_entries],
     )
 
 
@@ -484,7 +485,13 @@ WORKLOADS = {
         ],
     ),
     # Recent architectures: linear attention, mixtures of experts, attention sinks, and shared keys and values.
-    "H": lora_on_plain_text("Qwen3.5-9B, 16 layers", "qwen3.5-9b", layers=16, limits_gib=(32.6, 12.6)),
+    "H": lora_on_plain_text(
+        "Qwen3.5-9B, 16 layers",
+        "qwen3.5-9b",
+        layers=16,
+        limits_gib=(32.6, 12.6),
+        other_entries=[Entry("zeroloop", "zero3", 36, ds_config("zero3"))],
+    ),
     "H-short": Workload(
         title="Qwen3.5-9B, 16 layers, LoRA, short rows",
         shape="qwen3.5-9b",
@@ -500,6 +507,7 @@ WORKLOADS = {
         step_multiplier=6,
         entries=[
             ZEROLOOP_DEFAULT,
+            Entry("zeroloop", "22 GiB", 23, {"max_memory_gib": 22}),
             *UNSLOTH_ENTRIES,
             Entry("unsloth", "sorted by length", WHOLE_GPU, SORTED | {"padding_free": False}),
         ],
@@ -513,7 +521,12 @@ WORKLOADS = {
         limits_gib=(28.2,),
     ),
     "J": lora_on_plain_text("gpt-oss-20b, 6 layers", "gpt-oss-20b", layers=6, limits_gib=(20.8, 14.9)),
-    "K": lora_on_plain_text("Gemma 4 E2B", "gemma-4-e2b", limits_gib=(36.4,)),
+    "K": lora_on_plain_text(
+        "Gemma 4 E2B",
+        "gemma-4-e2b",
+        limits_gib=(36.4,),
+        other_entries=[Entry("trl", "", 48), Entry("trainer", "1 x 2", 50, per_device(1))],
+    ),
     "K-26B": lora_on_plain_text("Gemma 4 26B-A4B, 12 layers", "gemma-4-26b-a4b", layers=12, limits_gib=(42.6, 26.1)),
     "K-31B": lora_on_plain_text("Gemma 4 31B, 12 layers", "gemma-4-31b", layers=12, limits_gib=(42.8, 18.7)),
     "H-whole": whole_model("Qwen3.5-9B", "qwen3.5-9b", IN_80_GB),

@@ -146,6 +146,16 @@ def test_the_trial_leaves_no_trace_on_a_run_or_its_resume(tmp_path, models, stag
         torch.testing.assert_close(final_weights(tmp_path / output_dir), expected, rtol=0, atol=0)
 
 
+def test_an_additional_target_is_planned_as_trained():
+    plain = model_shape("qwen2.5-7b")
+    with_head = model_shape("qwen2.5-7b", additional_target=("lm_head",))
+    head_parameters = 152064 * 3584
+    assert with_head.trained - plain.trained == head_parameters
+    layout = TrainingLayout()
+    extra_bytes = estimate.model_state_bytes(with_head, layout) - estimate.model_state_bytes(plain, layout)
+    assert extra_bytes == 18 * head_parameters  # a 16-bit copy, and four fp32 numbers
+
+
 def test_a_trained_head_gets_one_chunk_only_if_memory_is_ample():
     shape = model_shape("qwen2.5-0.5b", finetuning_type="full")
     lengths = RowLengths(1024, 1024, 8192)
@@ -157,8 +167,7 @@ def test_a_trained_head_gets_one_chunk_only_if_memory_is_ample():
 @pytest.mark.parametrize(
     ("settings", "step_tokens", "gib", "expected_tokens"),
     [
-        ({"finetuning_type": "full"}, 2**17, 79, 32768),
-        ({"finetuning_type": "full"}, 20_480, 79, 16384),
+        ({"finetuning_type": "full"}, 2**17, 79, 16384),
         ({"finetuning_type": "full"}, 12_288, 79, 8192),
         ({"finetuning_type": "full"}, 2**17, 26, 8192),  # a larger one would fit only with the head in chunks
         ({"finetuning_type": "full", "micro_batch_tokens": 4096}, 2**17, 79, 4096),

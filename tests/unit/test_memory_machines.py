@@ -7,6 +7,7 @@ import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
 from support.harness import ROOT
+from support.runs import Job
 from transformers import AutoConfig
 
 import model_setup
@@ -59,6 +60,15 @@ def test_a_spark_leaves_a_tenth_of_its_memory_to_the_host_and_never_asks_nvml(sp
     device.configure_allocator(GPU, device.memory_budget(free_bytes, Settings()), Settings())
     assert spark == [pytest.approx(98 / 120)]
     assert get_accelerator().available_memory() == 98 * GIB
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_every_stage_starts_where_nvml_refuses(tmp_path, models, spark, stage):
+    def configure_as_a_spark(rank):
+        device.configure_allocator(GPU, 98 * GIB, Settings())
+
+    job = Job(tmp_path, models(), max_steps=1, stage=stage, finetuning_type="full", save_nothing=True)
+    assert "step 1/1" in job.run(configure_as_a_spark)
 
 
 @pytest.mark.parametrize("unified", [False, True])

@@ -15,7 +15,7 @@ from zeroloop.model.recomputation import MemoryPlan
 # Micro-batch sizes, in tokens.
 AMPLE_TOKENS = 8192  # a larger micro-batch makes the layers no faster
 EFFICIENT_TOKENS = 2048  # a smaller one loses more speed than recomputation does
-FULL_TUNING_TOKENS = 32768  # see `grow_into_spare_memory`
+FULL_TUNING_TOKENS = 16384  # see `grow_into_spare_memory`; twice as many gain under 1% more
 SEARCH_STEP_TOKENS = 256
 # ZeRO-3 moves all weights twice for each micro-batch. A layer's matmuls hide that only if they have this many tokens:
 # about the GPU's FLOP/s divided by the link's bytes/s.
@@ -149,14 +149,11 @@ def grow_into_spare_memory(
         return plan
     if layout.whole_logits:  # its rows are padded, and a larger micro-batch has more padding
         return plan
-    for tokens in halvings(FULL_TUNING_TOKENS, 2 * AMPLE_TOKENS):
-        if not plan.tokens < tokens <= lengths.heaviest_step:
-            continue
-        larger = with_tokens(plan, tokens, lengths)
-        one_chunk = with_one_chunk_if_it_fits(shape, layout, larger, budget, lengths.target_fraction)
-        if one_chunk.chunk_logits > larger.chunk_logits:
-            return one_chunk
-    return plan
+    if not plan.tokens < FULL_TUNING_TOKENS <= lengths.heaviest_step:
+        return plan
+    larger = with_tokens(plan, FULL_TUNING_TOKENS, lengths)
+    one_chunk = with_one_chunk_if_it_fits(shape, layout, larger, budget, lengths.target_fraction)
+    return one_chunk if one_chunk.chunk_logits > larger.chunk_logits else plan
 
 
 def halvings(first: int, last: int) -> Iterator[int]:
