@@ -236,7 +236,9 @@ def adapter_overrides(settings: Settings) -> Overrides:
         values["lora_target"] = sorted([*used_targets(path.parent, target_modules, exclude_modules), *expert_weights])
     # An adapter with none on the experts or on a recurrent block's out_proj is what PEFT itself makes of those names.
     has_out_proj = "out_proj" in str(target_modules) and "out_proj" not in str(exclude_modules)
-    if not expert_weights and not has_out_proj and "peft_lora_targets" not in settings.given:
+    # Unless it leaves out a router or a layer of the head, which PEFT never does.
+    excludes_more = any(name in str(exclude_modules) for name in ("router", "dense"))
+    if not expert_weights and not has_out_proj and not excludes_more and "peft_lora_targets" not in settings.given:
         values["peft_lora_targets"] = True
     return {name: Override(str(path), value) for name, value in values.items()}
 

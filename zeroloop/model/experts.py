@@ -52,7 +52,7 @@ def is_router(model: nn.Module, name: str, module: nn.Module) -> bool:
     """Whether this module weighs experts, by linear layers that `all-linear` would adapt."""
     parent_name, _, own_name = name.rpartition(".")
     is_gate_of_experts = own_name in GATE_NAMES and hasattr(model.get_submodule(parent_name), "experts")
-    if own_name != "router" and not is_gate_of_experts:
+    if not own_name.endswith("router") and not is_gate_of_experts:
         return False
     return any(isinstance(member, nn.Linear) for member in module.modules())
 

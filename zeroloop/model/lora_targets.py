@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from zeroloop.config import Settings, UserError
 from zeroloop.model.experts import expert_weight_names, is_router, unpacked_shape
@@ -20,6 +21,8 @@ ALL = ("all", "all-linear")
 # Transformers keeps the experts' gate and up projections in one parameter, which takes one adapter.
 FUSED_PROJECTION = "gate_up_proj"
 FUSED_HALVES = ("gate_proj", "up_proj")
+LINEAR = (nn.Linear, Conv1D)  # GPT-2's Conv1D is a linear layer with a transposed weight
+NEVER_CALLED = ["encoder_attn", "crossattention", "cross_attn", "pooler"]
 
 
 @dataclass
@@ -38,21 +41,24 @@ def choose(model: PreTrainedModel, settings: Settings) -> LoraTargets:
     leave_to_peft = settings.peft_lora_targets and settings.lora_experts
 
     unusable = unadaptable_modules(model, as_released=leave_to_peft)
-    if not named and not leave_to_peft:
-        unusable += [name for name, module in model.named_modules() if is_router(model, name, module)]
-        unusable += never_called_modules(model)
-    patterns = [frozen, *(rf"{re.escape(name)}(\..*)?" for name in unusable)]
+    outside_all = [] if named or leave_to_peft else modules_outside_all(model)
+    patterns = [frozen, *(rf"{re.escape(name)}(\..*)?" for name in unusable + outside_all)]
     excluded = "|".join(pattern for pattern in patterns if pattern) or None
+    candidates = {name: module for name, module in model.named_modules() if not re.fullmatch(excluded or "", name)}
+    head = model.get_output_embeddings()
+    if outside_all and not expert_weights:
+        # PEFT would save "all-linear" as bare names such as dense. In a run from that adapter, they would name more.
+        linear = [name for name, module in candidates.items() if isinstance(module, LINEAR) and module is not head]
+        return LoraTargets(linear, excluded)
     if leave_to_peft or not expert_weights:
         return LoraTargets(named or "all-linear", excluded)
 
     # On a mixture of experts, PEFT takes a bare name such as gate_proj to mean the experts too, at twice the rank.
     # It leaves a name alone that comes with its parent's, such as shared_expert.gate_proj.
-    candidates = {name: module for name, module in model.named_modules() if not re.fullmatch(excluded or "", name)}
     if named:
         modules = {shortest_name(name, named) for name in candidates if is_named(name, named)}
     else:
-        modules = projection_targets(candidates, head=model.get_output_embeddings())
+        modules = projection_targets(candidates, head)
     experts = set()
     if settings.lora_experts:
         experts = {shortest_name(name, named) for name in expert_weights if not named or names_weight(name, named)}
@@ -121,11 +127,25 @@ def unadaptable_modules(model: PreTrainedModel, as_released: bool) -> list[str]:
     return names
 
 
+def modules_outside_all(model: PreTrainedModel) -> list[str]:
+    """The names of the modules that get an adapter only if `lora_target` names them."""
+    routers = [name for name, module in model.named_modules() if is_router(model, name, module)]
+    return routers + never_called_modules(model) + head_transforms(model)
+
+
 def never_called_modules(model: PreTrainedModel) -> list[str]:
     """What half of an encoder-decoder, or an encoder, still carries when it is used alone as a causal model."""
     if takes_images(model.config):  # its encoder is the vision tower
         return []
-    return [name for name, _ in model.named_modules() if is_named(name, ["encoder_attn", "crossattention", "pooler"])]
+    return [name for name, _ in model.named_modules() if is_named(name, NEVER_CALLED)]
+
+
+def head_transforms(model: PreTrainedModel) -> list[str]:
+    """The linear layers between the decoder and the output layer, as in the heads of BERT and RoBERTa."""
+    if takes_images(model.config):  # its projector may lie outside the base model too
+        return []
+    known = {*model.base_model.modules(), model.get_output_embeddings()}
+    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module not in known]
 
 
 def checked_names(model: PreTrainedModel, settings: Settings, expert_weights: list[str]) -> list[str]:
