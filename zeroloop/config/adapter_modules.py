@@ -5,6 +5,9 @@ from pathlib import Path
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 HEADER_SIZE_BYTES = 8  # a safetensors file starts with the size of its JSON header, as a little-endian uint64
+# Laguna's shared MLP, as the model names it, and as its checkpoints and adapters do.
+LAGUNA_MODULE_NAME = ".mlp.shared_experts."
+LAGUNA_SAVED_NAME = ".mlp.shared_expert."
 
 
 def used_targets(folder: Path, target_modules: list[str], exclude_modules: object) -> list[str]:
@@ -16,6 +19,7 @@ def used_targets(folder: Path, target_modules: list[str], exclude_modules: objec
     names = weight_names(folder)
     if not names:
         return target_modules
+    names += [name.replace(LAGUNA_SAVED_NAME, LAGUNA_MODULE_NAME) for name in names]
     used = []
     for target in target_modules:
         has_weights = any(f".{target}.lora_" in name or name.endswith(f".{target}.weight") for name in names)

@@ -15,10 +15,10 @@ import torch
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from zeroloop.config import UserError
-from zeroloop.config.adapter_modules import ADAPTER_WEIGHTS
+from zeroloop.config.adapter_modules import ADAPTER_WEIGHTS, LAGUNA_MODULE_NAME, LAGUNA_SAVED_NAME
 from zeroloop.config.adapter_tokens import trained_token_ids
 from zeroloop.model.experts_4bit import unpacked_for_peft
 from zeroloop.model.peft_setup import expose_head_bias
@@ -62,15 +62,30 @@ def explain_damage(folder: str, file_name: str) -> Iterator[None]:
         raise UserError(f"The adapter in {folder} is damaged: it has no readable {file_name}. Copy it again.") from None
 
 
+def saved_name(name: str, config: PreTrainedConfig) -> str:
+    """The name that an adapter's weight must have in its file, for PEFT to find its module.
+
+    PEFT puts LoRA's names through Transformers' renamings for checkpoints. Laguna's is a regex that matches the
+    module's own name too, and spoils it.
+    """
+    if config.model_type == "laguna" and ".lora_" in name:
+        return name.replace(LAGUNA_MODULE_NAME, LAGUNA_SAVED_NAME)
+    return name
+
+
+def with_saved_names(weights: dict[str, Tensor], config: PreTrainedConfig) -> dict[str, Tensor]:
+    return {saved_name(name, config): tensor for name, tensor in weights.items()}
+
+
 def load_adapter_weights(model: PeftModel, folder: str) -> None:
     """For training: fill the model's new adapters from saved ones, under ZeRO-3 too.
 
     The settings made these adapters, so the file must hold exactly their names and shapes.
     """
-    saved = read_adapter_weights(folder)
+    saved = with_saved_names(read_adapter_weights(folder), model.config)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with deepspeed.zero.GatheredParameters(trained, modifier_rank=0):
-        expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+        expected = with_saved_names(get_peft_model_state_dict(model, save_embedding_layers=False), model.config)
         # An adapter may be given new tokens, whose rows then keep their initial values.
         saved = {name: rows for name, rows in expected.items() if name.endswith(TOKEN_ROWS)} | saved
         saved_shapes = {name: tensor.shape for name, tensor in saved.items()}

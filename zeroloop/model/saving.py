@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from zeroloop.config.adapter_modules import ADAPTER_WEIGHTS, weight_names
+from zeroloop.model.adapters import saved_name, with_saved_names
 from zeroloop.model.loading import HFModel
 
 
@@ -17,6 +20,7 @@ def save_pretrained(model: HFModel, weights: dict[str, Tensor], folder: Path) ->
     if isinstance(model, PeftModel):
         # By default, PEFT would ask the Hub whether to save the frozen embeddings too.
         model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+        rename_adapter_weights(model.config, folder)
         config_file = folder / "adapter_config.json"
     else:
         forget_unused_renamings(model)
@@ -25,6 +29,16 @@ def save_pretrained(model: HFModel, weights: dict[str, Tensor], folder: Path) ->
             model.save_pretrained(folder, state_dict=weights)
         config_file = folder / "config.json"
     fix_safetensors_modes(folder, like=config_file)
+
+
+def rename_adapter_weights(config: PreTrainedConfig, folder: Path) -> None:
+    """It comes after saving, since PEFT picks the weights to save by their names in the model."""
+    if all(saved_name(name, config) == name for name in weight_names(folder)):
+        return
+    file = folder / ADAPTER_WEIGHTS
+    weights = with_saved_names(load_file(file), config)
+    file.unlink()  # the tensors are mapped from it, so it must not be overwritten in place
+    save_file(weights, file, metadata={"format": "pt"})
 
 
 @contextmanager

@@ -148,6 +148,7 @@ def write_adapter(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype:
     else:
         adapter_config = adapters.read_adapter_config(source.name)
         tensors = adapters.read_adapter_weights(source.name)
+    tensors = adapters.with_saved_names(tensors, base_model.config)
 
     adapter_config.base_model_name_or_path = os.path.abspath(base_name) if Path(base_name).is_dir() else base_name
     adapter_config.revision = source.settings.model_revision
