@@ -38,7 +38,12 @@ from zeroloop.model.recomputation import MemoryPlan, enable_gradient_checkpointi
 from zeroloop.model.recurrent import keep_transformers_off_fla, run_each_sequence_alone
 from zeroloop.model.router_loss import summed_router_loss
 from zeroloop.model.vision import Vision
-from zeroloop.model.workarounds import forget_longest_sequence, gather_altup_with_its_layer, turn_off_hub_kernels
+from zeroloop.model.workarounds import (
+    assumes_left_padding,
+    forget_longest_sequence,
+    gather_altup_with_its_layer,
+    turn_off_hub_kernels,
+)
 
 RouterLogits = Sequence[Tensor] | None  # for each layer of a mixture of experts: [tokens, experts]
 LayersFn = Callable[[Tensor, Tensor, Packing], Tensor]  # see `LogProbModel.text_hidden_states`
@@ -133,6 +138,7 @@ class LogProbModel(nn.Module):
         self.vision = Vision(self.base, settings, dist.device) if takes_images(self.base.config) else None
         self.sees_images = self.vision is not None
         self.dynamic_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
+        self.masks_padding = not assumes_left_padding(self.base)
 
         # `fast.fuse_layers` fills these.
         self.fused: DecoderReplacement | None = None
@@ -339,7 +345,8 @@ class LogProbModel(nn.Module):
             return pad_sequence(list(values.split(batch.lengths)), batch_first=True)  # [S, longest]
 
         input_ids = pad(batch.input_ids)
-        attention_mask = pad(torch.ones_like(batch.input_ids))
+        # The padding is on the right, so even unmasked, causal attention keeps it from the rows.
+        attention_mask = pad(torch.ones_like(batch.input_ids)) if self.masks_padding else torch.ones_like(input_ids)
         extra_inputs = self.extra_inputs(batch, input_ids)
         head = self.base.get_output_embeddings()
         with self.blocks_active(None), recording_inputs(head, input_ids.shape) as head_inputs:

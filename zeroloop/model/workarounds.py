@@ -24,6 +24,11 @@ def forget_longest_sequence(rotary: "LlamaRotaryEmbedding") -> None:
     rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq.device)
 
 
+def assumes_left_padding(model: PreTrainedModel) -> bool:
+    """The indexer of sparse attention may take any masked tokens to come first, as Kolibri's does."""
+    return any(type(module).__name__.endswith("Indexer") for module in model.modules())
+
+
 def gather_altup_with_its_layer(decoder: PreTrainedModel) -> None:
     """Gemma 3n's layers read the weights of their `altup` without calling it, so ZeRO-3 would not gather those."""
     for layer in decoder.modules():
