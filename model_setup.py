@@ -25,6 +25,7 @@ from zeroloop.model import experts, loading, lora_targets, peft_setup, quantized
 from zeroloop.model.adapters import load_adapter_weights
 from zeroloop.model.checks import check_has_vocabulary
 from zeroloop.model.device import DTYPES
+from zeroloop.model.family_limits import check_family, explain_zero3_failure
 from zeroloop.model.loading import HFModel, Tokenizer
 from zeroloop.model.optimizers import build_muon
 from zeroloop.run.ds_config_check import check_chosen_ds_config
@@ -119,6 +120,7 @@ def build_model(
 def load_model(
     settings: Settings, model_config: PreTrainedConfig, ds_config: DsConfig, device: torch.device
 ) -> PreTrainedModel:
+    check_family(model_config, settings)
     sharded = zero_stage(ds_config) == 3
     dtype = DTYPES[settings.precision]
     quantization = loading.four_bits(dtype, settings.quantize_experts) if settings.quantization_bit else None
@@ -127,7 +129,7 @@ def load_model(
     # Under ZeRO-3, Transformers shards each weight as it loads it, but only while this object is alive.
     shards_on_load = sharded and not quantized_checkpoints.loads_whole(model_config, settings)
     sharding = HfDeepSpeedConfig(ds_config) if shards_on_load else None
-    with loading.explain_failure(settings.model_name_or_path, "weights"):
+    with loading.explain_failure(settings.model_name_or_path, "weights"), explain_zero3_failure(model_config, settings):
         if settings.random_weights:
             model = loading.random_model(model_config, device, shards_on_load, quantization, **options)
         else:

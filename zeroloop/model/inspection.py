@@ -19,7 +19,7 @@ from zeroloop.model.device import DTYPES
 from zeroloop.model.experts import has_standard_layout, route_adapters
 from zeroloop.model.experts_4bit import weights_in_4bit
 from zeroloop.model.layer_widths import LayerWidths, config_size, mean_layer_widths
-from zeroloop.model.loading import auto_class, frozen_parts, is_inside, takes_images, vision_parts
+from zeroloop.model.loading import auto_class, explain_failure, frozen_parts, is_inside, takes_images, vision_parts
 from zeroloop.model.probe import unpackable_structure
 
 
@@ -149,7 +149,8 @@ def meta_model(config: PreTrainedConfig, settings: Settings) -> PreTrainedModel:
     options = {"dtype": DTYPES.get(settings.precision, torch.bfloat16), "trust_remote_code": settings.trust_remote_code}
     # Some models draw initial values on the CPU, whatever the device.
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        model = auto_class(config).from_config(copy.deepcopy(config), **options)
+        with explain_failure(settings.model_name_or_path, "weights"):
+            model = auto_class(config).from_config(copy.deepcopy(config), **options)
         frozen = frozen_parts(model, settings)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(settings.finetuning_type == "full" and not is_inside(name, frozen))
