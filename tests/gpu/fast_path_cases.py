@@ -28,11 +28,11 @@ from transformers import AutoModelForCausalLM
 
 import model_setup
 import train
+from zeroloop.ds_internals.streamed_adam import STREAMED_CHUNK_ELEMENTS
 from zeroloop.fast import decoder, layer, setup
 from zeroloop.fast.graph_buckets import StaticPacking
 from zeroloop.memory import estimate, search
 from zeroloop.memory.device import configure_allocator
-from zeroloop.memory.optimizer_groups import STREAMED_CHUNK_ELEMENTS
 from zeroloop.model import attention, device
 from zeroloop.model.log_prob_model import LogProbModel
 from zeroloop.model.recomputation import MemoryPlan

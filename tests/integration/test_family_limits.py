@@ -77,6 +77,16 @@ def test_a_family_whose_tokens_see_their_targets_is_refused(tmp_path, kind):
     refused(train(tmp_path), f"model type {kind}", "no causal mask")
 
 
+@pytest.mark.parametrize(("kind", "key"), [("bert", "is_decoder"), ("xlm", "causal")])
+def test_an_encoder_is_refused(tmp_path, kind, key):
+    folder = saved_model(tmp_path, kind)
+    AutoConfig.from_pretrained(folder, **{key: False}).save_pretrained(folder)
+    model = plain(folder)
+    first, second = (model(torch.tensor([[5, 6, last]])).logits[0, 0] for last in (7, 8))
+    assert not torch.equal(first, second)
+    refused(train(tmp_path), f"encoder of the model type {kind}", f'"{key}": true')
+
+
 def test_reformer_is_refused(tmp_path):
     saved_model(tmp_path, "reformer")
     refused(train(tmp_path), "model type reformer", "reversible layers")

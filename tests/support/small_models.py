@@ -29,7 +29,7 @@ SMALL = SIZES | {
     **dict.fromkeys(["mamba_d_state", "mamba_n_heads", "mamba_d_head", "mamba_num_heads", "mamba_head_dim"], 8),
     **dict.fromkeys(["chunk_size", "mamba_chunk_size"], 16),
     "unpadded_vocab_size": SIZES["vocab_size"],
-    "is_decoder": True,
+    **dict.fromkeys(["is_decoder", "causal"], True),
     "num_kv_shared_layers": 0,
 }
 # What a family needs besides, since its sizes have other names or must agree with one another.

@@ -12,7 +12,8 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from torch import Tensor
 
-from zeroloop.memory.optimizer_groups import STREAMED_CHUNK_ELEMENTS, STREAMED_CHUNKS_IN_FLIGHT
+STREAMED_CHUNK_ELEMENTS = 2**24
+STREAMED_CHUNKS_IN_FLIGHT = 2
 
 
 def can_stream(zero: ZeROOptimizer, group: int) -> bool:

@@ -12,7 +12,8 @@ from importlib.util import find_spec
 
 from zeroloop.config.ds_config import BUCKET_ELEMENTS, DsConfig, offloads, zero_stage
 from zeroloop.config.settings import Settings
-from zeroloop.memory.optimizer_groups import STREAMED_CHUNK_ELEMENTS, STREAMED_CHUNKS_IN_FLIGHT, SUB_GROUP_ELEMENTS
+from zeroloop.ds_internals.streamed_adam import STREAMED_CHUNK_ELEMENTS, STREAMED_CHUNKS_IN_FLIGHT
+from zeroloop.memory.optimizer_groups import SUB_GROUP_ELEMENTS
 from zeroloop.model.attention import LONG_MAX_HEAD_DIM, MAX_FLASH_HEAD_DIM
 from zeroloop.model.fusable import uses_dora
 from zeroloop.model.inspection import MeasuredLayers, ModelShape

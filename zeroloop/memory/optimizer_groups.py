@@ -6,9 +6,6 @@ import torch
 
 GROUP_ELEMENTS = 2**28  # the most in one group, unless a single parameter has more
 SUB_GROUP_ELEMENTS = 200_000_000  # ZeRO-3 splits the groups itself, into shards of about this size
-# With the optimizer on the host, some groups pass through the GPU for their update, in chunks.
-STREAMED_CHUNK_ELEMENTS = 2**24
-STREAMED_CHUNKS_IN_FLIGHT = 2
 
 
 def split_large_groups(optimizer: torch.optim.Optimizer) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedConfig
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from zeroloop.config.messages import UserError
 from zeroloop.config.settings import Settings
@@ -25,11 +26,25 @@ def check_family(config: PreTrainedConfig, settings: Settings) -> None:
         raise UserError(
             f"{name} has the model type {config.model_type}, which cannot be trained: {reason}. Choose another."
         )
+    if key := switched_off_causal_mask(config):
+        raise UserError(
+            f"{name} is an encoder of the model type {config.model_type}, so each token would see its target. "
+            f'Choose a causal model, or set "{key}": true in its config.json.'
+        )
     if config.model_type == "xlstm" and settings.precision != "fp32":
         raise UserError(
             f"{name} has the model type xlstm, which cannot run in {settings.precision}: Transformers multiplies "
             "its fp32 state by 16-bit activations. Set --precision fp32."
         )
+
+
+def switched_off_causal_mask(config: PreTrainedConfig) -> str | None:
+    """The config's key for it. BERT and its like load as causal models even where they attend in both directions."""
+    is_bert_like = config.model_type in (*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation")
+    key = "causal" if config.model_type == "xlm" else "is_decoder"
+    if is_bert_like and not config.is_encoder_decoder and not getattr(config, key, True):
+        return key
+    return None
 
 
 @contextmanager
