@@ -57,7 +57,7 @@ def fuse_blocks(model: LogProbModel, optimizer: torch.optim.Optimizer, ops: Torc
         why_not.fused_blocks = "the probe that admits them needs sequence packing"
         return
 
-    delta_nets = [module for module in model.decoder.modules() if delta_net.has_known_parts(module)]
+    delta_nets = [module for module in model.decoder.modules() if delta_net.is_qwen_delta_net(module)]
     if delta_nets:
         why_not.delta_net_kernels = why_not.kernels or model.dist.first_not_none(delta_net.why_no_kernels(delta_nets))
 
@@ -190,7 +190,7 @@ class BlockFinder:
         self.shared_weights = {weight for weight, count in uses.items() if count > 1}
 
     def find_inside(self, parent: nn.Module, group: BlockGroup) -> Iterator[BlockForward]:
-        if convolution_of(parent) and not delta_net.has_known_parts(parent):
+        if convolution_of(parent) and not delta_net.is_qwen_delta_net(parent):
             return  # a Mamba mixer hands its children's weights straight to its kernels
 
         # Routed experts see other tokens than the micro-batch's, and sometimes none.

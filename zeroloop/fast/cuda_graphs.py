@@ -57,7 +57,7 @@ class StaticBuffers:
             static_sin[:num_tokens] = sin
         if context.token_keys is not None:
             self.token_keys[:num_tokens] = context.token_keys
-        self.packing.fill(context.packing.cu_seqlens, len(x), bucket)
+        self.packing.fill(context.packing.cu_seqlens, num_tokens, bucket)
 
     def static_context(self, context: Context, bucket: Bucket) -> Context:
         """The context to capture with: its tensors are views of these buffers."""

@@ -21,7 +21,7 @@ HEAD_DIM = 128
 CONVOLUTION_TOKENS = 4
 
 
-def has_known_parts(module: nn.Module) -> bool:
+def is_qwen_delta_net(module: nn.Module) -> bool:
     """Whether it has exactly the parts of Qwen3.5's. The probe checks that it uses them in the same way."""
     return {name for name, _ in module.named_children()} == PARTS
 

@@ -62,7 +62,10 @@ class StaticPacking:
         self.cu_seqlens = torch.zeros(2 * max_tokens + 2, dtype=torch.int32, device=device)
 
     def fill(self, cu_seqlens: Tensor, num_tokens: int, bucket: Bucket) -> None:
-        """The padding forms further sequences of up to `max_seqlen` tokens. Any after those are empty."""
+        """The padding forms further sequences of up to `max_seqlen` tokens. Any after those are empty.
+
+        One long sequence would be slow: torch's FlashAttention sizes its grid as if each were as long as the longest.
+        """
         self.cu_seqlens[: len(cu_seqlens)] = cu_seqlens
         self.cu_seqlens[len(cu_seqlens) : bucket.max_sequences + 2] = bucket.num_tokens
         inner_boundaries = range(num_tokens + self.max_seqlen, bucket.num_tokens, self.max_seqlen)
@@ -132,8 +135,7 @@ class BucketedGraphs:
         """A capture takes as long as several steps, so a rare bucket borrows the graphs of a slightly larger one."""
         # The largest size is captured first, so that later captures fit into the blocks that it leaves in the pool.
         size = min(bucket_size(num_tokens), self.max_tokens) if self.graphs else self.max_tokens
-        # Every bucket has room for one sequence of padding. Only the first micro-batch can need more. They stay short,
-        # since torch's FlashAttention launches enough programs for each sequence to be as long as the longest.
+        # Every bucket has room for one sequence of padding. Only the first micro-batch can need more.
         extra_padding_sequences = max(0, size - num_tokens - 1) // self.max_seqlen
         max_sequences = 1 << (num_sequences + extra_padding_sequences - 1).bit_length()  # the next power of two
         own_bucket = Bucket(size, max_sequences, mode)

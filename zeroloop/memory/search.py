@@ -141,9 +141,10 @@ def with_one_chunk_if_it_fits(
 def grow_into_spare_memory(
     shape: ModelShape, layout: TrainingLayout, settings: Settings, plan: MemoryPlan, budget: float, lengths: RowLengths
 ) -> MemoryPlan:
-    """Each micro-batch adds its whole gradient to the step's. With all weights trained, fewer of them are faster.
+    """For full fine-tuning, the same plan with larger micro-batches, if that fits.
 
-    That gains only a few percent, so the larger plan must give up nothing: it keeps the head in one chunk.
+    Each micro-batch adds its whole gradient to the step's, so fewer of them are faster. That gains only a few percent,
+    so the larger plan must give up nothing: it keeps the head in one chunk.
     """
     if settings.micro_batch_tokens != "auto" or settings.finetuning_type != "full" or plan.recomputed_layers:
         return plan
@@ -153,7 +154,8 @@ def grow_into_spare_memory(
         return plan
     larger = with_tokens(plan, FULL_TUNING_TOKENS, lengths)
     one_chunk = with_one_chunk_if_it_fits(shape, layout, larger, budget, lengths.target_fraction)
-    return one_chunk if one_chunk.chunk_logits > larger.chunk_logits else plan
+    fits_with_one_chunk = one_chunk.chunk_logits > larger.chunk_logits
+    return one_chunk if fits_with_one_chunk else plan
 
 
 def halvings(first: int, last: int) -> Iterator[int]:
