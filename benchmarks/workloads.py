@@ -482,6 +482,7 @@ WORKLOADS = {
         entries=[
             Entry("zeroloop", "75 GiB", 77, {"max_memory_gib": 75}),
             Entry("zeroloop", "zero3_offload, 40 GiB", 42, ds_config("zero3_offload") | {"max_memory_gib": 40}),
+            Entry("trainer", "zero3_offload, recomputed", WHOLE_GPU, ds_config("zero3_offload") | RECOMPUTE),
         ],
     ),
     # Recent architectures: linear attention, mixtures of experts, attention sinks, and shared keys and values.
