@@ -123,7 +123,8 @@ def load_model(
     check_family(model_config, settings)
     sharded = zero_stage(ds_config) == 3
     dtype = DTYPES[settings.precision]
-    quantization = loading.four_bits(dtype, settings.quantize_experts) if settings.quantization_bit else None
+    in_4bit = quantized_checkpoints.trains_in_4bit(model_config, settings)  # by quantization_bit, or as published
+    quantization = loading.four_bits(dtype, settings.quantize_experts) if in_4bit else None
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
 
     # Under ZeRO-3, Transformers shards each weight as it loads it, but only while this object is alive.

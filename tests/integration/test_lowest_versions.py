@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
-from support import harness, images, reference
+from support import harness, images, published, reference, runs
 from support.launch import ROOT, Project
 
 from zeroloop.tools.launch.install import read_requirements
@@ -79,10 +79,27 @@ def check_lora_on_fused_qwen2_5_vl(folder):
     assert harness.logged(folder / "out") == pytest.approx(losses, abs=1e-5)
 
 
+def check_lora_on_a_mixture_published_in_4_bits(folder):
+    """Reading it patches Transformers' loader, which differs between versions."""
+    source = harness.save_tiny_model(folder / "model", **published.QWEN3_MOE)
+    model = published.publish(source, folder, published.is_linear_in_transformers_4)
+    job = runs.Job(folder, model, max_steps=2)
+    job.run()
+    losses, _, _ = reference.plain_loop(
+        published.with_rounded_experts(folder), runs.ROWS, 2, runs.BATCH, runs.RATE, lora={}
+    )
+    assert harness.logged(job.out) == pytest.approx(losses, abs=2e-5)
+
+
 if __name__ == "__main__":
     for name, lowest in lowest_versions().items():
         assert Version(version(name)) == Version(lowest), name
-    for check in (check_full_tuning_of_a_text_model, check_lora_on_fused_qwen2_5_vl):
+    checks = [
+        check_full_tuning_of_a_text_model,
+        check_lora_on_fused_qwen2_5_vl,
+        check_lora_on_a_mixture_published_in_4_bits,
+    ]
+    for check in checks:
         check_folder = Path(sys.argv[1], check.__name__)
         check_folder.mkdir()
         check(check_folder)

@@ -82,11 +82,11 @@ class Settings:
         None, "Start from the LoRA adapter in this folder, instead of a new one.", path=True
     )
     quantization_bit: Literal[4] | None = defining(
-        None, "Quantize the frozen weights to 4 bits, as in QLoRA. It needs LoRA, and ZeRO stage 1 or 2."
+        None, "Quantize the frozen weights to 4 bits, as in QLoRA. It needs LoRA."
     )
     quantize_experts: bool | None = defining(
         None,
-        "Whether `quantization_bit` covers a mixture's routed experts. Default: yes, unless the run began without.",
+        "Whether a 4-bit mixture's routed experts are in 4 bits too. Default: yes, unless the run began without.",
     )
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
         "auto",

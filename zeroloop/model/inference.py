@@ -23,6 +23,7 @@ from zeroloop.model.loading import (
     takes_images,
     text_tokenizer,
 )
+from zeroloop.model.quantized_checkpoints import trains_in_4bit
 from zeroloop.model.recurrent import keep_transformers_off_fla
 from zeroloop.model.stop_tokens import GENERATION_CONFIG
 
@@ -60,17 +61,18 @@ def load_tokenizer(name: str, settings: Settings) -> Tokenizer:
 def load_model(name: str, settings: Settings, device: torch.device | None = None) -> HFModel:
     """The model in `settings.precision`, quantized if the settings say so. Without a `device`, it spans all GPUs."""
     dtype = DTYPES[choose_precision(settings.precision, default_device())]
+    base_name = whole_model_name(name, settings)
+    model_config = load_config(base_name, settings)
     options: dict[str, object] = {"dtype": dtype, **hub_options(settings)}
-    if settings.quantization_bit:
+    if trains_in_4bit(model_config, settings):
         options["quantization_config"] = four_bits(dtype, settings.quantize_experts)
     if torch.cuda.is_available():
         options["device_map"] = {"": device} if device else "auto"
     else:
         options["device_map"] = "cpu"  # "auto" would try to offload to the disk
 
-    base_name = whole_model_name(name, settings)
     with explain_failure(base_name, "weights"):
-        model = from_pretrained(base_name, load_config(base_name, settings), **options)
+        model = from_pretrained(base_name, model_config, **options)
     if not torch.cuda.is_available():
         keep_transformers_off_fla(model)
     if is_adapter_folder(name):

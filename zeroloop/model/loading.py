@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -28,6 +28,7 @@ from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.stage3 import gather_whole
 from zeroloop.model import quantized_checkpoints
 from zeroloop.model.experts_4bit import quantizing_experts, random_experts
+from zeroloop.model.published_experts import reading_4bit_experts
 from zeroloop.model.random_4bit import initialize_in_4bit
 from zeroloop.model.recurrent import pass_input_by_position
 
@@ -82,18 +83,22 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
 
 def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Transformers' `from_pretrained`, except that missing weights are an error and are not initialized at random."""
+    published_format = quantized_checkpoints.published_format(config)
+    is_published_in_4bit = published_format == quantized_checkpoints.BITSANDBYTES_4BIT
+    quantization = options.get("quantization_config")
     options = quantized_checkpoints.loading_options(config, options)
     # By default, Transformers 5.27 would download kernels from the Hub and run them in place of the model's modules.
     options = {"use_kernels": False} | options
-    with quantizing_experts(options.get("quantization_config")):
+    reading = reading_4bit_experts(quantization) if is_published_in_4bit else nullcontext()
+    with quantizing_experts(quantization), reading:
         model, loading_info = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
     missing = sorted(loading_info["missing_keys"])
     if missing:
         raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Download it again.")
     keep_4bit_weights_trainable(model)
     model.unexpected_keys = set(loading_info["unexpected_keys"])  # an export keeps these weights
-    model.published_format = quantized_checkpoints.published_format(config)  # dequantizing erases it from the config
-    if model.published_format == quantized_checkpoints.BITSANDBYTES_4BIT:
+    model.published_format = published_format  # dequantizing erases it from the config
+    if is_published_in_4bit:
         compute_in_model_dtype(model)
     return model
 
@@ -152,7 +157,7 @@ def four_bits(dtype: torch.dtype, with_experts: bool | None = False) -> BitsAndB
 
     An adapter learns to compensate for exactly this quantization error, so the tools use the same config.
     """
-    require("bitsandbytes", "4bit", "quantization_bit")
+    require("bitsandbytes", "4bit", "A model in 4 bits")
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )

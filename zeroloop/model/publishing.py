@@ -11,6 +11,7 @@ from zeroloop.checkpointing.atomic import read_json
 from zeroloop.checkpointing.manifest import FORMAT
 from zeroloop.config import Settings
 from zeroloop.model.adapters import ADAPTER_CONFIG, is_adapter_folder
+from zeroloop.model.experts_4bit import quantizable_weights
 from zeroloop.model.loading import HFModel, Tokenizer, auto_class, takes_images
 from zeroloop.model.model_files import (
     SENTENCEPIECE_MODEL,
@@ -18,13 +19,17 @@ from zeroloop.model.model_files import (
     copy_sentencepiece_model,
     copy_unloaded_weights,
 )
-from zeroloop.model.quantized_checkpoints import DEQUANTIZED_FORMATS, published_format
+from zeroloop.model.quantized_checkpoints import BITSANDBYTES_4BIT, DEQUANTIZED_FORMATS, published_format
 from zeroloop.model.saving import fix_safetensors_modes
 from zeroloop.model.stop_tokens import edited_json, end_of_turn_ids, write_stop_tokens
 
 MODEL_RECORD = "zeroloop.json"  # the part of run.json that travels with the weights
 MODEL_CARD = "README.md"
 USAGE_HEADING = "## How to load it"
+FOUR_BIT_EXPERTS_CAVEAT = (
+    "The base model is a mixture of experts in 4 bits. If its files hold the experts in 4 bits too, Transformers 5 "
+    "cannot load them. `zeroloop export RUN FOLDER --merge` writes the model as it was trained, and that always loads."
+)
 
 
 def complete_final(
@@ -85,6 +90,7 @@ def usage(base_model: PreTrainedModel, is_adapter: bool) -> str:
     tokenizer_class = "AutoProcessor" if has_processor else "AutoTokenizer"
     from_transformers = [tokenizer_class]
     lines = []
+    caveats = []
     arguments = "name"
     if is_adapter:
         model_class = "AutoPeftModel" if has_processor else "AutoPeftModelForCausalLM"
@@ -95,6 +101,8 @@ def usage(base_model: PreTrainedModel, is_adapter: bool) -> str:
             config_class = DEQUANTIZED_FORMATS[format_name].__name__
             from_transformers.append(config_class)
             arguments += f", quantization_config={config_class}(dequantize=True)"
+        if format_name == BITSANDBYTES_4BIT and quantizable_weights(base_model):
+            caveats = [FOUR_BIT_EXPERTS_CAVEAT, ""]
     else:
         model_class = auto_class(base_model.config).__name__
         from_transformers.append(model_class)
@@ -110,4 +118,4 @@ def usage(base_model: PreTrainedModel, is_adapter: bool) -> str:
             "# PEFT keeps the base model's generation config, which may lack the token that ends an answer.",
             "model.get_base_model().generation_config = GenerationConfig.from_pretrained(name)",
         ]
-    return "\n".join([USAGE_HEADING, "", "```python", *lines, "```", ""])
+    return "\n".join([USAGE_HEADING, "", "```python", *lines, "```", "", *caveats])

@@ -12,7 +12,7 @@ from zeroloop.dataset.released_rules import earlier_runs
 from zeroloop.distributed.context import DistContext
 from zeroloop.model.experts_4bit import quantizable_weights
 from zeroloop.model.loading import auto_class
-from zeroloop.model.quantized_checkpoints import published_format
+from zeroloop.model.quantized_checkpoints import trains_in_4bit
 from zeroloop.run.folder import RECORD
 
 
@@ -21,7 +21,7 @@ def choose_quantize_experts(settings: Settings, model_config: PreTrainedConfig, 
 
     Unless the user chooses, a run continues as it began. Release 0.1.0 left the experts in 16 bits.
     """
-    if settings.quantization_bit and settings.quantize_experts is None:
+    if trains_in_4bit(model_config, settings) and settings.quantize_experts is None:
         recorded = dist.first_not_none(dist.raise_on_all_ranks(recorded_value, settings))  # a new node has no record
         if recorded is not None:
             return recorded or None
@@ -33,15 +33,14 @@ def recorded_value(settings: Settings) -> bool | None:
     for folder, checkpoints in earlier_runs(settings):
         for saved in (*map(read_manifest, checkpoints), read_json(folder / RECORD)):
             identity = (saved or {}).get("identity", {})
-            if identity.get("quantization_bit"):
+            # A base model that is published in 4 bits needs no quantization_bit.
+            if identity and identity.get("quantization_bit") == settings.quantization_bit:
                 return identity.get("quantize_experts", False)
     return None
 
 
 def new_run_quantizes_experts(settings: Settings, model_config: PreTrainedConfig) -> bool:
-    if not settings.quantization_bit or settings.quantize_experts is False:
-        return False
-    if published_format(model_config) and not settings.random_weights:  # such a checkpoint is loaded as it is
+    if not trains_in_4bit(model_config, settings) or settings.quantize_experts is False:
         return False
     with torch.device("meta"):
         options = {"trust_remote_code": settings.trust_remote_code}

@@ -172,7 +172,7 @@ def write_model(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype: t
     model = load_memory_mapped(name, settings, dtype)
     dtype = dtype or model.dtype
     if source.is_adapter:
-        was_quantized_in_training = settings.quantization_bit and not model.published_format
+        was_quantized_in_training = settings.quantization_bit or model.published_format == BITSANDBYTES_4BIT
         quantized_from = DTYPES.get(settings.precision, model.dtype) if was_quantized_in_training else None
         adapted = add_trained_adapter(model, tokenizer, source)
         tensors = export_weights.merged_tensors(adapted, quantized_from, settings.quantize_experts)

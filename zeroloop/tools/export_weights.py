@@ -84,6 +84,7 @@ def merged_tensors(
     model, lora_layers = unwrap(peft_model)
     untie_head_if_trained(model, lora_layers)
     head = model.get_output_embeddings()
+    rounds_linear_layers = quantized_from and not getattr(model, "published_format", None)  # or they came rounded
 
     for module_name, tensors in itertools.groupby(model_tensors(model), key=lambda item: item[0].rpartition(".")[0]):
         module = model.get_submodule(module_name)
@@ -91,7 +92,7 @@ def merged_tensors(
             notice(f"{module_name} is left out, since only its adapter was saved. additional_target would save it all.")
             continue
         quantized_names: tuple[str, ...] = ()
-        if quantized_from and type(module) in (nn.Linear, Conv1D) and module is not head:
+        if rounds_linear_layers and type(module) in (nn.Linear, Conv1D) and module is not head:
             quantized_names = ("weight",)
         elif quantized_from and quantize_experts and has_standard_layout(module):
             quantized_names = projection_names(module)

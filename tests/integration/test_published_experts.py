@@ -1,0 +1,108 @@
+"""Mixtures of experts that are published in bitsandbytes 4-bit, against a plain loop on the same numbers."""
+
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from safetensors.torch import load_file
+from support.cli import logits, plain, zeroloop
+from support.harness import logged
+from support.published import (
+    MIXTRAL,
+    QWEN3_MOE,
+    is_linear_in_transformers_4,
+    is_linear_in_transformers_5,
+    publish,
+    with_rounded_experts,
+)
+from support.reference import plain_loop
+from support.runs import BATCH, ROWS, Job, stop_at
+from torch.testing import assert_close
+from transformers import AutoConfig
+
+from zeroloop.config import Settings
+from zeroloop.model import inference, loading, published_experts
+
+STEPS = 2
+RATE = 1e-3
+
+
+def load(published, dtype=torch.float32, with_experts=True):
+    options = {"quantization_config": loading.four_bits(dtype, with_experts), "dtype": dtype, "device_map": "cpu"}
+    return loading.from_pretrained(str(published), AutoConfig.from_pretrained(published), **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "is_quantized"),
+    [
+        (QWEN3_MOE, is_linear_in_transformers_4),
+        pytest.param(MIXTRAL, is_linear_in_transformers_4, marks=pytest.mark.slow),
+        pytest.param(QWEN3_MOE, is_linear_in_transformers_5, marks=pytest.mark.slow),
+    ],
+    ids=["qwen3-moe", "mixtral", "experts in 16 bits"],
+)
+def test_it_trains_resumes_on_zero3_and_merges_with_its_experts_in_4_bits(tmp_path, models, family, is_quantized):
+    published = publish(models(**family), tmp_path, is_quantized)
+    losses, norms, trained = plain_loop(with_rounded_experts(tmp_path), ROWS, STEPS, BATCH, RATE, lora={})
+    expected = logits(trained.eval())
+
+    job = Job(tmp_path, published, max_steps=STEPS, learning_rate=RATE)
+    job.run(stop_at(1))
+    job.run(stage=3, ranks=2)
+    assert job.read("run.json")["identity"]["quantize_experts"]
+    assert logged(job.out) == pytest.approx(losses, abs=2e-5)
+    assert logged(job.out, "grad_norm") == pytest.approx(norms, rel=1e-3)
+    assert "--merge" in (job.out / "final/README.md").read_text()
+
+    settings = Settings(model_name_or_path=str(published), quantize_experts=True, precision="fp32")
+    assert_close(logits(inference.load_model(str(job.out / "final"), settings)), expected, atol=2e-4, rtol=0)
+    zeroloop(tmp_path, "export", "out", "merged", "--merge").succeeded()
+    assert_close(logits(plain(tmp_path / "merged")), expected, atol=2e-4, rtol=0)
+
+
+def test_a_run_that_began_with_its_experts_in_16_bits_keeps_them(tmp_path, models):
+    """Its identity is that of a run of the first release."""
+    published = publish(models(**QWEN3_MOE), tmp_path, is_linear_in_transformers_5)
+    losses, _, _ = plain_loop(tmp_path / "dequantized", ROWS, STEPS, BATCH, RATE, lora={})
+    job = Job(tmp_path, published, max_steps=STEPS, learning_rate=RATE)
+    job.run(stop_at(1), quantize_experts=False)
+    job.run()
+    assert "quantize_experts" not in job.read("run.json")["identity"]
+    assert logged(job.out) == pytest.approx(losses, abs=2e-5)
+
+
+def test_alone_it_exports_with_the_published_numbers(tmp_path, models):
+    publish(models(**QWEN3_MOE), tmp_path, is_linear_in_transformers_4)
+    zeroloop(tmp_path, "export", "published", "exported").succeeded()
+    exported = load_file(tmp_path / "exported/model.safetensors")
+    assert_close(exported, load_file(tmp_path / "dequantized/model.safetensors"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_quantizing_nf4_again_moves_the_weights_by_under_a_percent(tmp_path, models, dtype):
+    model = load(publish(models(**QWEN3_MOE), tmp_path, is_linear_in_transformers_4), dtype)
+    expected = plain(tmp_path / "dequantized").model.layers[0].mlp
+    mlp = model.model.layers[0].mlp
+    assert_close(mlp.gate.weight, expected.gate.weight.to(dtype))
+    packed = mlp.experts.gate_up_proj
+    assert packed.nbytes == expected.experts.gate_up_proj.numel() // 2
+    error = dequantize_4bit(packed.data, packed.quant_state) - expected.experts.gate_up_proj
+    assert error.norm() < 0.01 * expected.experts.gate_up_proj.norm()
+
+
+def test_only_one_weight_of_the_experts_is_ever_dequantized(tmp_path, models, monkeypatch):
+    published = publish(models(**QWEN3_MOE), tmp_path, lambda name: ".experts." in name or "_proj" in name)
+    read = published_experts.DequantizedOnRead.__getitem__
+    quantize = published_experts.quantize
+    events = []
+    monkeypatch.setattr(published_experts.DequantizedOnRead, "__getitem__", lambda *a: events.append("r") or read(*a))
+    monkeypatch.setattr(published_experts, "quantize", lambda *a: events.append("Q") or quantize(*a))
+    load(published)
+    down_proj, gate_up_proj = 4 * "r" + "Q", 8 * "r" + "Q"
+    assert "".join(events) == 2 * (down_proj + gate_up_proj)
+
+
+def test_transformers_alone_still_cannot_load_it(tmp_path, models):
+    """When it can, the dequantizing in published_experts.py and the model card's caveat can go."""
+    published = publish(models(**QWEN3_MOE), tmp_path, is_linear_in_transformers_4)
+    with pytest.raises(RuntimeError):
+        plain(published, device_map="cpu")
