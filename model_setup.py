@@ -127,8 +127,10 @@ def load_model(
     quantization = loading.four_bits(dtype, settings.quantize_experts) if in_4bit else None
     options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
 
-    # Under ZeRO-3, Transformers shards each weight as it loads it, but only while this object is alive.
     shards_on_load = sharded and not quantized_checkpoints.loads_whole(model_config, settings)
+    if shards_on_load and not settings.random_weights:
+        loading.check_files_before_sharding(model_config, settings)
+    # Under ZeRO-3, Transformers shards each weight as it loads it, but only while this object is alive.
     sharding = HfDeepSpeedConfig(ds_config) if shards_on_load else None
     with loading.explain_failure(settings.model_name_or_path, "weights"), explain_zero3_failure(model_config, settings):
         if settings.random_weights:

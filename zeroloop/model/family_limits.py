@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from transformers import PreTrainedConfig
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from zeroloop.config.messages import UserError
 from zeroloop.config.settings import Settings
-from zeroloop.model.loading import auto_class, from_pretrained, hub_options
+from zeroloop.model.loading import load_on_meta_device
 
 CONVERSION_FAILURE = "Failed to apply weight conversion"  # how Transformers' ZeRO-3 loader begins that RuntimeError
 UNTRAINABLE = {
@@ -67,12 +66,3 @@ def explain_zero3_failure(config: PreTrainedConfig, settings: Settings) -> Itera
             f"{settings.model_name_or_path} cannot train on ZeRO-3. Set --deepspeed to ds_configs/zero2.json, or to "
             "ds_configs/zero2_offload.json if memory is short."
         ) from None
-
-
-def load_on_meta_device(config: PreTrainedConfig, settings: Settings) -> None:
-    """This takes no memory and joins no collective, so one rank can do it alone."""
-    if settings.random_weights:
-        with torch.device("meta"):
-            auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
-    else:
-        from_pretrained(settings.model_name_or_path, config, device_map={"": "meta"}, **hub_options(settings))

@@ -1,5 +1,6 @@
 """Loading a model and its processor with Transformers, with errors that say what to fix."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,7 +27,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from zeroloop.config.messages import UserError, require
 from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.stage3 import gather_whole
-from zeroloop.model import quantized_checkpoints
+from zeroloop.model import quantized_checkpoints, weight_files
 from zeroloop.model.experts_4bit import quantizing_experts, random_experts
 from zeroloop.model.published_experts import reading_4bit_experts
 from zeroloop.model.random_4bit import initialize_in_4bit
@@ -82,7 +83,7 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
 
 
 def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
-    """Transformers' `from_pretrained`, except that missing weights are an error and are not initialized at random."""
+    """Transformers' `from_pretrained`, except that a weight which is missing or has another shape is a UserError."""
     published_format = quantized_checkpoints.published_format(config)
     is_published_in_4bit = published_format == quantized_checkpoints.BITSANDBYTES_4BIT
     quantization = options.get("quantization_config")
@@ -90,17 +91,44 @@ def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreT
     # By default, Transformers 5.27 would download kernels from the Hub and run them in place of the model's modules.
     options = {"use_kernels": False} | options
     reading = reading_4bit_experts(quantization) if is_published_in_4bit else nullcontext()
-    with quantizing_experts(quantization), reading:
-        model, loading_info = auto_class(config).from_pretrained(name, output_loading_info=True, **options)
-    missing = sorted(loading_info["missing_keys"])
-    if missing:
-        raise UserError(f"The files of {name} lack {len(missing)} weights, such as {missing[0]}. Download it again.")
+    with quantizing_experts(quantization), reading, weight_files.explain_conversion_failure(name):
+        model, loading_info = auto_class(config).from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    weight_files.check_loading_info(name, loading_info)
+    if quantization or is_published_in_4bit:
+        weight_files.check_4bit_shapes(name, model, build_on_meta_device(config, options.get("trust_remote_code")))
     keep_4bit_weights_trainable(model)
     model.unexpected_keys = set(loading_info["unexpected_keys"])  # an export keeps these weights
     model.published_format = published_format  # dequantizing erases it from the config
     if is_published_in_4bit:
         compute_in_model_dtype(model)
     return model
+
+
+def build_on_meta_device(config: PreTrainedConfig, trust_remote_code: bool | None) -> PreTrainedModel:
+    # Some models draw initial values on the CPU, whatever the device.
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+
+
+def load_on_meta_device(config: PreTrainedConfig, settings: Settings) -> None:
+    """This takes no memory and joins no collective, so one rank can do it alone."""
+    if settings.random_weights:
+        build_on_meta_device(config, settings.trust_remote_code)
+        return
+    with torch.random.fork_rng(devices=[]):
+        from_pretrained(settings.model_name_or_path, config, device_map={"": "meta"}, **hub_options(settings))
+
+
+def check_files_before_sharding(config: PreTrainedConfig, settings: Settings) -> None:
+    """While the weights are sharded, only rank 0 would notice a wrong shape, and the others would wait for it."""
+    try:
+        load_on_meta_device(config, settings)
+    except UserError:
+        raise
+    except Exception:  # The model's code may need values. Any fault of the files is met again when they really load.
+        return
 
 
 def random_model(

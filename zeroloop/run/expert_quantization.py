@@ -1,8 +1,5 @@
 """Whether a run's routed experts are in 4 bits. Its adapters are trained against that rounding, so it never changes."""
 
-import copy
-
-import torch
 from transformers import PreTrainedConfig
 
 from zeroloop.checkpointing.atomic import read_json
@@ -11,7 +8,7 @@ from zeroloop.config import Settings
 from zeroloop.dataset.released_rules import earlier_runs
 from zeroloop.distributed.context import DistContext
 from zeroloop.model.experts_4bit import quantizable_weights
-from zeroloop.model.loading import auto_class
+from zeroloop.model.loading import build_on_meta_device
 from zeroloop.model.quantized_checkpoints import trains_in_4bit
 from zeroloop.run.folder import RECORD
 
@@ -42,7 +39,4 @@ def recorded_value(settings: Settings) -> bool | None:
 def new_run_quantizes_experts(settings: Settings, model_config: PreTrainedConfig) -> bool:
     if not trains_in_4bit(model_config, settings) or settings.quantize_experts is False:
         return False
-    with torch.device("meta"):
-        options = {"trust_remote_code": settings.trust_remote_code}
-        model = auto_class(model_config).from_config(copy.deepcopy(model_config), **options)
-    return bool(quantizable_weights(model))
+    return bool(quantizable_weights(build_on_meta_device(model_config, settings.trust_remote_code)))
