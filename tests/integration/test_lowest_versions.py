@@ -5,13 +5,15 @@ import re
 import site
 import sys
 import venv
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 from packaging.version import Version
-from support import harness, images, published, reference, runs
+from support import cli, harness, images, published, quantized, reference, runs
 from support.launch import ROOT, Project
 
 from zeroloop.tools.launch.install import read_requirements
@@ -91,6 +93,19 @@ def check_lora_on_a_mixture_published_in_4_bits(folder):
     assert harness.logged(job.out) == pytest.approx(losses, abs=2e-5)
 
 
+def check_quantized_bases_train_and_merge(folder):
+    """Transformers 5.16 crashes on FP8, loads MXFP4 in bf16 only, and would quantize an export again."""
+    for save in (quantized.save_bitsandbytes, quantized.save_fp8_mixture, quantized.save_mxfp4):
+        place = folder / save.__name__
+        place.mkdir()
+        save(partial(harness.save_tiny_model, place / "source"), place)
+        *_, trained = reference.plain_loop(place / "plain", runs.ROWS, 2, runs.BATCH, runs.RATE, lora={})
+        runs.Job(place, place / "quantized", max_steps=2).run()
+        cli.zeroloop(place, "export", "out", "merged", "--merge").succeeded()
+        merged = cli.plain(place / "merged")
+        torch.testing.assert_close(cli.logits(merged), cli.logits(trained.eval()), atol=1e-3, rtol=0)
+
+
 if __name__ == "__main__":
     for name, lowest in lowest_versions().items():
         assert Version(version(name)) == Version(lowest), name
@@ -98,6 +113,7 @@ if __name__ == "__main__":
         check_full_tuning_of_a_text_model,
         check_lora_on_fused_qwen2_5_vl,
         check_lora_on_a_mixture_published_in_4_bits,
+        check_quantized_bases_train_and_merge,
     ]
     for check in checks:
         check_folder = Path(sys.argv[1], check.__name__)

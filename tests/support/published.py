@@ -1,4 +1,4 @@
-"""Tiny mixtures of experts, saved as those that are published in bitsandbytes 4-bit."""
+"""Tiny models, saved as those that are published in bitsandbytes 4-bit."""
 
 import json
 import shutil
@@ -25,7 +25,13 @@ def is_linear_in_transformers_5(name):
     return ".self_attn." in name and "norm" not in name
 
 
-def publish(source, folder, is_quantized):
+def flat(state):
+    """With AVX-512, bitsandbytes takes the wrong scales for a matrix whose rows are not whole blocks."""
+    state.shape = (state.shape.numel(),)
+    return state
+
+
+def publish(source, folder, is_quantized, skipped=None, blocksize=64):
     """Write `published` in 4 bits, with the scales in another file than their weights, and `dequantized`."""
     weights = {}
     scales = {}
@@ -33,9 +39,9 @@ def publish(source, folder, is_quantized):
     for name, weight in dequantized.items():
         weights[name] = weight
         if is_quantized(name):
-            weights[name], state = quantize_4bit(weight, **NF4)
+            weights[name], state = quantize_4bit(weight, blocksize=blocksize, **NF4)
             scales |= {f"{name}.{key}": tensor.clone() for key, tensor in state.as_dict(packed=True).items()}
-            dequantized[name] = dequantize_4bit(weights[name], state).contiguous()
+            dequantized[name] = dequantize_4bit(weights[name], flat(state)).view(weight.shape)
     save_file(dequantized, shutil.copytree(source, folder / "dequantized") / "model.safetensors", {"format": "pt"})
 
     published = shutil.copytree(source, folder / "published", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -45,6 +51,7 @@ def publish(source, folder, is_quantized):
     weight_map = {key: file_name for file_name, tensors in files.items() for key in tensors}
     (published / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    quantization.llm_int8_skip_modules = skipped
     config = json.loads((source / "config.json").read_text()) | {"quantization_config": quantization.to_dict()}
     (published / "config.json").write_text(json.dumps(config))
     return published

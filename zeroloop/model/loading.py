@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -29,7 +29,6 @@ from zeroloop.config.settings import Settings
 from zeroloop.ds_internals.stage3 import gather_whole
 from zeroloop.model import quantized_checkpoints, weight_files
 from zeroloop.model.experts_4bit import quantizing_experts, random_experts
-from zeroloop.model.published_experts import reading_4bit_experts
 from zeroloop.model.random_4bit import initialize_in_4bit
 from zeroloop.model.recurrent import pass_input_by_position
 
@@ -85,31 +84,38 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
 def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Transformers' `from_pretrained`, except that a weight which is missing or has another shape is a UserError."""
     published_format = quantized_checkpoints.published_format(config)
-    is_published_in_4bit = published_format == quantized_checkpoints.BITSANDBYTES_4BIT
     quantization = options.get("quantization_config")
     options = quantized_checkpoints.loading_options(config, options)
     # By default, Transformers 5.27 would download kernels from the Hub and run them in place of the model's modules.
     options = {"use_kernels": False} | options
-    reading = reading_4bit_experts(quantization) if is_published_in_4bit else nullcontext()
-    with quantizing_experts(quantization), reading, weight_files.explain_conversion_failure(name):
+    with (
+        quantizing_experts(quantization),
+        quantized_checkpoints.reading_files(published_format, quantization),
+        weight_files.explain_conversion_failure(name),
+    ):
         model, loading_info = auto_class(config).from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     weight_files.check_loading_info(name, loading_info)
-    if quantization or is_published_in_4bit:
-        weight_files.check_4bit_shapes(name, model, build_on_meta_device(config, options.get("trust_remote_code")))
+
+    is_quantized_on_load = quantization and not published_format
+    if is_quantized_on_load or quantized_checkpoints.is_supported(published_format):  # other formats pack their weights
+        meta_model = build_on_meta_device(config, options.get("trust_remote_code"), dtype=model.config.dtype)
+        weight_files.check_quantized_shapes(name, model, meta_model)
+        if published_format:
+            quantized_checkpoints.cast_plain_weights(model, meta_model)
+    if published_format == quantized_checkpoints.BITSANDBYTES_4BIT:
+        compute_in_model_dtype(model)
     keep_4bit_weights_trainable(model)
     model.unexpected_keys = set(loading_info["unexpected_keys"])  # an export keeps these weights
     model.published_format = published_format  # dequantizing erases it from the config
-    if is_published_in_4bit:
-        compute_in_model_dtype(model)
     return model
 
 
-def build_on_meta_device(config: PreTrainedConfig, trust_remote_code: bool | None) -> PreTrainedModel:
+def build_on_meta_device(config: PreTrainedConfig, trust_remote_code: bool | None, **options: Any) -> PreTrainedModel:
     # Some models draw initial values on the CPU, whatever the device.
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **options)
 
 
 def load_on_meta_device(config: PreTrainedConfig, settings: Settings) -> None:

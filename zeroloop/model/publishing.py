@@ -11,7 +11,6 @@ from zeroloop.checkpointing.atomic import read_json
 from zeroloop.checkpointing.manifest import FORMAT
 from zeroloop.config import Settings
 from zeroloop.model.adapters import ADAPTER_CONFIG, is_adapter_folder
-from zeroloop.model.experts_4bit import quantizable_weights
 from zeroloop.model.loading import HFModel, Tokenizer, auto_class, takes_images
 from zeroloop.model.model_files import (
     SENTENCEPIECE_MODEL,
@@ -26,9 +25,9 @@ from zeroloop.model.stop_tokens import edited_json, end_of_turn_ids, write_stop_
 MODEL_RECORD = "zeroloop.json"  # the part of run.json that travels with the weights
 MODEL_CARD = "README.md"
 USAGE_HEADING = "## How to load it"
-FOUR_BIT_EXPERTS_CAVEAT = (
-    "The base model is a mixture of experts in 4 bits. If its files hold the experts in 4 bits too, Transformers 5 "
-    "cannot load them. `zeroloop export RUN FOLDER --merge` writes the model as it was trained, and that always loads."
+FOUR_BIT_CAVEAT = (
+    "The base model is published in 4 bits. Transformers 5 cannot load all such mixtures of experts and image-text "
+    "models. `zeroloop export RUN FOLDER --merge` writes the model as it was trained, in plain weights."
 )
 
 
@@ -101,8 +100,8 @@ def usage(base_model: PreTrainedModel, is_adapter: bool) -> str:
             config_class = DEQUANTIZED_FORMATS[format_name].__name__
             from_transformers.append(config_class)
             arguments += f", quantization_config={config_class}(dequantize=True)"
-        if format_name == BITSANDBYTES_4BIT and quantizable_weights(base_model):
-            caveats = [FOUR_BIT_EXPERTS_CAVEAT, ""]
+        if format_name == BITSANDBYTES_4BIT:
+            caveats = [FOUR_BIT_CAVEAT, ""]
     else:
         model_class = auto_class(base_model.config).__name__
         from_transformers.append(model_class)

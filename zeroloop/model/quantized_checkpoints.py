@@ -5,15 +5,21 @@ FP8 and MXFP4        are dequantized as they load, since their kernels are made 
 any other format     is refused for training
 """
 
+import re
 import shlex
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
-from transformers import FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig
+from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig, PreTrainedModel
 
 from zeroloop.config.messages import UserError, require
 from zeroloop.config.settings import Settings
+from zeroloop.model.experts import is_4bit
+from zeroloop.model.published_4bit import reading_4bit_files
 
 BITSANDBYTES_4BIT = "bitsandbytes 4-bit"
 DEQUANTIZED_FORMATS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
@@ -55,6 +61,36 @@ def loading_options(config: PreTrainedConfig, options: dict[str, Any]) -> dict[s
     return options
 
 
+def reading_files(format_name: str | None, quantization: BitsAndBytesConfig | None) -> AbstractContextManager[None]:
+    """Call `from_pretrained` inside it. It mends how Transformers reads this format."""
+    if format_name == BITSANDBYTES_4BIT:
+        return reading_4bit_files(quantization)
+    if format_name == "fp8":
+        return default_fp8_overrides()
+    return nullcontext()
+
+
+@contextmanager
+def default_fp8_overrides() -> Iterator[None]:
+    """Work around Transformers 5.16, which crashes on FP8 as one of its tables has no entry for the default experts."""
+    from transformers.integrations.finegrained_fp8 import FP8Experts  # here, since it is slow to import
+
+    with mock.patch.dict(getattr(FP8Experts, "_impl_tp_layer_overrides", {}), {None: {}}):
+        yield
+
+
+def cast_plain_weights(model: PreTrainedModel, meta_model: PreTrainedModel) -> None:
+    """Give them the dtypes of `meta_model`, since Transformers ignores `dtype` for some weights of a quantized model.
+
+    5.16 and 5.17 dequantize MXFP4 to bf16, and 5.27 leaves a 4-bit model's plain weights in the dtype of its files.
+    """
+    dtypes = {name: weight.dtype for name, weight in meta_model.named_parameters()}
+    kept_in_fp32 = model._get_dtype_plan(model.config.dtype)
+    for name, weight in model.named_parameters():
+        if not is_4bit(weight) and not any(re.search(pattern, name) for pattern in kept_in_fp32):
+            weight.data = weight.data.to(dtypes.get(name, weight.dtype))
+
+
 def dequantize_fp8(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     """For weights that were read straight from a checkpoint's files. Any that have no scales stay as they are."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize  # here, since it is slow to import
@@ -69,7 +105,7 @@ def dequantize_fp8(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, 
     return result
 
 
-def is_supported(format_name: str) -> bool:
+def is_supported(format_name: str | None) -> bool:
     return format_name == BITSANDBYTES_4BIT or format_name in DEQUANTIZED_FORMATS
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from zeroloop.config.messages import UserError
-from zeroloop.model.experts import is_4bit, unpacked_shape
+from zeroloop.model.experts import unpacked_shape
 
 
 def shape_error(name: str, weight_name: str, in_files: Sequence[int], in_config: Sequence[int]) -> UserError:
@@ -42,11 +42,11 @@ def check_loading_info(name: str, loading_info: dict[str, Any]) -> None:
         raise shape_error(name, *min(loading_info["mismatched_keys"]))
 
 
-def check_4bit_shapes(name: str, model: nn.Module, meta_model: nn.Module) -> None:
-    """Transformers checks no shape of a quantized weight. `meta_model` is built from the config alone."""
+def check_quantized_shapes(name: str, model: nn.Module, meta_model: nn.Module) -> None:
+    """Transformers checks few shapes of a quantized model. `meta_model` is built from the config alone."""
     expected_shapes = {weight_name: weight.shape for weight_name, weight in meta_model.named_parameters()}
     for weight_name, weight in model.named_parameters():
-        if not is_4bit(weight) or weight_name not in expected_shapes:
+        if weight_name not in expected_shapes:
             continue
         shape = unpacked_shape(weight)
         if shape.numel() != expected_shapes[weight_name].numel():  # GPT-2's matrices are transposed as they load

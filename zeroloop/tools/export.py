@@ -210,6 +210,8 @@ def load_memory_mapped(name: str, settings: Settings, export_dtype: torch.dtype 
         model = from_pretrained(name, model_config, **options)
     if format_name == BITSANDBYTES_4BIT:
         export_weights.dequantize_4bit_model(model)
+    if format_name:
+        export_weights.forget_load_conversions(model)
     return model
 
 

@@ -174,3 +174,11 @@ def dequantize_4bit_model(model: PreTrainedModel) -> None:
     for name, shape in shapes.items():
         weight = model.get_parameter(name)
         weight.data = weight.data.view(shape)
+
+
+def forget_load_conversions(model: PreTrainedModel) -> None:
+    """Work around Transformers 5.16 and 5.17, which reverse the load's conversions as they save, the dequantizing too.
+
+    They would write FP8 or MXFP4 under a config that announces plain weights, and crash on bitsandbytes.
+    """
+    vars(model).pop("_weight_conversions", None)  # the model type's usual conversions then apply

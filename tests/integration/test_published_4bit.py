@@ -1,14 +1,16 @@
-"""Mixtures of experts that are published in bitsandbytes 4-bit, against a plain loop on the same numbers."""
+"""Mixtures and image-text models that are published in bitsandbytes 4-bit, against the same numbers in fp32."""
 
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from safetensors.torch import load_file
+from support import images
 from support.cli import logits, plain, zeroloop
 from support.harness import logged
 from support.published import (
     MIXTRAL,
     QWEN3_MOE,
+    SIZES,
     is_linear_in_transformers_4,
     is_linear_in_transformers_5,
     publish,
@@ -17,10 +19,10 @@ from support.published import (
 from support.reference import plain_loop
 from support.runs import BATCH, ROWS, Job, stop_at
 from torch.testing import assert_close
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from zeroloop.config import Settings
-from zeroloop.model import inference, loading, published_experts
+from zeroloop.model import inference, loading, published_4bit
 
 STEPS = 2
 RATE = 1e-3
@@ -91,18 +93,79 @@ def test_quantizing_nf4_again_moves_the_weights_by_under_a_percent(tmp_path, mod
 
 def test_only_one_weight_of_the_experts_is_ever_dequantized(tmp_path, models, monkeypatch):
     published = publish(models(**QWEN3_MOE), tmp_path, lambda name: ".experts." in name or "_proj" in name)
-    read = published_experts.DequantizedOnRead.__getitem__
-    quantize = published_experts.quantize
+    read = published_4bit.DequantizedOnRead.__getitem__
+    quantize = published_4bit.quantize
     events = []
-    monkeypatch.setattr(published_experts.DequantizedOnRead, "__getitem__", lambda *a: events.append("r") or read(*a))
-    monkeypatch.setattr(published_experts, "quantize", lambda *a: events.append("Q") or quantize(*a))
+    monkeypatch.setattr(published_4bit.DequantizedOnRead, "__getitem__", lambda *a: events.append("r") or read(*a))
+    monkeypatch.setattr(published_4bit, "quantize", lambda *a: events.append("Q") or quantize(*a))
     load(published)
     down_proj, gate_up_proj = 4 * "r" + "Q", 8 * "r" + "Q"
     assert "".join(events) == 2 * (down_proj + gate_up_proj)
 
 
 def test_transformers_alone_still_cannot_load_it(tmp_path, models):
-    """When it can, the dequantizing in published_experts.py and the model card's caveat can go."""
+    """When it can, the dequantizing in published_4bit.py can go."""
     published = publish(models(**QWEN3_MOE), tmp_path, is_linear_in_transformers_4)
-    with pytest.raises(RuntimeError):
-        plain(published, device_map="cpu")
+    with pytest.raises((RuntimeError, AssertionError)):  # which, and when, depends on its version
+        logits(plain(published, device_map="cpu"))
+
+
+TOWER = ["lm_head", "multi_modal_projector", "vision_tower"]
+SKIPPED_BY_OLD_NAMES = {
+    "gemma3": [*TOWER, "language_model.model.layers.0.mlp"],
+    "mistral3": [*TOWER, "language_model.model.layers.0.mlp"],
+    "qwen2_5_vl": ["lm_head", "visual", "model.layers.0.mlp"],
+}
+
+
+def publish_with_skipped_layers(source, folder, skipped):
+    """With AVX-512, bitsandbytes multiplies correctly only rows that are whole blocks. Those of down_proj are not."""
+
+    def is_quantized(name):
+        return name.endswith("_proj.weight") and "down_proj" not in name and not name.startswith(tuple(skipped))
+
+    return publish(source, folder, is_quantized, [*skipped, "down_proj"], blocksize=32)
+
+
+@pytest.mark.parametrize("kind", SKIPPED_BY_OLD_NAMES)
+def test_layers_that_the_config_skips_by_their_old_names_stay_plain(tmp_path, kind):
+    published = publish_with_skipped_layers(images.tiny_model(tmp_path, kind), tmp_path, SKIPPED_BY_OLD_NAMES[kind])
+    model = load(published, torch.bfloat16)
+    assert model.get_decoder().layers[0].self_attn.q_proj.weight.dtype == torch.uint8
+    assert type(model.get_decoder().layers[0].mlp.up_proj) is torch.nn.Linear
+    expected = dict(AutoModelForImageTextToText.from_pretrained(tmp_path / "dequantized").named_parameters())
+    for name, weight in model.named_parameters():
+        if weight.dtype != torch.uint8:
+            assert_close(weight, expected[name].bfloat16(), atol=0, rtol=0)
+
+    zeroloop(tmp_path, "export", "published", "exported").succeeded()
+    exported = load_file(tmp_path / "exported/model.safetensors")
+    assert_close(exported, load_file(tmp_path / "dequantized/model.safetensors"), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "stage"), [("gemma3", 1), ("mistral3", 3), ("qwen2_5_vl", 1)])
+def test_such_a_model_trains_on_images_like_a_plain_loop(tmp_path, kind, stage):
+    published = publish_with_skipped_layers(images.tiny_model(tmp_path, kind), tmp_path, SKIPPED_BY_OLD_NAMES[kind])
+    rows = images.mixed_rows(tmp_path)
+    images.write_jsonl(tmp_path / "rows.jsonl", rows)
+    images.run(tmp_path, published, stage=stage).succeeded()
+    dequantized = tmp_path / "dequantized"
+    inputs = [images.own_inputs(dequantized, kind, row, tmp_path) for row in rows]
+    losses, _, _ = images.plain_loop(
+        dequantized, inputs, images.STEPS, images.BATCH, images.RATE, lora=True, tower=False, projector=False
+    )
+    assert logged(tmp_path / "out") == pytest.approx(losses, abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantized", "skipped"),
+    [
+        (SIZES, "_proj.weight", ["lm_head", "model.layers.0"]),
+        ({"kind": "gpt2", "hidden_size": 64}, "no weight", ["lm_head"]),
+    ],
+    ids=["it skips a 4-bit layer", "it omits a plain Conv1D"],
+)
+def test_the_files_overrule_the_configs_list(tmp_path, models, family, quantized, skipped):
+    published = publish(models(**family), tmp_path, lambda name: name.endswith(quantized), skipped)
+    assert_close(logits(load(published)), logits(plain(tmp_path / "dequantized")), atol=1e-5, rtol=0)
