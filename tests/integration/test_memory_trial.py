@@ -1,21 +1,28 @@
 """The start-up trial: it leaves no trace even if it overflows, and ranks back off together if it runs out of memory."""
 
 import re
+import sys
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage2
+from support.families import FAMILIES
 from support.harness import final_weights, logged, write_ds_config
 from support.runs import Job, assert_identical, patch, try_on_the_cpu_too
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import train
+from zeroloop.fast import setup
+from zeroloop.fast.experts import ExpertsForward
 from zeroloop.fast.layer import FusedLayer
+from zeroloop.fast.operations import TorchOps
 from zeroloop.fast.sharded_flats import ShardedFlats
 from zeroloop.memory import measurement, trial
+from zeroloop.model.head import score_in_torch
 
 
 def job_for(folder, model, **settings):
@@ -142,3 +149,82 @@ def test_ranks_share_one_measurement_which_leaves_no_trace_on_zero3(tmp_path, mo
     first_rank, second_rank = estimates(measured, unmeasured_ranks=[1])
     assert first_rank == second_rank > formula_estimate
     assert_identical(measured.out, by_formula.out)
+
+
+def test_it_keeps_room_for_the_chunks_of_an_offloaded_update(tmp_path, models):
+    """They are the master weights and both moments, in fp32. This model is smaller than one chunk."""
+
+    def print_bytes(original, model, plan):
+        print(f"room: {original(model, plan)} for {model.shape.trained}", flush=True)
+        return original(model, plan)
+
+    job = job_for(tmp_path, models(), stage=2, offload=True, precision="bf16")
+    output = job.run(try_on_the_cpu_too, patch(trial, "bytes_of_later_steps", print_bytes))
+    room, trained = map(int, re.search(r"room: (\d+) for (\d+)", output).groups())
+    assert room == 3 * 4 * trained
+
+
+NO_ROOM = "out of resource: shared memory"
+
+
+class KernelsThatFailInTraining(TorchOps):
+    """The probe launches neither of these two variants."""
+
+    def lora_a_forward(self, x, lora_a, dropout, scaling):
+        if dropout is not None:
+            raise RuntimeError(NO_ROOM)
+        return super().lora_a_forward(x, lora_a, dropout, scaling)
+
+    def rms_norm_backward(self, grad_output, x, weight, rstd, offset, grad_weight, grad_residual):
+        if grad_weight is not None:
+            raise RuntimeError(NO_ROOM)
+        return super().rms_norm_backward(grad_output, x, weight, rstd, offset, grad_weight, grad_residual)
+
+
+def experts_that_fail_in_training(forward, *arguments):
+    if forward.module.training:
+        raise RuntimeError(NO_ROOM)
+    return forward.own_forward(*arguments)
+
+
+def with_kernels_that_fail_on_rank_1(rank):
+    """A hook. The kernels' modules need a GPU, so stand-ins take their place."""
+    setup.why_no_warm_up = setup.why_no_kernels = lambda *_: None
+    ops = KernelsThatFailInTraining if rank == 1 else TorchOps
+    sys.modules["zeroloop.fast.kernels.operations"] = SimpleNamespace(TritonOps=ops)
+    sys.modules["zeroloop.fast.kernels.cross_entropy"] = SimpleNamespace(score_in_triton=score_in_torch)
+    optimizer = SimpleNamespace(accumulate=torch.Tensor.add_, replace_adamw_step=lambda optimizer: None)
+    sys.modules["zeroloop.fast.kernels.optimizer"] = optimizer
+    ExpertsForward.run = experts_that_fail_in_training
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ({}, {"finetuning_type": "lora", "lora_dropout": 0.1}),
+        pytest.param({}, {"stage": 3}, marks=SLOW),
+        pytest.param(FAMILIES["olmo3"], {"stage": 2}, marks=SLOW),
+        pytest.param(FAMILIES["qwen3-moe"], {"finetuning_type": "lora", "stage": 3}, marks=SLOW),
+    ],
+    ids=["dropout", "a norm's gradient on zero3", "by block", "experts"],
+)
+def test_all_ranks_go_on_without_kernels_if_one_fails_only_in_training(tmp_path, models, family, settings):
+    without_kernels = job_for(tmp_path / "without", models(**family), ranks=2, **settings)
+    without_kernels.run()
+    job = job_for(tmp_path / "failing", models(**family), ranks=2, **settings)
+    output = job.run(try_on_the_cpu_too, with_kernels_that_fail_on_rank_1)
+    assert f"without kernels and CUDA graphs, since a kernel fails to run here (RuntimeError: {NO_ROOM})" in output
+    assert_identical(job.out, without_kernels.out)
+
+
+def test_an_error_that_is_no_kernels_is_not_blamed_on_them(tmp_path, models):
+    def passes_with_a_bug(original, engine, batch):
+        raise KeyError("a bug in an edit")
+
+    job = job_for(tmp_path, models())
+    outcome = job.start(
+        try_on_the_cpu_too, with_kernels_that_fail_on_rank_1, patch(trial, "run_passes", passes_with_a_bug)
+    )
+    assert outcome.statuses == [1]
+    assert "KeyError: 'a bug in an edit'" in outcome.output
+    assert "without kernels and" not in outcome.output

@@ -28,7 +28,7 @@ from zeroloop.fast import block_matching, delta_net
 from zeroloop.fast.block_autograd import BlockGroup
 from zeroloop.fast.block_modules import BlockForward, BlockPass, LinearForward, MlpForward, NormForward, current_pass
 from zeroloop.fast.blocks import Context
-from zeroloop.fast.experts import find_experts
+from zeroloop.fast.experts import ExpertsForward, find_experts
 from zeroloop.fast.flat_parameters import FlatViews, flat_views, flatten_weights, optimizer_group_indices
 from zeroloop.fast.linear import fuse_linears
 from zeroloop.fast.lora import active_adapter
@@ -142,6 +142,15 @@ class FusedBlocks(BlockReplacement):
     def add_delta_net_kernels(self, delta_nets: list[nn.Module]) -> None:
         self.forwards += [delta_net.DeltaNetForward(module) for module in delta_nets]
         self.has_delta_net_kernels = bool(delta_nets)
+
+    def turn_off_kernels(self) -> None:
+        """Experts and delta nets have blocks only for their kernels' sake, so they run their own code again."""
+        self.ops = TorchOps()
+        self.has_delta_net_kernels = False
+        for forward in list(self.forwards):
+            if isinstance(forward, ExpertsForward | delta_net.DeltaNetForward):
+                forward.remove()
+                self.forwards.remove(forward)
 
     def flatten(self, optimizer: torch.optim.Optimizer) -> FlatViews:
         """Replace the blocks' trained parameters in `optimizer` by flat ones."""

@@ -95,6 +95,9 @@ class FusedDecoder(DecoderReplacement):
         for weight in self.weights:
             weight.refresh_views()
 
+    def turn_off_kernels(self) -> None:
+        self.ops = TorchOps()
+
     def apply_plan(self, plan: MemoryPlan) -> None:
         self.plan = plan
         self.graph_runner = None

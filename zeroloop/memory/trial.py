@@ -2,6 +2,8 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +16,16 @@ from zeroloop.ds_internals.trial_step import abandon_step, step_without_update, 
 from zeroloop.memory import estimate, search
 from zeroloop.memory.planning import MicroBatchPlan
 from zeroloop.model.log_prob_model import LogProbModel
+from zeroloop.model.probe import describe
 
 PlanFn = Callable[[float], MicroBatchPlan]  # from a budget in bytes to the plan for it
 
 BACK_OFF = 0.85  # each further plan's estimated peak is at most this fraction of the last one's
+
+
+class Failure(NamedTuple):
+    text: str  # not the error itself, whose traceback would keep the activations alive
+    is_out_of_memory: bool
 
 
 def try_heaviest_micro_batch(
@@ -25,31 +33,47 @@ def try_heaviest_micro_batch(
 ) -> MicroBatchPlan:
     """Run the longest rows and a step that changes nothing. Returns the plan that fitted, which the model then has.
 
-    If any rank runs out of memory, all ranks try smaller plans from `plan_for`.
+    If any rank runs out of memory, all ranks try smaller plans from `plan_for`. If one fails in another way, all try
+    without the kernels: this is the first pass to launch those for dropout and for the weights' gradients.
     """
     model: LogProbModel = engine.module
+    had_kernels = not model.why_not.kernels
     with without_communication(engine):
-        while error := model.dist.first_not_none(out_of_memory_in_step(engine, dataset, plan)):
+        while failure := model.dist.first_not_none(failure_in_step(engine, dataset, plan)):
             abandon_step(engine)
-            if plan_for is None:
-                raise torch.OutOfMemoryError(error)
-            plan = back_off(model, plan, plan_for, error)
+            if not failure.is_out_of_memory:
+                plan = go_without_kernels(model, plan, failure.text)
+            elif plan_for is None:
+                raise torch.OutOfMemoryError(failure.text)
+            else:
+                plan = back_off(model, plan, plan_for, failure.text)
+    if had_kernels and model.why_not.kernels:  # only now is it known that they were at fault
+        notice(f"Training goes on without kernels and CUDA graphs, since {model.why_not.kernels}.")
     return plan
 
 
-def out_of_memory_in_step(engine: DeepSpeedEngine, dataset: TokenizedDataset, plan: MicroBatchPlan) -> str | None:
-    """Returns the error's text, and not the error, whose traceback would keep the activations alive."""
+def failure_in_step(engine: DeepSpeedEngine, dataset: TokenizedDataset, plan: MicroBatchPlan) -> Failure | None:
     model: LogProbModel = engine.module
     device = model.dist.device
     try:
-        # Adam's moments do not exist before its first step, so this takes their place.
-        placeholder = torch.empty(estimate.moment_bytes(model.shape, plan.layout), dtype=torch.uint8, device=device)
+        placeholder = torch.empty(bytes_of_later_steps(model, plan), dtype=torch.uint8, device=device)
         run_passes(engine, heaviest_micro_batch(dataset, plan).to(device))
         step_without_update(engine)
         del placeholder
     except torch.OutOfMemoryError as error:
-        return str(error)
+        return Failure(str(error), is_out_of_memory=True)
+    except Exception as error:
+        if model.why_not.kernels:
+            raise
+        return Failure(describe(error), is_out_of_memory=False)
     return None
+
+
+def bytes_of_later_steps(model: LogProbModel, plan: MicroBatchPlan) -> int:
+    """Adam's moments do not exist before its first step. Under offload, nor do the chunks that pass through the GPU."""
+    if plan.layout.offload_optimizer:
+        return int(estimate.optimizer_step_bytes(model.shape, plan.layout))
+    return estimate.moment_bytes(model.shape, plan.layout)
 
 
 def heaviest_micro_batch(dataset: TokenizedDataset, plan: MicroBatchPlan) -> Batch:
@@ -66,6 +90,15 @@ def run_passes(engine: DeepSpeedEngine, batch: Batch) -> None:
     output = engine(batch)
     # A gradient of zero cannot overflow in fp16, and an overflow would cut the step short.
     engine.backward(0 * (output.log_probs.sum() + output.router_loss), scale_wrt_gas=False)
+
+
+def go_without_kernels(model: LogProbModel, plan: MicroBatchPlan, error: str) -> MicroBatchPlan:
+    reason = f"a kernel fails to run here ({error})"
+    model.turn_off_kernels(reason)
+    model.why_not.cuda_graphs = reason  # so that a later, smaller plan has none either
+    memory = replace(plan.memory, cuda_graph_max_seqlen=None)
+    model.apply_plan(memory)
+    return replace(plan, memory=memory, why_no_cuda_graphs=reason)
 
 
 def back_off(model: LogProbModel, plan: MicroBatchPlan, plan_for: PlanFn, error: str) -> MicroBatchPlan:

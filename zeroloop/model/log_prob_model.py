@@ -87,6 +87,9 @@ class BlockReplacement(ABC):
         """The blocks run in this context, for one forward pass. Outside it, the model's own modules do."""
 
     @abstractmethod
+    def turn_off_kernels(self) -> None: ...
+
+    @abstractmethod
     def refresh_views(self) -> None:
         """Make the model's parameters views of the flat ones again, after DeepSpeed has moved those."""
 
@@ -115,6 +118,9 @@ class DecoderReplacement(ABC):
     @abstractmethod
     def __call__(self, embeddings: Tensor, position_ids: Tensor, packing: Packing, positions: Tensor) -> Tensor:
         """From embeddings [T, hidden] to the final hidden states at `positions`: [N, hidden]."""
+
+    @abstractmethod
+    def turn_off_kernels(self) -> None: ...
 
     @abstractmethod
     def refresh_views(self) -> None:
@@ -248,6 +254,14 @@ class LogProbModel(nn.Module):
         """
         if reason := self.dist.first_not_none(None):
             raise probe.FailedOnAnotherRank(reason)
+
+    def turn_off_kernels(self, reason: str) -> None:
+        """Let the layers and the head run in plain torch. Any CUDA graphs still hold the kernels."""
+        self.why_not.kernels = reason
+        self.head.kernel = None
+        for replacement in (self.fused, self.blocks):
+            if replacement:
+                replacement.turn_off_kernels()
 
     def why_no_cuda_graphs(self) -> str | None:
         if self.why_not.cuda_graphs:
