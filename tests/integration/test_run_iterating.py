@@ -22,7 +22,7 @@ from zeroloop.dataset.images import DamagedImage
 from zeroloop.run import folder, identity, inputs
 from zeroloop.run.refusals import Refusal
 from zeroloop.run.released_adapters import recorded_value
-from zeroloop.run.start_over import move_everything_aside, should_start_over
+from zeroloop.run.start_over import move_everything_aside
 from zeroloop.tools import cli
 
 
@@ -135,10 +135,18 @@ def test_start_over_leaves_what_the_run_reads(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("variable", ["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"])
-def test_a_launcher_s_restart_does_not_start_over(monkeypatch, variable):
-    for count, expected in (("0", True), ("1", False)):
-        monkeypatch.setenv(variable, count)
-        assert should_start_over(config.Settings(start_over=True)) == expected
+def test_a_restart_does_not_start_over_though_only_another_node_counted_it(tmp_path, models, variable):
+    def counted_on_rank_1(count):
+        return lambda rank: os.environ.update({variable: str(count * rank)})
+
+    job = Job(tmp_path, models(), max_steps=3, ranks=2, start_over=True)
+    job.run(stop_at(1), counted_on_rank_1(0))
+    assert "--start_over does not apply again" in job.run(stop_at(2), counted_on_rank_1(1))
+    assert logged(job.out, "current_steps") == [1, 2]
+    assert not list(job.out.glob("previous-*"))
+
+    job.run(stop_at(1), counted_on_rank_1(0))
+    assert logged(job.out / "previous-1", "current_steps") == [1, 2]
 
 
 # What a resume verifies

@@ -43,7 +43,7 @@ def open_run(
     if lifecycle.trial:
         folder.path = lifecycle.trial.choose_scratch_folder(folder.path)
 
-    starts_over = dist.broadcast_object(should_start_over(settings))
+    starts_over = dist.broadcast_object(should_start_over(settings, dist))
     if starts_over or not any(dist.all_gather_object(os.path.exists(folder.path / RECORD))):
         check_batch_settings(settings, dist.world_size)
     batch_size = requested_batch_size(settings, dist.world_size)

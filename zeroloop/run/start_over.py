@@ -7,6 +7,7 @@ from pathlib import Path
 
 from zeroloop.checkpointing.atomic import fsync, unused_path
 from zeroloop.config import Settings, UserError, notice
+from zeroloop.distributed.context import DistContext
 from zeroloop.run.final import FINAL, FINAL_LISTING
 from zeroloop.run.folder import RECORD, RUN_FILES
 
@@ -15,9 +16,10 @@ STAYS = re.compile(r"\..*|previous-\d+")  # the lock, the supervisor's files, an
 RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
-def should_start_over(settings: Settings) -> bool:
+def should_start_over(settings: Settings, dist: DistContext) -> bool:
     """torchrun and Slurm restart a job with its whole command line, which must not throw its progress away."""
-    is_restart = any(os.environ.get(name, "0") != "0" for name in RESTART_COUNTS)
+    is_restart_here = any(os.environ.get(name, "0") != "0" for name in RESTART_COUNTS)
+    is_restart = any(dist.all_gather_object(is_restart_here))  # a torchrun agent counts only its own node's failures
     if settings.start_over and is_restart:
         notice("This is a restart of the job, so --start_over does not apply again.")
     return settings.start_over and not is_restart
