@@ -226,6 +226,15 @@ def test_the_signal_that_follows_a_crash_is_no_stop(job):
     assert job.read("status.json")["state"] == "running"
 
 
+def test_if_the_rank_that_hosts_the_store_is_killed_the_other_prints_one_message(job, monkeypatch):
+    for name in ("TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "NCCL_DEBUG"):
+        monkeypatch.delenv(name, raising=False)
+    outcome = job.start(at_step(1, die, ranks=[0]), ranks=2)
+    assert outcome.statuses == [-9, 1]
+    assert outcome.output.count("error: Another rank has died") == 1
+    assert "frame #" not in outcome.output
+
+
 def test_fp16_that_overflows_at_every_scale(job):
     def overflow(_):
         get_accelerator().is_fp16_supported = lambda: True

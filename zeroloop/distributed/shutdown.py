@@ -5,6 +5,7 @@ anything. So the cause is written to the rendezvous store, a thread in each rank
 before all have recorded it.
 """
 
+import ctypes
 import os
 import socket
 import sys
@@ -23,6 +24,7 @@ from zeroloop.distributed.context import ABORT_KEY, DistContext
 from zeroloop.distributed.lost_rank import LOST_RANK, is_lost_rank_error
 
 WAIT_SECONDS = 10.0  # for the other ranks, which may be dead
+CPP_LOG_LEVEL_ERROR = 2
 
 
 class Shutdown:
@@ -36,6 +38,7 @@ class Shutdown:
 
     def start_watcher(self) -> None:
         if self.dist.world_size > 1:
+            silence_cpp_warnings()
             self.watcher.start()
 
     def stop_watcher(self) -> None:
@@ -105,6 +108,17 @@ class Shutdown:
             time.sleep(0.01)
             arrived = store.add(key, 0)
         return arrived == self.dist.world_size
+
+
+def silence_cpp_warnings() -> None:
+    """If rank 0 dies, every call to its store warns with a page of C++ frames.
+
+    TORCH_CPP_LOG_LEVEL=ERROR does the same, but torch reads that only as it is imported.
+    """
+    if os.environ.keys() & {"TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "NCCL_DEBUG"}:
+        return
+    with suppress(OSError, ValueError):  # another build of torch may not export it
+        ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level").value = CPP_LOG_LEVEL_ERROR
 
 
 def silence_cpp_output() -> None:
