@@ -76,6 +76,7 @@ def build_ds_config(file: Path, settings: Settings) -> DsConfig:
     ds_config["train_micro_batch_size_per_gpu"] = 1
     ds_config["gradient_accumulation_steps"] = 1
     ds_config["gradient_clipping"] = settings.max_grad_norm
+    zero.pop("compute_grad_norm", None)  # it may not be turned off, since the loop clips by the norm and logs it
 
     # Accept a torch optimizer, with offload too. DeepSpeed's own optimizers need a compiler and a CUDA toolkit.
     ds_config["zero_force_ds_cpu_optimizer"] = False
@@ -178,6 +179,7 @@ def add_adapters(model: PreTrainedModel, settings: Settings) -> PeftModel:
             model = get_peft_model(model, lora, revision=settings.model_revision, autocast_adapter_dtype=False)
     except ValueError as error:
         raise UserError(f"PEFT cannot add these adapters: {error} Name linear layers in lora_target.") from None
+    peft_setup.check_targets_were_kept(model, targets, settings)
     if targets.experts and (settings.lora_dropout or not settings.reference_mode):
         # PEFT would form W + BA for every expert. This applies the adapters to the routed tokens, and adds the dropout.
         experts.route_adapters(model, settings.lora_dropout)

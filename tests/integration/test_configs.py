@@ -9,7 +9,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import lr_schedules
 from support.harness import ROOT, SHARED, final_weights, logged, run_train, write_ds_config, write_rows
-from support.runs import RATE, ROWS, STEPS, Job, assert_identical, patch, stop_at
+from support.reference import plain_loop
+from support.runs import BATCH, RATE, ROWS, STEPS, Job, assert_identical, patch, stop_at
 
 import train
 
@@ -52,6 +53,15 @@ def test_the_scheduler_defines_the_run_and_resumes(tmp_path, models):
     assert "What differs: deepspeed" in job.refused(lr_scheduler_type="constant", warmup_steps=6)
     job.run(deepspeed=config(3))
     assert logged(job.out, "lr") == pytest.approx(rates_of("WarmupLR", {"warmup_num_steps": 6}))
+
+
+def test_a_config_cannot_turn_off_the_norm_that_the_loop_clips_by(tmp_path, models):
+    file = tmp_path / "no_norm.json"
+    file.write_text('{"zero_optimization": {"stage": 2, "compute_grad_norm": false}}')
+    job = Job(tmp_path, models(), max_steps=2, deepspeed=file)
+    job.run()
+    _, norms, _ = plain_loop(models(), ROWS, 2, BATCH, RATE, lora={})
+    assert logged(job.out, "grad_norm") == pytest.approx(norms, rel=1e-3)
 
 
 def test_train_batch_size_is_the_global_batch(tmp_path, models):

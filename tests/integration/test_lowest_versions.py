@@ -106,6 +106,15 @@ def check_quantized_bases_train_and_merge(folder):
         torch.testing.assert_close(cli.logits(merged), cli.logits(trained.eval()), atol=1e-3, rtol=0)
 
 
+def check_adapters_that_peft_would_skip_are_refused(folder):
+    """PEFT 0.21 would adapt none of GLM's dense and shared MLPs."""
+    experts = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+    job = runs.Job(folder, harness.save_tiny_model(folder / "model", "glm4_moe", **experts), max_steps=1)
+    for lora_experts in (True, False):
+        assert re.search("cannot adapt .*shared_experts.gate_proj.* PEFT 0.22", job.refused(lora_experts=lora_experts))
+    assert "adapted  2 x q_proj, v_proj\n" in job.run(lora_target="q_proj,v_proj")
+
+
 if __name__ == "__main__":
     for name, lowest in lowest_versions().items():
         assert Version(version(name)) == Version(lowest), name
@@ -114,6 +123,7 @@ if __name__ == "__main__":
         check_lora_on_fused_qwen2_5_vl,
         check_lora_on_a_mixture_published_in_4_bits,
         check_quantized_bases_train_and_merge,
+        check_adapters_that_peft_would_skip_are_refused,
     ]
     for check in checks:
         check_folder = Path(sys.argv[1], check.__name__)

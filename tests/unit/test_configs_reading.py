@@ -96,6 +96,12 @@ def test_a_ds_config_overrides_the_defaults(read, flags, ds_config, expected):
         ("", {"zero_optimization": {"offload_optimizer": {"super_offload": True}}}, "SuperOffload"),
         ("", {"zero_optimization": {"zero_quantized_gradients": 1}}, "zero_quantized_gradients.*changes the result"),
         ("", {"compile": {"deepcompile": True}}, "DeepCompile"),
+        (
+            "",
+            {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.3}}},
+            "ratio in",
+        ),
+        ("", {"zero_optimization": {"stage": 2}, "gradient_predivide_factor": 4}, "predivide_factor.*Remove"),
         ("", {"sequence_parallel_size": 2}, "Ulysses"),
         ("", {"checkpoint": {"writer": {"type": "python", "decoupled": True}}}, "checkpoint.writer.*whole"),
         ("", {"datastates_ckpt": {"host_cache_size": 8}}, "DataStates"),

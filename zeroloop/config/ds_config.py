@@ -130,6 +130,7 @@ def parse_ds_config(path: str) -> DsConfig:
     stage = zero_stage(explicit)
     if stage not in (0, 1, 2, 3):
         raise UserError(f"{path} asks for ZeRO stage {stage!r}. Choose 1, 2 or 3, without quotes.")
+    check_options_for_stage(explicit, path)
     return content
 
 
@@ -141,6 +142,19 @@ def check_refused_options(content: DsConfig, path: str) -> None:
         # An empty section asks for the feature with its defaults. Only for a size does 1 mean that it is off.
         if value == {} or is_turned_on(value) or (value == 1 and not option.endswith("_size")):
             raise UserError(f"{option} in {path} is not supported: {reason}. Remove it.")
+
+
+def check_options_for_stage(content: DsConfig, path: str) -> None:
+    """DeepSpeed asserts these only after the model has loaded."""
+    zero = content.get("zero_optimization", {})
+    if zero_stage(content) == 3 and offloads(content, "optimizer") and zero["offload_optimizer"].get("ratio", 1) != 1:
+        raise UserError(
+            f"zero_optimization.offload_optimizer.ratio in {path} is not supported: offloading a part of the optimizer "
+            "needs DeepSpeed's own CPU Adam, and the loop uses torch's. Remove it."
+        )
+    scatters_gradients = zero_stage(content) >= 2 and zero.get("reduce_scatter", True)
+    if scatters_gradients and content.get("gradient_predivide_factor", 1) != 1:
+        raise UserError(f"gradient_predivide_factor in {path} is not supported by ZeRO's reduce-scatter. Remove it.")
 
 
 def load_json(path: str) -> JsonValue:
@@ -228,6 +242,16 @@ def offloads(ds_config: DsConfig, what: Literal["optimizer", "param"]) -> bool:
     """Whether the optimizer state, or the parameters, are offloaded to the CPU or to NVMe."""
     offload = ds_config.get("zero_optimization", {}).get(f"offload_{what}", {})
     return offload.get("device", "none") != "none"
+
+
+def drop_host_offload(ds_config: DsConfig) -> bool:
+    """Remove the offload to the host's memory, but not that to NVMe. Returns whether there was any."""
+    zero = ds_config.get("zero_optimization", {})
+    keys = [key for key in ("offload_optimizer", "offload_param") if zero.get(key, {}).get("device") == "cpu"]
+    keys += [key for key in ("cpu_offload", "cpu_offload_param") if zero.get(key)]  # DeepSpeed's older names
+    for key in keys:
+        del zero[key]
+    return bool(keys)
 
 
 def check_settings_work_with(ds_config: DsConfig, settings: Settings) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import deepspeed
+import peft
 from peft import PeftModel
 from peft.tuners import tuners_utils
 from peft.tuners.lora import dora
@@ -18,6 +19,7 @@ from zeroloop.model import vocabulary
 from zeroloop.model.experts import expert_weight_names
 from zeroloop.model.experts_4bit import unpacked_for_peft
 from zeroloop.model.loading import Tokenizer
+from zeroloop.model.lora_targets import LoraTargets
 
 
 def trainable_token_indices(
@@ -68,6 +70,19 @@ def keeping_target_names(model: PreTrainedModel) -> Iterator[None]:
         return
     with mock.patch.object(tuners_utils, "MIN_TARGET_MODULES_FOR_OPTIMIZATION", math.inf):
         yield
+
+
+def check_targets_were_kept(model: PeftModel, targets: LoraTargets, settings: Settings) -> None:
+    """In some mixtures, PEFT 0.21 takes any name that ends in gate_proj to mean the experts, and skips the module."""
+    lora = model.active_peft_config
+    is_left_to_peft = settings.peft_lora_targets and settings.lora_experts
+    if is_left_to_peft or not lora.target_parameters or isinstance(targets.modules, str):
+        return
+    if skipped := sorted(set(targets.modules) - set(lora.target_modules)):
+        raise UserError(
+            f"PEFT {peft.__version__} cannot adapt {', '.join(skipped)} in this mixture of experts. Install PEFT 0.22 "
+            "or later, which needs Python 3.11, or name only attention's projections in lora_target."
+        )
 
 
 class HeadWithTokenRows(TrainableTokensWrapper):
