@@ -41,7 +41,7 @@ from zeroloop.distributed.schedulers import adopt_scheduler_variables
 from zeroloop.ds_internals import startup
 from zeroloop.ds_internals.freezing import hold_frozen_parameters
 from zeroloop.ds_internals.muon import connect_muon
-from zeroloop.memory.device import configure_allocator
+from zeroloop.memory.device import configure_allocator, drop_offload_if_memory_is_unified
 from zeroloop.memory.optimizer_groups import split_large_groups
 from zeroloop.memory.planning import MicroBatchPlan, plan_micro_batches
 from zeroloop.memory.trial import try_heaviest_micro_batch
@@ -139,6 +139,7 @@ def train(settings: Settings, dist: DistContext, lifecycle: Lifecycle) -> None:
     configure_allocator(dist.device, run.memory_budget, settings)
     ds_config_file = model_setup.choose_ds_config_file(settings, model_config, train_dataset, dist, run.memory_budget)
     ds_config = model_setup.build_ds_config(ds_config_file, settings)
+    drop_offload_if_memory_is_unified(ds_config, dist)  # as on a DGX Spark
     hf_model = dist.raise_on_all_ranks(model_setup.build_model, settings, model_config, ds_config, dist.device)
     optimizer = for_flat_shards(model_setup.build_optimizer(hf_model, settings))  # refuses one that ZeRO would break
     checks.check_token_ids(hf_model.config, train_dataset, eval_dataset)

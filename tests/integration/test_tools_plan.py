@@ -81,6 +81,29 @@ def test_32b_lora_fits_128_gb_of_unified_memory_where_offload_frees_nothing_and_
     assert table["zero3"]["traffic"] > 100 * table["zero1"]["traffic"]
 
 
+def test_on_unified_memory_it_leaves_the_host_its_tenth_and_moves_nothing_there(tmp_path):
+    spark = {"gpu_memory_gib": 120, "global_batch_size": 16}
+    table = read_table(plan(tmp_path, QWEN_32B, "--unified", row_tokens=8192, **spark))
+    assert max(row["gpu"] for row in table.values()) < 0.9 * 120
+    assert table["zero3_offload"] == table["zero3"]
+
+    assert read_table(plan(tmp_path, QWEN_32B, row_tokens=65536, **spark))["zero1"]["verdict"] == "fits"
+    assert "Nothing fits" in plan(tmp_path, QWEN_32B, "--unified", row_tokens=65536, **spark).output
+
+
+def test_between_nodes_zero3_takes_the_larger_micro_batches_that_training_does(tmp_path):
+    job = {"gpu_memory_gib": H100_GIB, "row_tokens": 2048, "global_batch_size": 32}
+    one_node = read_table(plan(tmp_path, QWEN_7B, gpus=2, **job))["zero3"]
+    two_nodes = read_table(plan(tmp_path, QWEN_7B, nodes=2, **job))["zero3"]
+    assert (one_node["micro_batch"], two_nodes["micro_batch"]) == (8192, 16384)
+
+
+def test_four_bit_weights_must_fit_one_gpu_even_on_zero3_since_they_load_whole(tmp_path):
+    outcome = plan(tmp_path, QWEN_32B, quantization_bit=4, gpus=8, gpu_memory_gib=16)
+    assert read_table(outcome)["zero3"]["min_gpu"] > 32.7e9 / 2 / GIB
+    assert "Nothing fits" in outcome.output
+
+
 def test_zero3_gathers_four_bit_weights_in_four_bits(tmp_path):
     """Two gathers of the other rank's half. The embeddings and the head stay in 16 bits."""
     embeddings = 2 * 152064 * QWEN_7B["hidden_size"]

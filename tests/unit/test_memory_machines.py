@@ -7,12 +7,13 @@ import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
 from support.harness import ROOT
-from support.runs import Job
+from support.runs import Job, patch
 from transformers import AutoConfig
 
 import model_setup
+import train
 from zeroloop.config import Settings
-from zeroloop.config.ds_config import read_ds_config
+from zeroloop.config.ds_config import drop_host_offload, read_ds_config
 from zeroloop.config.units import GIB
 from zeroloop.memory import device, estimate, search, stages
 from zeroloop.memory.estimate import TrainingLayout
@@ -69,6 +70,28 @@ def test_every_stage_starts_where_nvml_refuses(tmp_path, models, spark, stage):
 
     job = Job(tmp_path, models(), max_steps=1, stage=stage, finetuning_type="full", save_nothing=True)
     assert "step 1/1" in job.run(configure_as_a_spark)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_spark_runs_an_offload_config_without_the_offload(tmp_path, models, stage):
+    def print_offloads(original, model, optimizer, ds_config, *arguments):
+        engine = original(model, optimizer, ds_config, *arguments)
+        print(f"offloads: {engine.zero_offload_optimizer()}, {engine.zero_offload_param()}", flush=True)
+        return engine
+
+    as_a_spark = patch(device, "has_unified_memory", lambda original, _: True)
+    job = Job(tmp_path, models(), max_steps=1, stage=stage, offload=True, save_nothing=True)
+    output = job.run(as_a_spark, patch(train, "build_engine", print_offloads))
+    assert "offload would free nothing" in output
+    assert f"ZeRO-{stage}" in output
+    assert "offloads: None, None" in output
+
+
+def test_offload_to_nvme_frees_memory_anywhere_and_stays():
+    nvme = {"device": "nvme", "nvme_path": "/scratch"}
+    ds_config = {"zero_optimization": {"stage": 3, "offload_optimizer": nvme, "offload_param": {"device": "cpu"}}}
+    assert drop_host_offload(ds_config)
+    assert ds_config == {"zero_optimization": {"stage": 3, "offload_optimizer": nvme}}
 
 
 @pytest.mark.parametrize("unified", [False, True])

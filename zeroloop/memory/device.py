@@ -6,7 +6,8 @@ import os
 import psutil
 import torch
 
-from zeroloop.config import Settings
+from zeroloop.config import Settings, notice
+from zeroloop.config.ds_config import DsConfig, drop_host_offload
 from zeroloop.config.units import GIB
 from zeroloop.distributed.context import DistContext
 from zeroloop.ds_internals import pinned_memory, startup
@@ -21,10 +22,19 @@ def has_unified_memory(device: torch.device) -> bool:
     return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
+def host_reserve(total_bytes: float) -> int:
+    return max(MIN_HOST_RESERVE, int(HOST_RESERVE_FRACTION * total_bytes))
+
+
 def free_unified_memory() -> int:
     host = psutil.virtual_memory()
-    reserve = max(MIN_HOST_RESERVE, int(HOST_RESERVE_FRACTION * host.total))
-    return max(0, host.available - reserve)
+    return max(0, host.available - host_reserve(host.total))
+
+
+def drop_offload_if_memory_is_unified(ds_config: DsConfig, dist: DistContext) -> None:
+    """What is offloaded would stay in the same memory, but outside the allocator's limit, and so take the reserve."""
+    if any(dist.all_gather_object(has_unified_memory(dist.device))) and drop_host_offload(ds_config):
+        notice("The GPU's memory is the host's, so offload would free nothing. The run goes without it.")
 
 
 def measure_memory(dist: DistContext) -> tuple[str, int]:

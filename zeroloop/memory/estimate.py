@@ -111,6 +111,11 @@ def all_weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     return all_weights
 
 
+def loading_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
+    """Transformers cannot shard a model while it (de)quantizes it, so each GPU holds all weights for a moment."""
+    return all_weight_bytes(shape, layout) if shape.loads_whole else 0
+
+
 def weight_bytes(shape: ModelShape, layout: TrainingLayout) -> float:
     all_weights = all_weight_bytes(shape, layout)
     if layout.stage < 3:

@@ -1,7 +1,7 @@
 """Choosing among the files in ds_configs/, for a run that names no DeepSpeed config."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -76,17 +76,11 @@ def first_that_fits(files: list[Path], problem: FitProblem) -> Path:
 def can_help(ds_config: DsConfig, problem: FitProblem) -> bool:
     """Whether the config works with these settings, and can save memory on this hardware."""
     stage = zero_stage(ds_config)
-    if stage == 3 and problem.shape.loads_whole and not can_load_unsharded(ds_config, problem):
+    if stage == 3 and estimate.loading_bytes(problem.shape, problem.layout(ds_config)) > problem.budget:
         return False
     if offloads(ds_config, "optimizer"):
         return problem.settings.optimizer_precision != "bf16" and not problem.unified_memory
     return stage <= 1 or problem.world_size > 1  # one rank has nobody to shard with
-
-
-def can_load_unsharded(ds_config: DsConfig, problem: FitProblem) -> bool:
-    """Transformers cannot shard a model while it (de)quantizes it, so each GPU holds all weights for a moment."""
-    layout = replace(problem.layout(ds_config), stage=1)
-    return estimate.weight_bytes(problem.shape, layout) <= problem.budget
 
 
 def fits(ds_config: DsConfig, problem: FitProblem) -> bool:

@@ -3,17 +3,19 @@
 GPU memory comes from memory/estimate.py, the formula that training itself uses.
 """
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Literal
 
 from zeroloop.config import Settings
-from zeroloop.config.ds_config import DsConfig
+from zeroloop.config.ds_config import DsConfig, drop_host_offload
 from zeroloop.config.units import GIB
 from zeroloop.memory import estimate as gpu_memory
 from zeroloop.memory import search
+from zeroloop.memory.device import host_reserve
 from zeroloop.memory.estimate import TrainingLayout
-from zeroloop.memory.search import RowLengths
+from zeroloop.memory.search import Machine, RowLengths
 from zeroloop.model.inspection import ModelShape, count_flops
 from zeroloop.model.recomputation import MemoryPlan
 
@@ -72,18 +74,22 @@ class Estimate:
 def estimate(ds_config: DsConfig, workload: Workload, hardware: Hardware) -> Estimate:
     shape = workload.shape
     budget = gpu_budget(workload.settings, hardware)
+    if hardware.unified_memory:  # as training does
+        ds_config = copy.deepcopy(ds_config)
+        drop_host_offload(ds_config)
     layout = TrainingLayout.of(ds_config, workload.settings, hardware.world_size, workload.fusable, shape)
 
-    smallest_plan = fit_plan(workload, layout, budget=0)
-    min_gpu_bytes = gpu_memory.peak_bytes(shape, layout, smallest_plan, workload.target_share)
-    plan = fit_plan(workload, layout, budget)
+    loading_bytes = gpu_memory.loading_bytes(shape, layout)
+    smallest_plan = fit_plan(workload, hardware, layout, budget=0)
+    min_gpu_bytes = max(loading_bytes, gpu_memory.peak_bytes(shape, layout, smallest_plan, workload.target_share))
+    plan = fit_plan(workload, hardware, layout, budget)
     blocks_get_graphs = layout.fused_blocks and not search.why_blocks_get_no_graphs(shape, layout.stage == 3)
     if (layout.fused or blocks_get_graphs) and layout.element_bytes == 2:
         layout, plan, _ = search.try_graphs(
             shape,
             layout,
             plan,
-            lambda graph_layout: fit_plan(workload, graph_layout, budget),
+            lambda graph_layout: fit_plan(workload, hardware, graph_layout, budget),
             budget,
             workload.target_share,
         )
@@ -94,7 +100,7 @@ def estimate(ds_config: DsConfig, workload: Workload, hardware: Hardware) -> Est
     host_bytes = host_memory_bytes(workload, hardware, layout, plan)
     return Estimate(
         plan=plan,
-        gpu_bytes=gpu_memory.peak_bytes(shape, layout, plan, workload.target_share),
+        gpu_bytes=max(loading_bytes, gpu_memory.peak_bytes(shape, layout, plan, workload.target_share)),
         min_gpu_bytes=min_gpu_bytes,
         host_bytes=host_bytes,
         traffic_bytes=traffic_bytes(shape, layout, micro_batches),
@@ -107,7 +113,7 @@ def gpu_budget(settings: Settings, hardware: Hardware) -> float:
     """The bytes of one GPU that tensors may take."""
     budget = hardware.gpu_bytes - GPU_RESERVED_BYTES
     if hardware.unified_memory:
-        budget -= HOST_BYTES_PER_RANK
+        budget -= HOST_BYTES_PER_RANK + host_reserve(hardware.gpu_bytes)
     if settings.max_memory_gib:
         budget = min(budget, settings.max_memory_gib * GIB)
     return budget
@@ -123,9 +129,10 @@ def row_lengths(workload: Workload, layout: TrainingLayout) -> RowLengths:
     return RowLengths(row_tokens, row_tokens, step_tokens, workload.target_share)
 
 
-def fit_plan(workload: Workload, layout: TrainingLayout, budget: float) -> MemoryPlan:
+def fit_plan(workload: Workload, hardware: Hardware, layout: TrainingLayout, budget: float) -> MemoryPlan:
     """The fastest plan within the budget, or else the smallest."""
-    return search.fit(workload.shape, layout, workload.settings, budget, row_lengths(workload, layout))
+    machine = Machine(hardware.nodes, hardware.unified_memory)
+    return search.fit(workload.shape, layout, workload.settings, budget, row_lengths(workload, layout), machine)
 
 
 def host_memory_bytes(workload: Workload, hardware: Hardware, layout: TrainingLayout, plan: MemoryPlan) -> float:
@@ -197,7 +204,7 @@ def verdict(
     min_gpu_bytes: float, host_bytes: float, budget: float, hardware: Hardware, layout: TrainingLayout
 ) -> Verdict:
     needed = min_gpu_bytes
-    if hardware.unified_memory:  # what is offloaded lands in the same memory; the budget already excludes the process
+    if hardware.unified_memory:  # the host's needs come from the same memory; the budget already excludes the process
         needed += host_bytes / hardware.gpus_per_node - HOST_BYTES_PER_RANK
     if needed > budget:
         return "too large"

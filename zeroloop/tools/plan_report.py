@@ -93,7 +93,7 @@ def format_advice(estimates: dict[str, Estimate], automatic_choice: str, hardwar
         lines = ["Nothing fits. Try more GPUs, shorter rows, LoRA, --quantization_bit 4 or --optimizer_precision bf16."]
 
     if hardware.unified_memory:
-        lines.append("Memory is unified: GPU and host add up, so offload frees nothing.")
+        lines.append("Memory is unified: GPU and host add up, so offload frees nothing, and training leaves it out.")
     zero3 = estimates.get("zero3")
     if best in ("zero1", "zero2") and zero3 and zero3.traffic_bytes > estimates[best].traffic_bytes:
         lines.append("The weights fit on each GPU, so ZeRO-3 only adds traffic.")
