@@ -115,6 +115,17 @@ def check_adapters_that_peft_would_skip_are_refused(folder):
     assert "adapted  2 x q_proj, v_proj\n" in job.run(lora_target="q_proj,v_proj")
 
 
+def check_gemma2_keeps_its_soft_cap(folder):
+    """The cap is exaggerated, so that it moves the loss."""
+    sizes = {"head_dim": 8, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 1}
+    model = harness.save_tiny_model(folder / "model", "gemma2", **sizes)
+    job = runs.Job(folder, model, max_steps=1, global_batch_size=len(runs.ROWS))
+    job.run()
+    rows = [reference.encode(harness.byte_tokenizer(), messages) for messages in runs.ROWS]
+    expected = reference.mean_loss(cli.plain(model, attn_implementation="eager"), rows).item()
+    assert harness.logged(job.out) == pytest.approx([expected], abs=1e-5)
+
+
 if __name__ == "__main__":
     for name, lowest in lowest_versions().items():
         assert Version(version(name)) == Version(lowest), name
@@ -123,6 +134,7 @@ if __name__ == "__main__":
         check_lora_on_fused_qwen2_5_vl,
         check_lora_on_a_mixture_published_in_4_bits,
         check_quantized_bases_train_and_merge,
+        check_gemma2_keeps_its_soft_cap,
         check_adapters_that_peft_would_skip_are_refused,
     ]
     for check in checks:

@@ -19,7 +19,15 @@ from zeroloop.model.device import DTYPES
 from zeroloop.model.experts import has_standard_layout, route_adapters
 from zeroloop.model.experts_4bit import weights_in_4bit
 from zeroloop.model.layer_widths import LayerWidths, config_size, mean_layer_widths
-from zeroloop.model.loading import auto_class, explain_failure, frozen_parts, is_inside, takes_images, vision_parts
+from zeroloop.model.loading import (
+    attention_options,
+    auto_class,
+    explain_failure,
+    frozen_parts,
+    is_inside,
+    takes_images,
+    vision_parts,
+)
 from zeroloop.model.probe import unpackable_structure
 
 
@@ -150,7 +158,7 @@ def meta_model(config: PreTrainedConfig, settings: Settings) -> PreTrainedModel:
     # Some models draw initial values on the CPU, whatever the device.
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         with explain_failure(settings.model_name_or_path, "weights"):
-            model = auto_class(config).from_config(copy.deepcopy(config), **options)
+            model = auto_class(config).from_config(copy.deepcopy(config), **attention_options(config), **options)
         frozen = frozen_parts(model, settings)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(settings.finetuning_type == "full" and not is_inside(name, frozen))

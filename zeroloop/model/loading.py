@@ -81,13 +81,20 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
     return AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM
 
 
+def attention_options(config: PreTrainedConfig) -> dict[str, str]:
+    """Work around Transformers up to at least 5.20, which gives Gemma 2 SDPA, and so silently drops its soft cap."""
+    if config.model_type == "gemma2" and config.attn_logit_softcapping:
+        return {"attn_implementation": "eager"}
+    return {}
+
+
 def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Transformers' `from_pretrained`, except that a weight which is missing or has another shape is a UserError."""
     published_format = quantized_checkpoints.published_format(config)
     quantization = options.get("quantization_config")
     options = quantized_checkpoints.loading_options(config, options)
     # By default, Transformers 5.27 would download kernels from the Hub and run them in place of the model's modules.
-    options = {"use_kernels": False} | options
+    options = {"use_kernels": False} | attention_options(config) | options
     with (
         quantizing_experts(quantization),
         quantized_checkpoints.reading_files(published_format, quantization),
@@ -146,6 +153,7 @@ def random_model(
 ) -> PreTrainedModel:
     """A randomly initialized model, built on the device from its config alone. `sharded` means under ZeRO-3."""
     model_class = auto_class(config)
+    options = attention_options(config) | options
     if sharded:  # DeepSpeed places each weight as it partitions it
         return model_class.from_config(config, **options)
     if not quantization:
