@@ -76,7 +76,7 @@ def build_ds_config(file: Path, settings: Settings) -> DsConfig:
     ds_config["train_micro_batch_size_per_gpu"] = 1
     ds_config["gradient_accumulation_steps"] = 1
     ds_config["gradient_clipping"] = settings.max_grad_norm
-    zero.pop("compute_grad_norm", None)  # it may not be turned off, since the loop clips by the norm and logs it
+    zero.pop("compute_grad_norm", None)  # the loop clips by the gradient norm and logs it, so it is always computed
 
     # Accept a torch optimizer, with offload too. DeepSpeed's own optimizers need a compiler and a CUDA toolkit.
     ds_config["zero_force_ds_cpu_optimizer"] = False

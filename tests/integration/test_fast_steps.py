@@ -1,19 +1,15 @@
 """The fast paths' own ways to accumulate and to update give what autograd and DeepSpeed give."""
 
-import sys
-from types import SimpleNamespace
-
 import pytest
 import torch
 from support.harness import final_weights, logged
+from support.kernels import use_stand_in_kernels
 from support.runs import Job, patch
 
 import train
 from zeroloop.ds_internals import offloaded_step, optimizer_step, streamed_adam
-from zeroloop.fast import setup
 from zeroloop.fast.operations import TorchOps
 from zeroloop.memory import optimizer_groups
-from zeroloop.model.head import score_in_torch
 
 
 def job_for(folder, model, **settings):
@@ -91,11 +87,8 @@ class KernelsThatDoNotCompile(TorchOps):
 
 
 def with_a_broken_backward_kernel(rank):
-    """A hook. The kernels' modules need a GPU, so stand-ins take their place."""
-    setup.why_no_warm_up = lambda *_: None
-    setup.why_no_kernels = lambda *_: None
-    sys.modules["zeroloop.fast.kernels.operations"] = SimpleNamespace(TritonOps=KernelsThatDoNotCompile)
-    sys.modules["zeroloop.fast.kernels.cross_entropy"] = SimpleNamespace(score_in_triton=score_in_torch)
+    """A hook."""
+    use_stand_in_kernels(KernelsThatDoNotCompile)
 
 
 @pytest.mark.parametrize("stage", [1, 3])

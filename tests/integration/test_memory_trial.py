@@ -1,9 +1,7 @@
 """The start-up trial: it leaves no trace even if it overflows, and ranks back off together if it runs out of memory."""
 
 import re
-import sys
 from itertools import count
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,17 +10,16 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage2
 from support.families import FAMILIES
 from support.harness import final_weights, logged, write_ds_config
+from support.kernels import use_stand_in_kernels
 from support.runs import Job, assert_identical, patch, try_on_the_cpu_too
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import train
-from zeroloop.fast import setup
 from zeroloop.fast.experts import ExpertsForward
 from zeroloop.fast.layer import FusedLayer
 from zeroloop.fast.operations import TorchOps
 from zeroloop.fast.sharded_flats import ShardedFlats
 from zeroloop.memory import measurement, trial
-from zeroloop.model.head import score_in_torch
 
 
 def job_for(folder, model, **settings):
@@ -159,7 +156,7 @@ def test_it_keeps_room_for_the_chunks_of_an_offloaded_update(tmp_path, models):
         return original(model, plan)
 
     job = job_for(tmp_path, models(), stage=2, offload=True, precision="bf16")
-    output = job.run(try_on_the_cpu_too, patch(trial, "bytes_of_later_steps", print_bytes))
+    output = job.run(try_on_the_cpu_too, patch(trial, "lazy_optimizer_bytes", print_bytes))
     room, trained = map(int, re.search(r"room: (\d+) for (\d+)", output).groups())
     assert room == 3 * 4 * trained
 
@@ -188,13 +185,8 @@ def experts_that_fail_in_training(forward, *arguments):
 
 
 def with_kernels_that_fail_on_rank_1(rank):
-    """A hook. The kernels' modules need a GPU, so stand-ins take their place."""
-    setup.why_no_warm_up = setup.why_no_kernels = lambda *_: None
-    ops = KernelsThatFailInTraining if rank == 1 else TorchOps
-    sys.modules["zeroloop.fast.kernels.operations"] = SimpleNamespace(TritonOps=ops)
-    sys.modules["zeroloop.fast.kernels.cross_entropy"] = SimpleNamespace(score_in_triton=score_in_torch)
-    optimizer = SimpleNamespace(accumulate=torch.Tensor.add_, replace_adamw_step=lambda optimizer: None)
-    sys.modules["zeroloop.fast.kernels.optimizer"] = optimizer
+    """A hook."""
+    use_stand_in_kernels(KernelsThatFailInTraining if rank == 1 else TorchOps)
     ExpertsForward.run = experts_that_fail_in_training
 
 

@@ -28,8 +28,8 @@ STEPS = 2
 RATE = 1e-3
 
 
-def load(published, dtype=torch.float32, with_experts=True):
-    options = {"quantization_config": loading.four_bits(dtype, with_experts), "dtype": dtype, "device_map": "cpu"}
+def load(published, dtype=torch.float32):
+    options = {"quantization_config": loading.four_bits(dtype, with_experts=True), "dtype": dtype, "device_map": "cpu"}
     return loading.from_pretrained(str(published), AutoConfig.from_pretrained(published), **options)
 
 
@@ -93,6 +93,7 @@ def test_quantizing_nf4_again_moves_the_weights_by_under_a_percent(tmp_path, mod
 
 def test_only_one_weight_of_the_experts_is_ever_dequantized(tmp_path, models, monkeypatch):
     published = publish(models(**QWEN3_MOE), tmp_path, lambda name: ".experts." in name or "_proj" in name)
+    monkeypatch.delenv("HF_DEACTIVATE_ASYNC_LOAD")  # conftest.py sets it, and here the loader must do so itself
     read = published_4bit.DequantizedOnRead.__getitem__
     quantize = published_4bit.quantize
     events = []

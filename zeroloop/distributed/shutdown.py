@@ -21,7 +21,7 @@ from zeroloop.config.exit_states import EXIT_STATUS, RUNNING, STOPPED
 from zeroloop.config.messages import print_error, print_rank0
 from zeroloop.config.redaction import redact
 from zeroloop.distributed.context import ABORT_KEY, DistContext
-from zeroloop.distributed.lost_rank import LOST_RANK, is_lost_rank_error
+from zeroloop.distributed.lost_rank import CPP_DEBUG_VARIABLES, LOST_RANK, is_lost_rank_error
 
 WAIT_SECONDS = 10.0  # for the other ranks, which may be dead
 CPP_LOG_LEVEL_ERROR = 2
@@ -115,7 +115,7 @@ def silence_cpp_warnings() -> None:
 
     TORCH_CPP_LOG_LEVEL=ERROR does the same, but torch reads that only as it is imported.
     """
-    if os.environ.keys() & {"TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "NCCL_DEBUG"}:
+    if os.environ.keys() & CPP_DEBUG_VARIABLES:
         return
     with suppress(OSError, ValueError):  # another build of torch may not export it
         ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level").value = CPP_LOG_LEVEL_ERROR

@@ -49,11 +49,10 @@ def fuse_layers(model: LogProbModel, optimizer: torch.optim.Optimizer, total_tok
         model.fused = decoder
         why_not.fused_layers = probe_fused_layers(model)
         if why_not.fused_layers and not why_not.kernels:  # a kernel may be at fault, such as one that does not compile
-            decoder.ops = TorchOps()
+            decoder.turn_off_kernels()
             if not probe_fused_layers(model):
-                why_not.kernels = why_not.fused_layers
+                model.turn_off_kernels(why_not.fused_layers)
                 why_not.fused_layers = None
-                model.head.kernel = None
         if why_not.fused_layers:
             model.fused = None
         else:

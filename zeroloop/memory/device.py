@@ -22,6 +22,10 @@ def has_unified_memory(device: torch.device) -> bool:
     return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
+def any_rank_has_unified_memory(dist: DistContext) -> bool:
+    return any(dist.any_rank(has_unified_memory(dist.device)))
+
+
 def host_reserve(total_bytes: float) -> int:
     return max(MIN_HOST_RESERVE, int(HOST_RESERVE_FRACTION * total_bytes))
 
@@ -33,7 +37,7 @@ def free_unified_memory() -> int:
 
 def drop_offload_if_memory_is_unified(ds_config: DsConfig, dist: DistContext) -> None:
     """What is offloaded would stay in the same memory, but outside the allocator's limit, and so take the reserve."""
-    if any(dist.all_gather_object(has_unified_memory(dist.device))) and drop_host_offload(ds_config):
+    if any_rank_has_unified_memory(dist) and drop_host_offload(ds_config):
         notice("The GPU's memory is the host's, so offload would free nothing. The run goes without it.")
 
 

@@ -10,7 +10,7 @@ from zeroloop.config import Settings, notice
 from zeroloop.config.ds_config import DsConfig
 from zeroloop.dataset.store import TokenizedDataset
 from zeroloop.memory import estimate, measurement, search
-from zeroloop.memory.device import has_unified_memory
+from zeroloop.memory.device import any_rank_has_unified_memory
 from zeroloop.memory.estimate import TrainingLayout
 from zeroloop.memory.search import Machine, RowLengths
 from zeroloop.model.inspection import MeasuredLayers
@@ -47,7 +47,7 @@ def plan_micro_batches(
         delta_net_kernels=model.blocks is not None and model.blocks.has_delta_net_kernels,
     )
     lengths = row_lengths(model, settings, train_dataset, global_batch_size)
-    machine = Machine(len(model.dist.nodes), any(model.dist.any_rank(has_unified_memory(model.dist.device))))
+    machine = Machine(len(model.dist.nodes), any_rank_has_unified_memory(model.dist))
     shape = replace(model.shape, measured=measure_if_needed(model, settings, train_dataset.longest))
     fit = partial(search.fit, shape, settings=settings, budget=budget, lengths=lengths, machine=machine)
     plan = fit(layout)

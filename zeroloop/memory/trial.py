@@ -56,7 +56,7 @@ def failure_in_step(engine: DeepSpeedEngine, dataset: TokenizedDataset, plan: Mi
     model: LogProbModel = engine.module
     device = model.dist.device
     try:
-        placeholder = torch.empty(bytes_of_later_steps(model, plan), dtype=torch.uint8, device=device)
+        placeholder = torch.empty(lazy_optimizer_bytes(model, plan), dtype=torch.uint8, device=device)
         run_passes(engine, heaviest_micro_batch(dataset, plan).to(device))
         step_without_update(engine)
         del placeholder
@@ -69,8 +69,8 @@ def failure_in_step(engine: DeepSpeedEngine, dataset: TokenizedDataset, plan: Mi
     return None
 
 
-def bytes_of_later_steps(model: LogProbModel, plan: MicroBatchPlan) -> int:
-    """Adam's moments do not exist before its first step. Under offload, nor do the chunks that pass through the GPU."""
+def lazy_optimizer_bytes(model: LogProbModel, plan: MicroBatchPlan) -> int:
+    """What only real optimizer steps allocate: Adam's moments, or under offload the chunks that visit the GPU."""
     if plan.layout.offload_optimizer:
         return int(estimate.optimizer_step_bytes(model.shape, plan.layout))
     return estimate.moment_bytes(model.shape, plan.layout)

@@ -1,6 +1,5 @@
 """Facts about a model's architecture: its sizes, and the FLOPs of training it."""
 
-import copy
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,8 +19,7 @@ from zeroloop.model.experts import has_standard_layout, route_adapters
 from zeroloop.model.experts_4bit import weights_in_4bit
 from zeroloop.model.layer_widths import LayerWidths, config_size, mean_layer_widths
 from zeroloop.model.loading import (
-    attention_options,
-    auto_class,
+    build_on_meta_device,
     explain_failure,
     frozen_parts,
     is_inside,
@@ -154,15 +152,14 @@ def planned_shape(config: PreTrainedConfig, settings: Settings) -> ModelShape:
 
 def meta_model(config: PreTrainedConfig, settings: Settings) -> PreTrainedModel:
     """The model as the settings adapt and freeze it, on the meta device."""
-    options = {"dtype": DTYPES.get(settings.precision, torch.bfloat16), "trust_remote_code": settings.trust_remote_code}
-    # Some models draw initial values on the CPU, whatever the device.
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        with explain_failure(settings.model_name_or_path, "weights"):
-            model = auto_class(config).from_config(copy.deepcopy(config), **attention_options(config), **options)
-        frozen = frozen_parts(model, settings)
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(settings.finetuning_type == "full" and not is_inside(name, frozen))
-        if settings.finetuning_type == "lora":
+    dtype = DTYPES.get(settings.precision, torch.bfloat16)
+    with explain_failure(settings.model_name_or_path, "weights"):
+        model = build_on_meta_device(config, settings.trust_remote_code, dtype=dtype)
+    frozen = frozen_parts(model, settings)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(settings.finetuning_type == "full" and not is_inside(name, frozen))
+    if settings.finetuning_type == "lora":
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
             add_planned_adapters(model, settings)
     return model
 

@@ -120,6 +120,7 @@ def from_pretrained(name: str, config: PreTrainedConfig, **options: Any) -> PreT
 
 
 def build_on_meta_device(config: PreTrainedConfig, trust_remote_code: bool | None, **options: Any) -> PreTrainedModel:
+    options = attention_options(config) | options
     # Some models draw initial values on the CPU, whatever the device.
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **options)

@@ -39,8 +39,7 @@ def reading_4bit_files(quantization: BitsAndBytesConfig | None) -> Iterator[None
 
     def reconcile_and_load(model: PreTrainedModel, state_dict: StateDict, load_config: Any, **kwargs: Any) -> Any:
         state_dict = reconcile(model, state_dict, load_config.weight_mapping or [], load_config.dtype)
-        with_experts = quantization is not None and includes_experts(quantization)
-        with quantizing_on_assignment(model, quantization) if with_experts else nullcontext():
+        with quantizing_on_assignment(model, quantization) if includes_experts(quantization) else nullcontext():
             return load_state_dict(model=model, state_dict=state_dict, load_config=load_config, **kwargs)
 
     with mock.patch.object(modeling_utils, "convert_and_load_state_dict_in_model", reconcile_and_load):
@@ -48,7 +47,10 @@ def reading_4bit_files(quantization: BitsAndBytesConfig | None) -> Iterator[None
 
 
 def reconcile(model: PreTrainedModel, state_dict: StateDict, conversions: list[Any], dtype: torch.dtype) -> StateDict:
-    """Make 4-bit weights meet only 4-bit layers. It changes the model, and returns the state dict to load into it."""
+    """Dequantize each 4-bit weight whose layer is plain, and make each layer plain whose weight is not in 4 bits.
+
+    It changes the model, and returns the state dict to load into it.
+    """
     from bitsandbytes.nn import Linear4bit
 
     weights, scales = split_off_scales(state_dict)

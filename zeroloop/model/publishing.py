@@ -26,8 +26,8 @@ MODEL_RECORD = "zeroloop.json"  # the part of run.json that travels with the wei
 MODEL_CARD = "README.md"
 USAGE_HEADING = "## How to load it"
 FOUR_BIT_CAVEAT = (
-    "The base model is published in 4 bits. Transformers 5 cannot load all such mixtures of experts and image-text "
-    "models. `zeroloop export RUN FOLDER --merge` writes the model as it was trained, in plain weights."
+    "The base model is published in 4 bits. Transformers 5 fails to load some mixtures of experts and image-text "
+    "models in that format. `zeroloop export RUN FOLDER --merge` writes the trained model in plain weights."
 )
 
 

@@ -19,7 +19,7 @@ RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 def should_start_over(settings: Settings, dist: DistContext) -> bool:
     """torchrun and Slurm restart a job with its whole command line, which must not throw its progress away."""
     is_restart_here = any(os.environ.get(name, "0") != "0" for name in RESTART_COUNTS)
-    is_restart = any(dist.all_gather_object(is_restart_here))  # a torchrun agent counts only its own node's failures
+    (is_restart,) = dist.any_rank(is_restart_here)  # a torchrun agent counts only its own node's failures
     if settings.start_over and is_restart:
         notice("This is a restart of the job, so --start_over does not apply again.")
     return settings.start_over and not is_restart

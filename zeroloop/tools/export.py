@@ -22,7 +22,7 @@ from zeroloop.dataset.chat.template import install_template
 from zeroloop.model import adapters
 from zeroloop.model.device import DTYPES
 from zeroloop.model.inference import generation_config_in, grown_vocabulary_size, load_config, load_tokenizer
-from zeroloop.model.loading import Tokenizer, auto_class, explain_failure, from_pretrained, hub_options
+from zeroloop.model.loading import Tokenizer, build_on_meta_device, explain_failure, from_pretrained, hub_options
 from zeroloop.model.model_files import (
     SENTENCEPIECE_MODEL,
     base_model_file,
@@ -140,7 +140,9 @@ def write_tokenizer(source: SavedModel, folder: Path) -> Tokenizer:
 def write_adapter(source: SavedModel, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     """Returns the base model, on the meta device."""
     base_name = source.settings.model_name_or_path
-    base_model = build_on_meta_device(base_name, source.settings)
+    base_config = load_config(base_name, source.settings)
+    with explain_failure(base_name, "weights"):
+        base_model = build_on_meta_device(base_config, source.settings.trust_remote_code)
     if source.checkpoint:
         model = add_trained_adapter(base_model, tokenizer, source)
         adapter_config = model.active_peft_config
@@ -213,12 +215,6 @@ def load_memory_mapped(name: str, settings: Settings, export_dtype: torch.dtype 
     if format_name:
         export_weights.forget_load_conversions(model)
     return model
-
-
-def build_on_meta_device(name: str, settings: Settings) -> PreTrainedModel:
-    model_config = load_config(name, settings)
-    with explain_failure(name, "weights"), torch.device("meta"):
-        return auto_class(model_config).from_config(model_config, trust_remote_code=settings.trust_remote_code)
 
 
 def add_trained_adapter(base_model: PreTrainedModel, tokenizer: Tokenizer, source: SavedModel) -> PeftModel:

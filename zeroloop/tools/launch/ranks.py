@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zeroloop.distributed.cores import compute_cores
+from zeroloop.distributed.lost_rank import CPP_DEBUG_VARIABLES
 from zeroloop.tools.launch.deepspeed_launcher import launcher_arguments
 from zeroloop.tools.launch.protocol import LaunchPlan
 
@@ -29,7 +30,7 @@ class LocalRanks:
         if "OMP_NUM_THREADS" not in os.environ:
             # By default each rank would start a thread for every core of the machine.
             variables["OMP_NUM_THREADS"] = str(max(1, compute_cores() // self.local_world_size))
-        if not os.environ.keys() & {"TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "NCCL_DEBUG"}:
+        if not os.environ.keys() & CPP_DEBUG_VARIABLES:
             # When a rank is killed, the others would warn with pages of C++ frames.
             variables["TORCH_CPP_LOG_LEVEL"] = "ERROR"
         return variables
