@@ -55,6 +55,7 @@ def run_peer(job: Job, stopwatch: Stopwatch) -> None:
     torch.backends.cuda.enable_cudnn_sdp(job.settings["cutoff_len"] > SHORT_ROW_TOKENS)
     if "deepspeed" in job.options:
         set_single_rank_environment()
+        pin_at_exact_sizes()
 
     trainer = build_trainer(job, model, tokenizer)
     attach_stopwatch(trainer, stopwatch, mark_length_dynamic=uses_cuda_graphs(job))
@@ -195,6 +196,14 @@ def set_single_rank_environment() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free_port = probe.getsockname()[1]
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port))
+
+
+def pin_at_exact_sizes() -> None:
+    """As zeroloop does. With torch's rounding, the Trainer would pin over 100 GiB for G, and might not start."""
+    from zeroloop.ds_internals.pinned_memory import pin_without_rounding_up
+
+    if torch.cuda.is_available():
+        pin_without_rounding_up()
 
 
 def decode_images(rows: list[TokenizedRow], model_folder: str) -> list[dict[str, Tensor]]:

@@ -491,7 +491,10 @@ WORKLOADS = {
         "qwen3.5-9b",
         layers=16,
         limits_gib=(32.6, 12.6),
-        other_entries=[Entry("zeroloop", "zero3", 36, ds_config("zero3"))],
+        other_entries=[
+            Entry("zeroloop", "zero3", 36, ds_config("zero3")),
+            Entry("trainer", "zero3, 2 x 1", WHOLE_GPU, ds_config("zero3")),
+        ],
     ),
     "H-short": Workload(
         title="Qwen3.5-9B, 16 layers, LoRA, short rows",
@@ -509,6 +512,7 @@ WORKLOADS = {
         entries=[
             ZEROLOOP_DEFAULT,
             Entry("zeroloop", "22 GiB", 23, {"max_memory_gib": 22}),
+            Entry("zeroloop", "11.7 GiB", 13, {"max_memory_gib": 11.7}),
             *UNSLOTH_ENTRIES,
             Entry("unsloth", "sorted by length", WHOLE_GPU, SORTED | {"padding_free": False}),
         ],

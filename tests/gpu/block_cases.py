@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from unittest import mock
 
 import torch
 from gpu.fast_path_cases import HAS_GPU, ROWS, relative_error, run
@@ -22,8 +23,10 @@ from support.harness import save_tiny_model, write_ds_config, write_rows
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from zeroloop.fast import delta_net, setup
+from zeroloop.memory import search
 from zeroloop.model import attention, recurrent, tiled_attention
 from zeroloop.model.attention import Packing
+from zeroloop.model.recomputation import MemoryPlan
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 LENGTHS = [1, 63, 64, 65, 3, 700, 129]  # around the kernels' tiles of 64
@@ -201,10 +204,28 @@ def training_on_stage_3(family, tuning, offload=False, **settings):
     assert relative_error(stage_3.eval_losses, stage_1.eval_losses) < 0.002
 
 
+def inputs_on_the_host(family, stage):
+    """The same passes as with the inputs kept on the GPU, so only the order of atomic sums may differ."""
+    layer_types = 2 * FAMILIES[family]["layer_types"]
+    save_model(family, num_hidden_layers=len(layer_types), layer_types=layer_types)
+    settings = {"max_steps": 3, "eval_steps": 3, "micro_batch_tokens": 300, "gradient_checkpointing": True}
+    settings["deepspeed"] = write_ds_config(Path(), stage)
+    kept = run("kept", **settings)
+    plan = MemoryPlan(0, recomputed_layers=len(layer_types), offload_inputs=True)
+    with mock.patch.object(search, "candidate_plans", lambda *_: iter([plan])):
+        offloaded = run("offloaded", **settings)
+    assert "inputs on the host" in offloaded.output, offloaded.output
+    print(f"gradient norms: {offloaded.grad_norms.tolist()} beside {kept.grad_norms.tolist()}")
+    assert relative_error(offloaded.grad_norms, kept.grad_norms) < 0.005
+    assert relative_error(offloaded.eval_losses, kept.eval_losses) < 0.001
+
+
 CASES = {case.__name__: case for case in (delta_net_kernels, attention_with_sinks, attention_with_wide_heads)}
 CASES |= {f"{family}-lora": partial(training, family, "lora") for family in CHANGES}
 CASES["qwen3.5-full-recomputed"] = partial(training, "qwen3.5", "full", gradient_checkpointing=True)
 CASES["dropout-under-graphs"] = dropout_under_graphs
+CASES["qwen3.5-inputs-on-the-host"] = partial(inputs_on_the_host, "qwen3.5", stage=1)
+CASES["zero3-gemma4-e2b-inputs-on-the-host"] = partial(inputs_on_the_host, "gemma4-e2b", stage=3)
 CASES["gpt-oss-full"] = partial(training, "gpt-oss", "full")
 CASES["zero3-qwen3.5-lora-offload"] = partial(training_on_stage_3, "qwen3.5", "lora", offload=True)
 CASES["zero3-qwen3-moe-4bit"] = partial(training_on_stage_3, "qwen3-moe", "lora", quantization_bit=4)

@@ -12,7 +12,6 @@ flat_parameters.py     many parameters as views of a few flat ones
 sharded_decoder.py     the fused decoder under ZeRO-3, with layer_gather.py, sharded_flats.py and shard_layout.py
 sharded_layers.py      a model's own layers under ZeRO-3, gathered in the same way
 cuda_graphs.py         replaying the fused layers' passes, with graph_buckets.py
-activation_offload.py  keeping checkpointed layers' inputs on the host
 vision_tower.py        shortcuts in Qwen's vision tower
 """
 

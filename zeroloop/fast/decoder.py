@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from transformers import PreTrainedModel
 
-from zeroloop.fast.activation_offload import OffloadStack
 from zeroloop.fast.blocks import BackwardFn, Context, ForwardFn, RopeTables
 from zeroloop.fast.cuda_graphs import GraphRunner
 from zeroloop.fast.dropout import random_keys
@@ -29,6 +28,7 @@ from zeroloop.fast.lora import active_adapter
 from zeroloop.fast.mrope import merge_mrope_axes
 from zeroloop.fast.operations import TorchOps
 from zeroloop.memory.estimate import SEGMENT_ELEMENTS
+from zeroloop.model.activation_offload import OffloadStack
 from zeroloop.model.attention import Packing
 from zeroloop.model.log_prob_model import DecoderReplacement
 from zeroloop.model.recomputation import MemoryPlan
@@ -116,7 +116,7 @@ class FusedDecoder(DecoderReplacement):
         if not torch.is_grad_enabled():
             return self.decoder.norm(self.forward_without_saving(hidden, context)[positions])
 
-        offload = OffloadStack(hidden.device) if self.plan.offload_inputs and hidden.is_cuda else None
+        offload = OffloadStack(hidden.device) if self.plan.offload_inputs else None
         forward_fns = self.graph_runner.replay_fns(hidden, context) if self.graph_runner else None
         if forward_fns is None:
             forward_fns = [partial(self.forward_segment, segment, offload) for segment in self.segments]

@@ -66,8 +66,7 @@ def candidate_plans(
         fewest_layers = shape.layers if gradient_checkpointing is True else 1
         for layers in range(fewest_layers, shape.layers + 1):
             yield replace(selective, recomputed_layers=layers)
-        if layout.fused:
-            yield replace(selective, recomputed_layers=shape.layers, offload_inputs=True)
+        yield replace(selective, recomputed_layers=shape.layers, offload_inputs=True)
 
 
 def efficient_tokens(layout: TrainingLayout, nodes: int) -> int:

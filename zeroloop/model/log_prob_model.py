@@ -281,7 +281,9 @@ class LogProbModel(nn.Module):
             self.replay.apply_plan(plan)
         own_layers_recomputed = 0 if self.fused else plan.recomputed_layers
         if own_layers_recomputed or plan.recompute_vision_tower:
-            enable_gradient_checkpointing(self.base, self.vision is not None, self.shape.layers, own_layers_recomputed)
+            enable_gradient_checkpointing(
+                self.base, self.vision is not None, self.shape.layers, own_layers_recomputed, plan.offload_inputs
+            )
         recompute_in_forward_context(self.base)
 
     # The forward pass

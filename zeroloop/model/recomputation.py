@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zeroloop.config import notice
+from zeroloop.model.activation_offload import offload_inputs_of
 from zeroloop.model.head import CHUNK_LOGITS
 
 
@@ -18,14 +19,16 @@ class MemoryPlan:
     tokens: int  # in a micro-batch
     selective_recompute: bool = False  # fused layers recompute their norms and activation, which is nearly free
     recomputed_layers: int = 0  # how many layers, from the first, keep only their input for the backward pass
-    offload_inputs: bool = False  # fused layers keep those inputs on the host
+    offload_inputs: bool = False  # those inputs wait on the host
     chunk_logits: int = CHUNK_LOGITS  # the most logits that the head holds at a time
     recompute_vision_tower: bool = False  # gradient checkpointing covers all of the tower's layers, or none
     cuda_graph_max_seqlen: int | None = None  # fused layers replay CUDA graphs for sequences up to this length
     several_long_rows: bool = False  # a micro-batch may hold them, and attention then takes each alone
 
 
-def enable_gradient_checkpointing(model: PreTrainedModel, has_vision: bool, layers: int, recomputed: int) -> None:
+def enable_gradient_checkpointing(
+    model: PreTrainedModel, has_vision: bool, layers: int, recomputed: int, offload_inputs: bool
+) -> None:
     """For any vision tower, and for the first `recomputed` of the decoder's `layers`."""
     if not model.supports_gradient_checkpointing:
         notice(f"{type(model).__name__} cannot recompute its activations, and keeps them all.")
@@ -41,6 +44,8 @@ def enable_gradient_checkpointing(model: PreTrainedModel, has_vision: bool, laye
     checkpointable = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in checkpointable[len(checkpointable) - layers + recomputed :]:
         layer.gradient_checkpointing = False
+    if offload_inputs:
+        offload_inputs_of([layer for layer in checkpointable if layer.gradient_checkpointing])
 
 
 def recompute_in_forward_context(model: PreTrainedModel) -> None:
