@@ -53,6 +53,20 @@ def test_the_number_of_lora_parameters():
     assert model_shape("qwen2.5-1.5b").trained == 18_464_768
 
 
+@pytest.mark.parametrize(
+    ("name", "gib", "tokens", "recomputes"),
+    [
+        ("qwen3-30b-a3b", 74, 8192, True),  # 8 of 128 experts
+        ("qwen3-30b-a3b", 84, 2048, False),
+        ("gpt-oss-20b", 47, 4096, True),  # 4 of 32
+        ("qwen2.5-7b", 19, 2048, True),
+    ],
+)
+def test_a_mixture_that_must_recompute_gives_each_expert_512_tokens(name, gib, tokens, recomputes):
+    plan = plan_for(model_shape(name), RowLengths(shortest=2048, longest=2048, heaviest_step=16384), gib)
+    assert (plan.tokens, plan.recomputed_layers > 0) == (tokens, recomputes)
+
+
 def test_less_memory_recomputes_more_and_never_more_than_it_must():
     shape = model_shape("qwen2.5-7b")
     lengths = RowLengths(shortest=20_000, longest=20_000, heaviest_step=20_000, target_fraction=0.05)

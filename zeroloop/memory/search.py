@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from zeroloop.config.settings import Settings
@@ -15,6 +16,7 @@ from zeroloop.model.recomputation import MemoryPlan
 # Micro-batch sizes, in tokens.
 AMPLE_TOKENS = 8192  # a larger micro-batch makes the layers no faster
 EFFICIENT_TOKENS = 2048  # a smaller one loses more speed than recomputation does
+EFFICIENT_TOKENS_PER_EXPERT = 512  # with fewer, an expert's matmuls wait for its weights to be read
 FULL_TUNING_TOKENS = 16384  # see `grow_into_spare_memory`; twice as many gain under 1% more
 SEARCH_STEP_TOKENS = 256
 # ZeRO-3 moves all weights twice for each micro-batch. A layer's matmuls hide that only if they have this many tokens:
@@ -100,18 +102,27 @@ def fit(
         max_tokens = clamp(settings.micro_batch_tokens)
         lower_limits = [max_tokens]
 
-    # Shrink the micro-batch down to an efficient size before recomputing more. Go below that only if nothing else fits.
     plans = list(candidate_plans(shape, layout, settings.gradient_checkpointing))
     if machine.unified_memory:  # moving inputs to the host would free nothing
         plans = [plan for plan in plans if not plan.offload_inputs]
-    for lower_limit in lower_limits:
-        sizes = [*range(max_tokens, lower_limit, -SEARCH_STEP_TOKENS), lower_limit]
-        for plan in plans:
-            for tokens in sizes:
+
+    def first_that_fits(lower_limits: list[int]) -> MemoryPlan:
+        """Shrink the micro-batch to the first limit before recomputing more. Go lower only if nothing else fits."""
+        for lower_limit in lower_limits:
+            sizes = [*range(max_tokens, lower_limit, -SEARCH_STEP_TOKENS), lower_limit]
+            for plan, tokens in product(plans, sizes):
                 candidate = with_tokens(plan, tokens, lengths)
                 if peak_bytes(shape, layout, candidate, lengths.target_fraction) <= usable(budget, layout):
                     return with_one_chunk_if_it_fits(shape, layout, candidate, budget, lengths.target_fraction)
-    return with_tokens(plans[-1], lower_limits[-1], lengths)
+        return with_tokens(plans[-1], lower_limits[-1], lengths)
+
+    plan = first_that_fits(lower_limits)
+    if not plan.recomputed_layers:
+        return plan
+    # A mixture reads all its experts for each micro-batch, and launches many kernels. Neither cost depends on the
+    # number of tokens. So where it recomputes anyway, a larger micro-batch is worth more recomputed layers.
+    efficient_for_experts = min(max_tokens, int(EFFICIENT_TOKENS_PER_EXPERT / shape.routed_fraction))
+    return first_that_fits([*halvings(efficient_for_experts, lower_limits[0]), *lower_limits])
 
 
 def with_tokens(plan: MemoryPlan, tokens: int, lengths: RowLengths) -> MemoryPlan:

@@ -72,6 +72,7 @@ class ModelShape:
     head_trained: bool  # whether the LM head is trained
     sandwich_norms: bool = False  # as in Gemma, a norm follows attention and the MLP, besides the one before each
     inactive_expert_parameters: int = 0  # in the experts that a token is not routed to
+    routed_fraction: float = 1.0  # of the tokens, that one expert gets on average
     head_size: int = 128  # the dimension of one attention head
     sliding_window: int = 0  # 0 if there is none
     sliding_layers: int = 0  # how many layers use that window
@@ -132,6 +133,7 @@ def shape_of(model: PreTrainedModel, quantize_experts: bool | None = False) -> M
         head_trained=any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters()),
         sandwich_norms=any(name.endswith("post_feedforward_layernorm") for name, _ in model.named_modules()),
         inactive_expert_parameters=round(expert_parameters * (1 - active_experts / experts)),
+        routed_fraction=active_experts / experts if expert_weights else 1.0,
         head_size=widths.head_size,
         sliding_window=config_size(config, "sliding_window", default=0),
         sliding_layers=layer_types.count("sliding_attention"),
