@@ -490,8 +490,9 @@ WORKLOADS = {
         "Qwen3.5-9B, 16 layers",
         "qwen3.5-9b",
         layers=16,
-        limits_gib=(32.6, 12.6),
+        limits_gib=(32.6, 21.2, 12.6),
         other_entries=[
+            Entry("zeroloop", "15 GiB", 16, {"max_memory_gib": 15}),
             Entry("zeroloop", "zero3", 36, ds_config("zero3")),
             Entry("trainer", "zero3, 2 x 1", WHOLE_GPU, ds_config("zero3")),
         ],
@@ -512,6 +513,7 @@ WORKLOADS = {
         entries=[
             ZEROLOOP_DEFAULT,
             Entry("zeroloop", "22 GiB", 23, {"max_memory_gib": 22}),
+            Entry("zeroloop", "14 GiB", 15, {"max_memory_gib": 14}),
             Entry("zeroloop", "11.7 GiB", 13, {"max_memory_gib": 11.7}),
             *UNSLOTH_ENTRIES,
             Entry("unsloth", "sorted by length", WHOLE_GPU, SORTED | {"padding_free": False}),

@@ -182,6 +182,8 @@ def dropout_under_graphs():
     plain = run("plain", fast_paths=False, **settings)
     assert ("CUDA graphs" in fast_line(graphs.output)) == HAS_GPU, graphs.output
     assert relative_error(graphs.eval_losses, plain.eval_losses) < 0.005
+    recomputed = run("recomputed", gradient_checkpointing=True, **settings)
+    assert ("the same dropout masks again" in recomputed.output) == HAS_GPU, recomputed.output
 
 
 def training_on_stage_3(family, tuning, offload=False, **settings):
@@ -223,6 +225,10 @@ def inputs_on_the_host(family, stage):
 CASES = {case.__name__: case for case in (delta_net_kernels, attention_with_sinks, attention_with_wide_heads)}
 CASES |= {f"{family}-lora": partial(training, family, "lora") for family in CHANGES}
 CASES["qwen3.5-full-recomputed"] = partial(training, "qwen3.5", "full", gradient_checkpointing=True)
+CASES |= {
+    f"{family}-lora-recomputed": partial(training, family, "lora", gradient_checkpointing=True)
+    for family in ("qwen3.5", "qwen3-moe", "gpt-oss")
+}
 CASES["dropout-under-graphs"] = dropout_under_graphs
 CASES["qwen3.5-inputs-on-the-host"] = partial(inputs_on_the_host, "qwen3.5", stage=1)
 CASES["zero3-gemma4-e2b-inputs-on-the-host"] = partial(inputs_on_the_host, "gemma4-e2b", stage=3)

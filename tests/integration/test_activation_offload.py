@@ -7,7 +7,8 @@ import torch
 from support.equivalence import compare
 from support.families import FAMILIES
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers import AutoModelForCausalLM
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from zeroloop.memory import search
 from zeroloop.model.activation_offload import OffloadStack
@@ -85,3 +86,25 @@ def test_two_forward_passes_and_two_backward_passes_give_the_same_gradients(mode
         loss.backward()
         gradients.append([weight.grad for weight in model.parameters()])
     torch.testing.assert_close(*gradients, atol=0, rtol=0)
+
+
+class ModelWithItsOwnCheckpointing(PreTrainedModel):
+    """As many repositories' own code does, it calls the reentrant kind whatever it is asked for."""
+
+    supports_gradient_checkpointing = True
+    gradient_checkpointing = False
+
+    def __init__(self):
+        super().__init__(PreTrainedConfig())
+        self.embed_tokens = torch.nn.Embedding(5, 3).requires_grad_(False)
+        self.layer = torch.nn.Linear(3, 1, bias=False)
+
+    def forward(self, input_ids):
+        return checkpoint(self.layer, self.embed_tokens(input_ids), use_reentrant=True)
+
+
+def test_a_model_with_its_own_checkpointing_gets_gradients_behind_frozen_embeddings():
+    model = ModelWithItsOwnCheckpointing()
+    enable_gradient_checkpointing(model, has_vision=False, layers=1, recomputed=1, offload_inputs=True)
+    model(torch.tensor([2])).sum().backward()
+    assert torch.equal(model.layer.weight.grad[0], model.embed_tokens.weight[2])

@@ -9,6 +9,7 @@ from support.harness import logged, run_train, write_rows
 from support.recorded_graphs import RecordedGraph, RecordingPool, use_recorded_graphs
 from transformers.models.olmo3.modeling_olmo3 import Olmo3DecoderLayer
 
+from zeroloop.fast import graph_trial
 from zeroloop.model.attention import current_packing
 from zeroloop.model.log_prob_model import LogProbModel
 
@@ -33,6 +34,14 @@ def count_replays(rank):
 def test_replays_equal_the_plain_loop(tmp_path, models, family, ranks, stage, lora):
     settings = {"before": count_replays, "reference": {"lora": lora}, "micro_batch_tokens": 300, **lora}
     output = compare(tmp_path, models(**FAMILIES[family]), "lora", ranks, stage, **settings)
+    assert "CUDA graphs" in fast_line(output)
+    assert output.count("replayed") > 10
+
+
+@pytest.mark.parametrize(("family", "lora"), [("gemma4-e2b", {}), ("olmo3", {"use_dora": True})])
+def test_layers_are_recomputed_inside_the_graphs(tmp_path, models, family, lora):
+    settings = {"before": count_replays, "reference": {"lora": lora}, "micro_batch_tokens": 300, **lora}
+    output = compare(tmp_path, models(**FAMILIES[family]), "lora", gradient_checkpointing=True, **settings)
     assert "CUDA graphs" in fast_line(output)
     assert output.count("replayed") > 10
 
@@ -94,7 +103,6 @@ def test_layers_that_need_python_run_without_graphs(tmp_path, models, extra_step
     [
         ("lfm2", "lora", {}, "take each row alone"),
         ("qwen3-moe", "lora", {}, "do not use the kernels"),
-        ("olmo3", "lora", {"gradient_checkpointing": True}, "only fused layers can be recomputed"),
         ("olmo3", "full", {}, "this many trained weights"),
     ],
 )
@@ -140,6 +148,17 @@ def train_briefly(folder, model, before, output_dir, **settings):
     settings |= {"model_name_or_path": model, "dataset": write_rows(folder / "rows.jsonl", ROWS), "precision": "fp32"}
     settings |= {"max_steps": 4, "global_batch_size": 4, "logging_steps": 1, "output_dir": output_dir}
     return run_train(folder, 1, before, **settings).succeeded().output
+
+
+@pytest.mark.parametrize(("changes", "settings"), [({}, {"lora_dropout": 0.1}), ({"attention_dropout": 0.1}, {})])
+def test_layers_with_dropout_are_not_recomputed_inside_graphs(tmp_path, models, changes, settings):
+    def before(rank):
+        use_recorded_graphs()
+        graph_trial.why_replay_differs = lambda *_: None  # on a GPU, dropout would not draw on the host
+
+    model = models(**FAMILIES["olmo3"], **changes)
+    output = train_briefly(tmp_path, model, before, "out", gradient_checkpointing=True, **settings)
+    assert "could not draw the same dropout masks again" in output
 
 
 def test_a_number_that_the_loop_anneals_takes_effect(tmp_path, models):

@@ -252,3 +252,30 @@ def test_cuda_graphs_are_off_where_only_the_plan_without_them_fits():
 
     assert why_not(just_enough) == "memory is too tight"
     assert why_not(2 * just_enough) is None
+
+
+@pytest.mark.parametrize(
+    ("fused", "lora_dropout", "layers_without_graphs", "layers_with_graphs", "reason"),
+    [
+        (False, False, 2, 9, None),  # a quarter of the 28 layers more
+        (False, False, 2, 10, "memory is too tight"),
+        (False, True, 0, 0, None),
+        (False, True, 0, 1, "dropout masks"),
+        (True, True, 2, 2, None),
+        (True, False, 2, 3, "memory is too tight"),
+    ],
+)
+def test_how_much_is_recomputed_to_make_room_for_cuda_graphs(
+    fused, lora_dropout, layers_without_graphs, layers_with_graphs, reason
+):
+    layout = TrainingLayout(fused=fused, lora_dropout=lora_dropout)
+    plan = MemoryPlan(2048, recomputed_layers=layers_without_graphs)
+    graph_plan = MemoryPlan(2048, recomputed_layers=layers_with_graphs)
+    shape = model_shape("qwen2.5-1.5b")
+    _, chosen, why_not = search.try_graphs(shape, layout, plan, lambda _: graph_plan, 80 * GIB, target_fraction=1.0)
+    if reason:
+        assert reason in why_not
+        assert chosen is plan
+    else:
+        assert why_not is None
+        assert chosen is graph_plan

@@ -51,20 +51,35 @@ def why_replay_differs(layers: OwnLayers, position_ids: Tensor) -> str | None:
         gc.collect()  # destroying the trial's graphs in the middle of a later capture would fail that
 
 
-def try_replay(layers: OwnLayers, like_position_ids: Tensor) -> str | None:
+@torch.no_grad()
+def draws_random_numbers(layers: OwnLayers, like_position_ids: Tensor) -> bool:
+    """Whether a forward pass moves the device's generator on, as any dropout does."""
+    device = like_position_ids.device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        input_ids, position_ids, packing = random_micro_batch(layers, like_position_ids, REPLAYED_LENGTHS)
+        torch.manual_seed(0)
+        first_number = torch.rand([], device=device)
+        torch.manual_seed(0)
+        with layers.activate_blocks(packing):
+            layers.run(input_ids, position_ids, packing)
+        return not torch.equal(torch.rand([], device=device), first_number)
+
+
+def random_micro_batch(
+    layers: OwnLayers, like_position_ids: Tensor, lengths: list[int]
+) -> tuple[Tensor, Tensor, Packing]:
+    """Its token ids, its position ids and its packing."""
+    device = like_position_ids.device
     vocab_size = layers.decoder.config.vocab_size
+    input_ids = torch.randint(vocab_size // 4, vocab_size // 2, (1, sum(lengths)), device=device)
+    packing = Packing(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device), max(lengths), lengths)
+    position_ids = packing.position_ids(sum(lengths)).to(like_position_ids.dtype)
+    return input_ids, position_ids.expand(*like_position_ids.shape[:-1], -1), packing
 
-    def micro_batch(lengths: list[int]) -> tuple[Tensor, Tensor, Packing]:
-        device = like_position_ids.device
-        input_ids = torch.randint(vocab_size // 4, vocab_size // 2, (1, sum(lengths)), device=device)
-        packing = Packing(
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device), max(lengths), lengths
-        )
-        position_ids = packing.position_ids(sum(lengths)).to(like_position_ids.dtype)
-        return input_ids, position_ids.expand(*like_position_ids.shape[:-1], -1), packing
 
-    captured = micro_batch(CAPTURED_LENGTHS)
-    input_ids, position_ids, packing = micro_batch(REPLAYED_LENGTHS)
+def try_replay(layers: OwnLayers, like_position_ids: Tensor) -> str | None:
+    captured = random_micro_batch(layers, like_position_ids, CAPTURED_LENGTHS)
+    input_ids, position_ids, packing = random_micro_batch(layers, like_position_ids, REPLAYED_LENGTHS)
     eager = StaticPasses(layers, position_ids, TRIAL_TOKENS, TRIAL_TOKENS)
     eager.input_ids.copy_(input_ids)
     eager.position_ids.copy_(position_ids)

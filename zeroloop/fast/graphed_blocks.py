@@ -15,7 +15,7 @@ from zeroloop.fast.graph_buckets import NO_MORE_GRAPHS
 from zeroloop.fast.module_checks import has_hooks
 from zeroloop.model.attention import Packing
 from zeroloop.model.log_prob_model import LayerReplay, LogProbModel
-from zeroloop.model.recomputation import MemoryPlan
+from zeroloop.model.recomputation import WHY_NO_GRAPHS_WITH_DROPOUT, MemoryPlan
 
 SCALAR_TYPES = (bool, int, float, str)
 
@@ -31,6 +31,13 @@ class GraphedBlocks(LayerReplay):
         self.runner: BlockGraphRunner | None = None
         self.captured_state: list[object] = []
 
+    def why_not_with(self, plan: MemoryPlan) -> str | None:
+        if self.why_not:
+            return self.why_not
+        if plan.recomputed_layers and graph_trial.draws_random_numbers(self.layers, self.example_position_ids()):
+            return WHY_NO_GRAPHS_WITH_DROPOUT
+        return None
+
     @cached_property
     def why_not(self) -> str | None:
         model = self.model
@@ -38,9 +45,12 @@ class GraphedBlocks(LayerReplay):
             return "the router loss needs results from inside the layers"
         if reason := graph_trial.why_modules_cannot_be_captured(model.decoder):
             return reason
-        position_axes = (3, 1) if model.vision and model.vision.uses_mrope else (1,)
-        position_ids = torch.zeros(*position_axes, 1, dtype=torch.long, device=model.dist.device)
-        return graph_trial.why_replay_differs(self.layers, position_ids)
+        return graph_trial.why_replay_differs(self.layers, self.example_position_ids())
+
+    def example_position_ids(self) -> Tensor:
+        vision = self.model.vision
+        position_axes = (3, 1) if vision and vision.uses_mrope else (1,)
+        return torch.zeros(*position_axes, 1, dtype=torch.long, device=self.model.dist.device)
 
     def apply_plan(self, plan: MemoryPlan) -> None:
         self.runner = None

@@ -59,7 +59,7 @@ def plan_micro_batches(
             shape, layout, plan, fit, budget, lengths.target_fraction
         )
         if model.replay and not why_no_graphs:  # this captures the layers, so it comes last
-            why_no_graphs = model.dist.first_not_none(model.replay.why_not)
+            why_no_graphs = model.dist.first_not_none(model.replay.why_not_with(graph_plan))
         if not why_no_graphs:
             layout = graph_layout
             plan = graph_plan

@@ -11,7 +11,7 @@ from zeroloop.memory.estimate import SEGMENT_ELEMENTS, TrainingLayout, peak_byte
 from zeroloop.model.attention import LONG_MAX_HEAD_DIM, LONG_SEQUENCE_TOKENS, MAX_FLASH_HEAD_DIM
 from zeroloop.model.head import CHUNK_LOGITS
 from zeroloop.model.inspection import ModelShape
-from zeroloop.model.recomputation import MemoryPlan
+from zeroloop.model.recomputation import WHY_NO_GRAPHS_WITH_DROPOUT, MemoryPlan
 
 # Micro-batch sizes, in tokens.
 AMPLE_TOKENS = 8192  # a larger micro-batch makes the layers no faster
@@ -25,6 +25,10 @@ TOKENS_TO_HIDE_GATHER_IN_NODE = 4096
 TOKENS_TO_HIDE_SLOW_GATHER = 16384  # from the host's memory, or from other nodes
 
 LARGE_MODEL_PARAMETERS = 2_000_000_000  # from here on, an efficient micro-batch's matmuls hide their own launches
+
+# A model's own layers launch so many kernels that a fast GPU waits for the host. So this fraction more of them may be
+# recomputed, to make room for CUDA graphs. Where the GPU would not have waited, that costs about 8%.
+RECOMPUTED_FRACTION_FOR_GRAPHS = 0.25
 
 SMALL_CHUNK_LOGITS = CHUNK_LOGITS // 4  # the head's chunk size when memory is short
 
@@ -201,8 +205,6 @@ def try_graphs(
     has_long_rows = plan.tokens > AMPLE_TOKENS or (plan.several_long_rows and not layout.fused)
     if has_long_rows and shape.head_size <= LONG_MAX_HEAD_DIM:
         return layout, plan, "rows this long have a faster attention kernel outside them"
-    if plan.recomputed_layers and not layout.fused:
-        return layout, plan, "only fused layers can be recomputed inside them"
 
     sums_gradients_in_place = layout.stage == 1 and layout.optimizer_element_bytes == 2
     if sums_gradients_in_place and shape.trained >= LARGE_MODEL_PARAMETERS and plan.tokens >= EFFICIENT_TOKENS:
@@ -211,8 +213,11 @@ def try_graphs(
     graph_layout = replace(layout, cuda_graphs=True)
     graph_plan = fit_to(graph_layout)
     gathers_more_often = layout.stage == 3 and layout.offload_parameters and graph_plan.tokens < plan.tokens
-    recomputes_more = graph_plan.recomputed_layers > plan.recomputed_layers or graph_plan.offload_inputs
+    more_layers_allowed = 0 if layout.fused else RECOMPUTED_FRACTION_FOR_GRAPHS * shape.layers
+    recomputes_more = graph_plan.recomputed_layers > plan.recomputed_layers + more_layers_allowed
     fits = peak_bytes(shape, graph_layout, graph_plan, target_fraction) <= usable(budget, layout)
-    if recomputes_more or gathers_more_often or not fits:
+    if recomputes_more or graph_plan.offload_inputs or gathers_more_often or not fits:
         return layout, plan, "memory is too tight"
+    if graph_plan.recomputed_layers and layout.lora_dropout and not layout.fused:
+        return layout, plan, WHY_NO_GRAPHS_WITH_DROPOUT
     return graph_layout, graph_plan, None

@@ -97,10 +97,9 @@ class BlockReplacement(ABC):
 class LayerReplay(ABC):
     """What `fast.fuse_layers` adds to fused blocks: the model's own layers as CUDA graphs."""
 
-    @property
     @abstractmethod
-    def why_not(self) -> str | None:
-        """Read it after `finish_setup`, since it tries them."""
+    def why_not_with(self, plan: MemoryPlan) -> str | None:
+        """Call it after `finish_setup`, since it tries them."""
 
     @abstractmethod
     def apply_plan(self, plan: MemoryPlan) -> None: ...

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zeroloop.config import notice
 from zeroloop.model.activation_offload import offload_inputs_of
 from zeroloop.model.head import CHUNK_LOGITS
+
+WHY_NO_GRAPHS_WITH_DROPOUT = "a layer that is recomputed inside them could not draw the same dropout masks again"
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,13 @@ def enable_gradient_checkpointing(
     # Later releases of Transformers have renamed this method.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})  # the reentrant kind crashes ZeRO-2
-    if has_vision:
-        # Only the reentrant kind needs inputs with gradients, which would draw a frozen tower into the backward pass.
-        model.disable_input_require_grads()
 
     decoder = model.get_decoder() if has_vision else model
     checkpointable = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    # Enabling has hooked the embeddings, so that their output needs a gradient. That would draw a frozen tower into
+    # the backward pass, and end CUDA graphs. Only a model whose own code calls the reentrant kind needs it.
+    if has_vision or checkpointable:
+        model.disable_input_require_grads()
     for layer in checkpointable[len(checkpointable) - layers + recomputed :]:
         layer.gradient_checkpointing = False
     if offload_inputs:
@@ -57,6 +61,9 @@ def recompute_in_forward_context(model: PreTrainedModel) -> None:
     def checkpoint_in_context(
         checkpoint: Callable[..., Any], layer_fn: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
+        # A capture cannot read the generator's state. Layers that draw from it are never recomputed inside a graph.
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            kwargs["preserve_rng_state"] = False
         return checkpoint(partial(copy_context().run, layer_fn), *args, **kwargs)
 
     for module in model.modules():
