@@ -13,7 +13,7 @@ FetchFn = Callable[[], Tensor]
 
 
 @functools.cache
-def copy_stream(device: torch.device) -> torch.cuda.Stream:
+def copy_stream(device: torch.device) -> torch.cuda.Stream | torch.cpu.Stream:
     return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
 
 
