@@ -6,9 +6,7 @@ Without a GPU the cases that train are a rehearsal, with fused blocks but no ker
 """
 
 import copy
-import os
 import re
-import sys
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -16,13 +14,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from gpu.fast_path_cases import HAS_GPU, ROWS, relative_error, run
+from gpu.fast_path_cases import HAS_GPU, relative_error, run, run_named_case
 from support.equivalence import fast_line
 from support.families import FAMILIES
-from support.harness import save_tiny_model, write_ds_config, write_rows
+from support.harness import save_tiny_model, write_ds_config
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from zeroloop.fast import delta_net, setup
+from zeroloop.fast import delta_net
 from zeroloop.memory import search
 from zeroloop.model import attention, recurrent, tiled_attention
 from zeroloop.model.attention import Packing
@@ -239,8 +237,4 @@ CASES["zero3-gemma4-e2b-recomputed"] = partial(training_on_stage_3, "gemma4-e2b"
 CASES["zero3-gpt-oss-full"] = partial(training_on_stage_3, "gpt-oss", "full")
 
 if __name__ == "__main__":
-    case_name, folder = sys.argv[1:]
-    os.chdir(folder)
-    setup.WORTH_A_WARM_UP = 0  # these runs are too short to get kernels otherwise
-    write_rows(Path("rows.jsonl"), ROWS)
-    CASES[case_name]()
+    run_named_case(CASES)

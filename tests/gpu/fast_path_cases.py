@@ -11,6 +11,7 @@ import io
 import math
 import os
 import shutil
+import subprocess
 import sys
 from collections import defaultdict
 from functools import partial
@@ -397,9 +398,20 @@ CASES = [
     experts_follow_a_plain_loop,
 ]
 
-if __name__ == "__main__":
+
+def run_in_own_process(module, name, folder, environment):
+    command = [sys.executable, module.__file__, name, folder]
+    return subprocess.run(command, env=environment, text=True, capture_output=True, timeout=900)
+
+
+def run_named_case(cases):
+    """The entry point of that process. Its command line gives the case's name and a folder."""
     case_name, folder = sys.argv[1:]
     os.chdir(folder)
     setup.WORTH_A_WARM_UP = 0  # these runs are too short to get kernels and CUDA graphs otherwise
     write_rows(Path("rows.jsonl"), ROWS)
-    globals()[case_name]()
+    cases[case_name]()
+
+
+if __name__ == "__main__":
+    run_named_case({case.__name__: case for case in CASES})

@@ -5,19 +5,16 @@
 A GPU loads them through other code of Transformers and bitsandbytes than a CPU does. Without one, this is a rehearsal.
 """
 
-import os
-import sys
 from functools import partial
 from pathlib import Path
 
-from gpu.fast_path_cases import HAS_GPU, ROWS, SIZES, relative_error, run
+from gpu.fast_path_cases import HAS_GPU, SIZES, relative_error, run, run_named_case
 from support import published, quantized
 from support.cli import logits, plain
 from support.equivalence import fast_line
-from support.harness import save_tiny_model, write_ds_config, write_rows
+from support.harness import save_tiny_model, write_ds_config
 
 from zeroloop.config import Settings
-from zeroloop.fast import setup
 from zeroloop.model import inference
 from zeroloop.tools import cli
 
@@ -67,8 +64,4 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    case_name, folder = sys.argv[1:]
-    os.chdir(folder)
-    setup.WORTH_A_WARM_UP = 0  # these runs are too short to get kernels otherwise
-    write_rows(Path("rows.jsonl"), ROWS)
-    CASES[case_name]()
+    run_named_case(CASES)

@@ -1,8 +1,6 @@
 """The fast paths never change the result. The cases are in fast_path_cases.py, and each runs in its own process."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,8 +12,7 @@ def result_of(gpu_environment, tmp_path_factory, request):
     """result_of(name) waits for that case's process. Most of a case's time is start-up, so all start together."""
 
     def run_case(name, folder):
-        command = [sys.executable, fast_path_cases.__file__, name, folder]
-        return subprocess.run(command, env=gpu_environment, text=True, capture_output=True, timeout=900)
+        return fast_path_cases.run_in_own_process(fast_path_cases, name, folder, gpu_environment)
 
     selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
     futures = {}
